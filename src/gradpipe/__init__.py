@@ -1,0 +1,52 @@
+"""Everything between ``backward()`` and the weight update, for PyTorch and Keras.
+
+This module holds what both frameworks share, and imports neither. The optimizers and layers are
+in `gradpipe.torch` and `gradpipe.tensorflow`.
+"""
+
+from . import init, rules
+from ._config import register
+from .pipeline.accumulate import Accumulate
+from .pipeline.allreduce import AllReduce
+from .pipeline.checks import CheckGradient, FilterNoneGrad, RequireGradients, SkipNonFinite
+from .pipeline.clipping import AdaptiveClip, AutoClip, GlobalNormClip, NormClip, ValueClip
+from .pipeline.gradients import Gradients
+from .pipeline.health import Health
+from .pipeline.monitoring import PrintGradient, SummaryGradient
+from .pipeline.processor import Context, GradientProcessor
+from .pipeline.ledger import Step
+from .pipeline.selection import Freeze, MapGradient, ScaleGradient, TrainOnly
+from .table.redis import RedisTable
+from .table.table import Table
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Accumulate",
+    "AdaptiveClip",
+    "AllReduce",
+    "AutoClip",
+    "CheckGradient",
+    "Context",
+    "FilterNoneGrad",
+    "Freeze",
+    "GlobalNormClip",
+    "GradientProcessor",
+    "Gradients",
+    "Health",
+    "MapGradient",
+    "NormClip",
+    "PrintGradient",
+    "RedisTable",
+    "RequireGradients",
+    "ScaleGradient",
+    "SkipNonFinite",
+    "Step",
+    "SummaryGradient",
+    "Table",
+    "TrainOnly",
+    "ValueClip",
+    "init",
+    "register",
+    "rules",
+]

@@ -1,0 +1,68 @@
+"""Argument checks and optional imports, with errors that say what to do."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import numbers
+from collections.abc import Sequence
+from types import ModuleType
+
+
+def number(
+    name: str,
+    value: object,
+    low: float = -math.inf,
+    high: float = math.inf,
+    *,
+    above: bool = False,
+) -> None:
+    """Require a finite number in ``[low, high]``, or in ``(low, high]`` with ``above``."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}, which is not a number. Pass an int or a float.")
+    real = float(value)
+    if not (math.isfinite(real) and low <= real <= high) or (above and real == low):
+        bounds = [f" {'above' if above else 'of at least'} {low:g}"] if low > -math.inf else []
+        bounds += [f" at most {high:g}"] if high < math.inf else []
+        raise ValueError(
+            f"{name} is {value!r}, which is out of range. Pass a finite number{' and'.join(bounds)}."
+        )
+
+
+def integer(name: str, value: object, low: int = 1, high: int | None = None) -> None:
+    """Require an integer in ``[low, high]``."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}, which is not an integer. Pass an int.")
+    if int(value) < low or (high is not None and int(value) > high):
+        span = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} is {value!r}, which is out of range. Pass an integer {span}.")
+
+
+def choice(name: str, value: object, options: Sequence[object]) -> None:
+    """Require one of ``options``."""
+    if value not in options:
+        listed = ", ".join(map(repr, options))
+        raise ValueError(f"{name} is {value!r}, which is unknown. Pass one of {listed}.")
+
+
+def adam(owner: str, betas: Sequence[float], bias_correction: str) -> None:
+    """The settings that every Adam here shares."""
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(
+            f"{owner}'s betas are {betas!r}, which is out of range. Pass two numbers in [0, 1)."
+        )
+    choice(f"{owner}'s bias_correction", bias_correction, ("global", "per_row"))
+
+
+def optional_import(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import a module that one of the package's extras provides."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").split(".")[0] != module.split(".")[0]:
+            raise
+        raise ModuleNotFoundError(
+            f"{purpose} needs {error.name}, which is not installed. Install the extra "
+            f"gradpipe[{extra}]: in a checkout, pip install '.[{extra}]'.",
+            name=error.name,
+        ) from error

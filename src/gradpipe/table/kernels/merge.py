@@ -1,0 +1,142 @@
+"""Merging repeated ids, summing their gradients, and norms."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray
+
+from . import vector as v
+from .jit import inline, kernel
+from .rows import cell_at, prefetch_floats
+
+AHEAD = 16
+_NORM_RUN = 2048  # Floats summed in float32 lanes before they move to a float64 total.
+
+
+@kernel
+def group(
+    ids: ndarray, salt: int, scratch: ndarray, distinct: ndarray, inverse: ndarray, starts: ndarray
+) -> int:
+    """List the distinct ids in order of first appearance, and count them.
+
+    ``inverse[i]`` is where ``ids[i]`` is in that list, and ``starts[u + 1]`` is how many positions
+    belong to the ids before ``u``. ``scratch`` is int32, a power of two of at least ``2 * len(ids)``.
+    """
+    for at in range(len(scratch)):
+        scratch[at] = -1
+    mask = np.uint64(len(scratch) - 1)
+    count = 0
+    for i in range(len(ids)):
+        key = ids[i]
+        x = np.uint64(key ^ salt) * np.uint64(0x9E3779B97F4A7C15)
+        place = (
+            ((x ^ (x >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)) >> np.uint64(32)
+        ) & mask
+        # The id is listed in advance, so that a new and a repeated id take the same branch.
+        distinct[count] = key
+        starts[count + 1] = 0
+        while True:
+            held = np.int64(scratch[place])
+            u = np.uint64(held + ((held >> 63) & (count + 1)))
+            if distinct[u] == key:
+                break
+            place = (place + np.uint64(1)) & mask
+        scratch[place] = u
+        inverse[i] = u
+        starts[u + np.uint64(1)] += 1
+        count -= held >> 63
+    before = 0
+    starts[0] = 0
+    for k in range(1, count + 1):
+        before, starts[k] = before + starts[k], before
+    return count
+
+
+@kernel
+def sort_positions(
+    inverse: ndarray,
+    starts: ndarray,
+    offsets: ndarray,
+    factors: ndarray,
+    sources: ndarray,
+    sorted_factors: ndarray,
+) -> None:
+    """After `group`, list each distinct id's bags in ``sources[starts[u]:starts[u + 1]]``."""
+    bags = len(offsets) > 0
+    for bag in range(len(offsets) - 1 if bags else len(inverse)):
+        begin, finish = (offsets[bag], offsets[bag + 1]) if bags else (bag, bag + 1)
+        for i in range(begin, finish):
+            u = np.uint64(inverse[i] + 1)
+            at = np.uint64(starts[u])
+            starts[u] += 1
+            sources[at] = bag
+            if len(factors):
+                sorted_factors[at] = factors[i]
+
+
+@inline
+def _squares(address: int, count: int) -> float:
+    result = 0.0
+    for run in range(0, count, _NORM_RUN):
+        lanes = v.splat(0.0)
+        for j in range(run, min(run + _NORM_RUN, count), v.LANES):
+            value = v.load(address + 4 * j, count - j)
+            lanes = lanes + value * value
+        result += v.total(lanes)
+    return result
+
+
+@kernel
+def sum_rows(
+    grads: ndarray,
+    column: int,
+    starts: ndarray,
+    sources: ndarray,
+    factors: ndarray,
+    out: ndarray,
+    start: int,
+    stop: int,
+) -> float:
+    """Sum each distinct id's rows of ``grads`` into ``out``, in the order of their positions.
+
+    Returns the sum of the squares of ``out[start:stop]``, which may have overflowed.
+    """
+    dim = out.shape[1]
+    end = starts[stop]
+    result = 0.0
+    lanes = v.splat(0.0)
+    for u in range(start, stop):
+        target = cell_at(out, u, 0, dim)
+        begin = starts[u]
+        for i in range(begin, starts[u + 1]):
+            if i + AHEAD < end:
+                prefetch_floats(cell_at(grads, sources[i + AHEAD], column, dim), dim)
+            source = cell_at(grads, sources[i], column, dim)
+            factor = factors[i] if len(factors) else np.float32(1.0)
+            for j in range(0, dim, v.LANES):
+                value = v.load(source + 4 * j, dim - j) * factor
+                if i > begin:
+                    value = value + v.load(target + 4 * j, dim - j)
+                v.store(target + 4 * j, dim - j, value)
+        for j in range(0, dim, v.LANES):
+            value = v.load(target + 4 * j, dim - j)
+            lanes = lanes + value * value
+        if u % 16 == 15:
+            result += v.total(lanes)
+            lanes = v.splat(0.0)
+    return result + v.total(lanes)
+
+
+@kernel
+def squares(values: ndarray) -> float:
+    """The sum of the squares of a contiguous float32 vector, which may have overflowed."""
+    return _squares(np.int64(values.ctypes.data), len(values))
+
+
+@kernel
+def exact_squares(values: ndarray) -> float:
+    """The same in float64, where no float32 overflows or underflows."""
+    result = 0.0
+    for i in range(len(values)):
+        result += np.float64(values[i]) * np.float64(values[i])
+    return result

@@ -1,0 +1,201 @@
+"""A vector of 16 floats for Numba, which LLVM maps to the processor's own registers.
+
+With explicit vectors every width runs at full speed, and sums keep one order on every machine.
+Loads and stores take a byte address and the number of floats left in the row; lanes past the end
+read as zero and are not written.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+
+_I32 = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(_I32, LANES)
+_LANE_NUMBERS = ir.Constant(_INTS, list(range(LANES)))
+
+
+class _Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="float32x16")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_VECTOR = _Vector()
+
+
+def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make ``emit(builder, *arguments)`` callable from kernels."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typed() -> Any:
+            return signature, lambda context, builder, _, arguments: emit(builder, *arguments)
+
+        typers: dict[int, Callable[..., Any]] = {
+            1: lambda context, a: typed(),
+            2: lambda context, a, b: typed(),
+            3: lambda context, a, b, c: typed(),
+        }
+        return intrinsic(typers[len(signature.args)])
+
+    return define
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _spread(builder: Any, scalar: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    first = builder.insert_element(empty, scalar, _I32(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(_INTS, None))
+
+
+def _ints(value: int) -> Any:
+    return ir.Constant(_INTS, [value] * LANES)
+
+
+def _floats(value: float) -> Any:
+    return ir.Constant(_FLOATS, [value] * LANES)
+
+
+def _mask(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _LANE_NUMBERS, _spread(builder, builder.trunc(count, _I32)))
+
+
+@_instruction(_VECTOR(types.int64, types.int64))
+def load(builder: Any, address: Any, count: Any) -> Any:
+    pointer = builder.inttoptr(address, _FLOATS.as_pointer())
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (full, partial):
+        with full:
+            whole, whole_block = builder.load(pointer, align=4), builder.block
+        with partial:
+            arguments = pointer, _I32(4), _mask(builder, count), _floats(0.0)
+            part = _call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, *arguments)
+            part_block = builder.block
+    result = builder.phi(_FLOATS)
+    result.add_incoming(whole, whole_block)
+    result.add_incoming(part, part_block)
+    return result
+
+
+@_instruction(types.void(types.int64, types.int64, _VECTOR))
+def store(builder: Any, address: Any, count: Any, value: Any) -> None:
+    pointer = builder.inttoptr(address, _FLOATS.as_pointer())
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (full, partial):
+        with full:
+            builder.store(value, pointer, align=4)
+        with partial:
+            arguments = value, pointer, _I32(4), _mask(builder, count)
+            _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *arguments)
+
+
+@_instruction(types.void(types.int64))
+def prefetch(builder: Any, address: Any) -> None:
+    """Start fetching a cache line. Any address is safe."""
+    pointer = builder.inttoptr(address, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+
+@_instruction(_VECTOR(types.float32))
+def splat(builder: Any, value: Any) -> Any:
+    return _spread(builder, value)
+
+
+@_instruction(_VECTOR(_VECTOR))
+def sqrt(builder: Any, value: Any) -> Any:
+    return _call(builder, "llvm.sqrt.v16f32", _FLOATS, value)
+
+
+@_instruction(_VECTOR(_VECTOR, _VECTOR))
+def maximum(builder: Any, a: Any, b: Any) -> Any:
+    """The larger of each pair; ``b`` where either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@_instruction(_VECTOR(_VECTOR, _VECTOR))
+def copysign(builder: Any, size: Any, sign: Any) -> Any:
+    return _call(builder, "llvm.copysign.v16f32", _FLOATS, size, sign)
+
+
+@_instruction(types.float32(_VECTOR))
+def total(builder: Any, value: Any) -> Any:
+    """The sum of the lanes, by halves."""
+    for half in (8, 4, 2, 1):
+        swapped = ir.Constant(_INTS, [lane ^ half for lane in range(LANES)])
+        value = builder.fadd(value, builder.shuffle_vector(value, value, swapped))
+    return builder.extract_element(value, _I32(0))
+
+
+@_instruction(_VECTOR(_VECTOR))
+def exponent(builder: Any, value: Any) -> Any:
+    """``e`` of a positive ``value = m * 2**e``, with ``m`` in [1, 2)."""
+    biased = builder.lshr(builder.bitcast(value, _INTS), _ints(23))
+    return builder.sitofp(builder.sub(biased, _ints(127)), _FLOATS)
+
+
+@_instruction(_VECTOR(_VECTOR))
+def mantissa(builder: Any, value: Any) -> Any:
+    """``m`` of a positive ``value = m * 2**e``, with ``m`` in [1, 2)."""
+    fraction = builder.and_(builder.bitcast(value, _INTS), _ints(0x007FFFFF))
+    return builder.bitcast(builder.or_(fraction, _ints(0x3F800000)), _FLOATS)
+
+
+@_instruction(_VECTOR(types.int64, types.int64))
+def uniform(builder: Any, key: Any, column: Any) -> Any:
+    """Numbers in (-1, 1), never 0, that depend only on ``key`` and on each lane's column."""
+    bits = builder.add(_LANE_NUMBERS, _spread(builder, builder.trunc(column, _I32)))
+    bits = builder.mul(bits, _ints(0x61C88647))
+    for word in (key, builder.lshr(key, key.type(32))):
+        bits = builder.xor(bits, _spread(builder, builder.trunc(word, _I32)))
+        for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+            bits = builder.mul(
+                builder.xor(bits, builder.lshr(bits, _ints(shift))), _ints(multiplier)
+            )
+    odd = builder.or_(builder.ashr(bits, _ints(7)), _ints(1))
+    return builder.fmul(builder.sitofp(odd, _FLOATS), _floats(2.0**-24))
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    """Arithmetic between two vectors, or a vector and a number, which is rounded to float32."""
+
+    @type_callable(function)
+    def _type(context: Any) -> Any:
+        def typer(a: Any, b: Any) -> Any:
+            allowed = all(isinstance(side, _Vector | types.Number) for side in (a, b))
+            return _VECTOR if allowed and _VECTOR in (a, b) else None
+
+        return typer
+
+    @lower_builtin(function, _Vector, _Vector)
+    @lower_builtin(function, _Vector, types.Number)
+    @lower_builtin(function, types.Number, _Vector)
+    def _lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        sides = [
+            value
+            if kind == _VECTOR
+            else _spread(builder, context.cast(builder, value, kind, types.float32))
+            for value, kind in zip(arguments, signature.args, strict=True)
+        ]
+        return getattr(builder, instruction)(*sides)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

@@ -1,0 +1,333 @@
+"""The store whose rows are in this process."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from . import fused, memory, snapshot
+from .admission import Sketch
+from .eviction import Eviction
+from .fused import Formula, Slot
+from .grouping import NO_FACTORS, NO_OFFSETS
+from .ids import NO_IDS, hashes
+from .index import Index, owners
+from .kernels import rows as row_kernels
+from .kernels.update import update
+from .options import ZEROS, Options
+from .records import Records
+from .store import Commit, Scalars, Store
+from .threads import Pool
+
+
+class LocalStore(Store):
+    """An index, the records, and the policies that decide which ids have one."""
+
+    copied = True
+    shard: list[int] | None = None  # Its number and how many there are, if it is one.
+
+    def __init__(self, options: Options, seed: int | None) -> None:
+        super().__init__(options, seed)
+        self.index = Index()
+        self.records = Records(self.dim, options.rule._at(1.0).slots if options.rule else ())
+        self.sketch = Sketch(options.sketch_size) if options.min_count > 1 else None
+        self.eviction = Eviction(options.eviction, options.max_rows, options.ttl)
+        self.clock = 0  # Updates so far. Unlike `steps`, it never starts again.
+        self.edits = 0  # A checksum of the changes made by hand.
+        self.journal = snapshot.Journal()
+        self.hits = self.misses = self.admissions = self.evictions = 0
+
+    # Reading
+
+    def pool_into(
+        self,
+        handles: ndarray,
+        seeds: ndarray,
+        offsets: ndarray,
+        factors: ndarray,
+        out: ndarray,
+        column: int,
+        training: bool,
+        pool: Pool,
+        beside: Commit | None = None,
+    ) -> ndarray:
+        """Write bags of rows to ``out``, with the task ``beside`` running meanwhile.
+
+        First values come from ``seeds``, and never from a function. Returns the slots.
+        """
+        slots = memory.empty((len(handles),), np.int32)
+        first, seed = (self.options.first, self.settle_seed()) if training else (ZEROS, 0)
+
+        def read(start: int, stop: int) -> int:
+            span = (offsets[start], offsets[stop]) if len(offsets) else (start, stop)
+            absent = self.index.probe(handles, slots, *span)
+            arguments = slots, seeds, first, seed, offsets, factors, out, column, start, stop
+            row_kernels.pool(self.records.addresses, self.records.layout, *arguments)
+            return absent
+
+        work = len(handles) * (self.dim + 16)
+        tasks: list[Any] = [partial(read, *span) for span in pool.ranges(len(out), work)]
+        with self.lock:
+            absent = sum(filter(None, pool.run([beside, *tasks] if beside else tasks, work)))
+            self.misses += absent
+            self.hits += len(handles) - absent
+        return slots
+
+    def read(self, keys: ndarray, training: bool, pool: Pool) -> ndarray:
+        rows = memory.empty((len(keys), self.dim))
+        fill_later = training and (keys.dtype == object or callable(self.options.initializer))
+        with self.lock:
+            handles = self.ids.handles(keys)
+            slots = self.pool_into(
+                handles, handles, NO_OFFSETS, NO_FACTORS, rows, 0, training and not fill_later, pool
+            )
+        if fill_later:
+            rows[slots < 0] = self.first_rows(keys[slots < 0])
+        return rows
+
+    def present(self, keys: ndarray) -> ndarray:
+        with self.lock:
+            return self.index.find(self.ids.handles(keys)) >= 0
+
+    def all_keys(self) -> ndarray:
+        with self.lock:
+            return self.ids.keys(self.index.ids())
+
+    def fetch(self, handles: ndarray, slots: tuple[Slot, ...]) -> ndarray:
+        records = np.empty((len(handles), self.dim + fused.width(slots, self.dim)), np.float32)
+        with self.lock:
+            self.use_slots(slots)
+            found = self.index.find(handles)
+            self.records.read(found, 0, records)
+            records[found < 0, : self.dim] = self.first_rows(self.ids.keys(handles[found < 0]))
+        records[found < 0, self.dim :] = fused.fresh_state(slots, self.dim)
+        return records
+
+    # Updating
+
+    def use_slots(self, slots: tuple[Slot, ...]) -> None:
+        """Lay records out for an optimizer that keeps ``slots``."""
+        current = self.records.slots
+        if current[: len(slots)] == slots:
+            return
+        old, new = ([(slot.name, slot.wide) for slot in group] for group in (current, slots))
+        if old[: len(new)] == new:  # Only the first values differ.
+            self.records.slots = slots + current[len(slots) :]
+            return
+        lost = [name for name, wide in old if (name, wide) not in new]
+        if lost and self.index.count:
+            warnings.warn(
+                f"A table holds another optimizer's state ({', '.join(lost)}), which this one "
+                "does not use and now replaces. The rows are kept. To resume instead, train with "
+                "the optimizer that it was trained with.",
+                stacklevel=2,
+            )
+        self.records = self.records.with_slots(slots, self.index.extent)
+        if not set(old) & set(new):
+            self.steps, self.scalars = 0, {}
+        self.journal.forget()
+
+    def reserve(self, extra: int, slots: tuple[Slot, ...] = ()) -> None:
+        """Make room for ``extra`` more rows, or raise with every row as it was."""
+        try:
+            self.use_slots(slots)
+            self.records.reserve(max(self.index.extent, self.index.count + extra))
+            self.index.reserve(extra)
+            self.eviction.reserve(self.index, self.clock, extra)
+        except MemoryError as error:
+            raise MemoryError(
+                f"A table of {self.index.count:,} rows cannot grow by {extra:,}: {error}. It is "
+                "unchanged. Set max_rows, call restrict(), or shard the table."
+            ) from error
+
+    def prepare(
+        self, handles: ndarray, grads: ndarray, formula: Formula, scale: float, pool: Pool
+    ) -> Commit:
+        self.check_gradient(handles, grads)
+        with self.lock:
+            self.reserve(len(handles), formula.slots)
+            if self.ids.kind == "string" or callable(self.options.initializer):
+                return super().prepare(handles, grads, formula, scale, pool)
+            settings = np.array(formula.settings(self.steps + 1), np.float64)
+        places = fused.places(formula.slots, self.dim)
+        slots = np.empty(len(handles), np.int32)
+        work = len(handles) * (self.records.width + self.dim)
+
+        def step(where: ndarray, start: int, stop: int) -> None:
+            arguments = places, where, grads, formula.code, settings, scale * formula.sign
+            update(self.records.addresses, self.records.layout, *arguments, start, stop)
+
+        def step_present(start: int, stop: int) -> int:
+            absent = self.index.probe(handles, slots, start, stop, self.clock + 1)
+            step(slots, start, stop)
+            return absent
+
+        def step_new(positions: ndarray, added: ndarray) -> None:
+            ids = handles[positions]
+            slots[:] = -1
+            slots[positions] = added
+
+            def create_and_step(start: int, stop: int) -> None:
+                self._create(ids, added, start, stop)
+                step(slots, positions[start], positions[stop - 1] + 1)
+
+            new_work = 4 * len(ids) * self.records.width
+            size = max(2**17 // self.records.width, 1)  # Step them while they are in the cache.
+            spans = [(at, min(at + size, len(ids))) for at in range(0, len(ids), size)]
+            pool.run([partial(create_and_step, *span) for span in spans], new_work)
+
+        def commit() -> None:
+            with self.lock:
+                self.reserve(len(handles), formula.slots)  # Another thread may have taken the room.
+                spans = pool.ranges(len(handles), work)
+                absent = sum(pool.run([partial(step_present, *span) for span in spans], work))
+                self.eviction.touched(slots)
+                if absent or self.sketch is not None:
+                    step_new(*self._admit(handles, slots))
+                self._finish_update()
+
+        return commit
+
+    def prepare_write(
+        self, handles: ndarray, slots: tuple[Slot, ...], records: ndarray, scalars: Scalars
+    ) -> Commit:
+        self.check_gradient(handles, records, self.dim + fused.width(slots, self.dim))
+        with self.lock:
+            self.reserve(len(handles), slots)
+            self.ids.keys(handles)  # Raises for a string that has been forgotten.
+
+        def commit() -> None:
+            with self.lock:
+                self.reserve(len(handles), slots)
+                found = self.index.find(handles, self.clock + 1)
+                self.eviction.touched(found)
+                positions, added = self._admit(handles, found)
+                if records.shape[1] < self.records.width:
+                    self._create(handles[positions], added, 0, len(added))
+                found[positions] = added
+                self.records.write(found, 0, records)
+                self.scalars = scalars or self.scalars
+                self._finish_update()
+
+        return commit
+
+    def _admit(self, handles: ndarray, slots: ndarray) -> tuple[ndarray, ndarray]:
+        """Add the absent ids that have been seen often enough: their positions and slots."""
+        positions = np.flatnonzero(slots < 0)
+        if self.sketch is not None:
+            counts = self.sketch.count(hashes(self.ids.keys(handles[positions])))
+            positions = positions[counts >= self.options.min_count]
+        self.admissions += len(positions)
+        return positions, self._add(handles[positions], self.clock + 1)
+
+    def _add(self, handles: ndarray, clock: int) -> ndarray:
+        slots = self.index.add(handles, np.array([clock], np.int64))
+        self.eviction.added(handles, slots, clock)
+        self.ids.keep(handles)
+        return slots
+
+    def _create(self, handles: ndarray, slots: ndarray, start: int, stop: int) -> None:
+        state = fused.fresh_state(self.records.slots, self.dim)
+        arguments = slots, handles, self.options.first, self.settle_seed(), state, start, stop
+        row_kernels.create(self.records.addresses, self.records.layout, *arguments)
+
+    def _finish_update(self) -> None:
+        self.clock += 1
+        self.steps += 1
+        self._left(self.eviction.enforce(self.index, self.clock), evicted=True)
+        self.ids.tick()
+
+    def _left(self, handles: ndarray, *, evicted: bool) -> int:
+        if len(handles):
+            self.journal.removed(self.ids.keys(handles), self.index.count)
+            self.ids.release(handles)
+            self.evictions += len(handles) * evicted
+        return len(handles)
+
+    # Changes by hand
+
+    def owns(self, keys: ndarray) -> Any:
+        """An index that picks the keys whose rows belong here."""
+        if self.shard is None:
+            return slice(None)
+        return owners(hashes(keys), self.shard[1]) == self.shard[0]
+
+    def upsert(self, keys: ndarray, rows: ndarray) -> None:
+        """Set the rows of distinct keys."""
+        with self.lock:
+            self.reserve(len(keys))
+            handles = self.ids.handles(keys, remember=True)
+            slots = self.index.find(handles, self.clock)
+            new = handles[slots < 0]
+            slots[slots < 0] = added = self._add(new, self.clock)
+            fresh = fused.fresh_state(self.records.slots, self.dim)
+            for at in range(0, len(added) if fresh.size else 0, 4096):
+                part = added[at : at + 4096]
+                self.records.write(part, self.dim, np.repeat(fresh, len(part), axis=0))
+            self.records.write(slots, 0, rows)
+            self.edits = zlib.crc32(rows, zlib.crc32(handles, self.edits))
+
+    def remove(self, keys: ndarray) -> int:
+        with self.lock:
+            removed = self.index.remove(self.ids.handles(keys))
+            self.edits = zlib.crc32(removed, self.edits)
+            return self._left(removed, evicted=False)
+
+    def restrict(self, rows: int) -> int:
+        with self.lock:
+            over = self.index.count > rows
+            evicted = self.eviction.restrict(self.index, self.clock, rows) if over else NO_IDS
+            self.edits = zlib.crc32(evicted, self.edits)
+            return self._left(evicted, evicted=True)
+
+    # The whole
+
+    def sorted_handles(self, *, changed_only: bool = False) -> ndarray:
+        """Handles in the order of their keys, which does not depend on the table's history."""
+        handles = self.index.ids(changed_only=changed_only)
+        if self.ids.kind == "string":
+            return handles[np.argsort(self.ids.keys(handles))]
+        handles.view(self.ids.kind or "int64").sort()
+        return handles
+
+    @property
+    def bytes(self) -> int:
+        sketch = 0 if self.sketch is None else 2 * self.sketch.current.nbytes
+        records = 4 * self.records.width * self.index.extent
+        return records + self.index.bytes + self.eviction.bytes + self.ids.bytes + sketch
+
+    def snapshot(self) -> dict[str, ndarray]:
+        with self.lock:
+            return snapshot.take(self)
+
+    def restore(self, arrays: dict[str, ndarray]) -> None:
+        loaded = LocalStore(self.options, None)
+        snapshot.fill(loaded, arrays, self.shard)
+        self.adopt(loaded)
+
+    def adopt(self, other: LocalStore) -> None:
+        """Take over another store's contents."""
+        with self.lock:
+            vars(self).update({**vars(other), "lock": self.lock})
+
+    def fingerprint(self) -> int:
+        marks = [self.seed or 0, self.clock, self.steps, self.index.count, self.edits]
+        return zlib.crc32(np.array(marks, np.int64))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LocalStore:
+        copy = object.__new__(type(self))
+        LocalStore.__init__(copy, self.options, None)
+        vars(copy).update({**vars(self), **vars(copy)})
+        copy.restore(self.snapshot())
+        return copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.options, None), self.snapshot()
+
+    def __setstate__(self, arrays: dict[str, ndarray]) -> None:
+        self.restore(arrays)

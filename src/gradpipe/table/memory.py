@@ -1,0 +1,111 @@
+"""Large allocations: aligned, on huge pages, and reused where page faults would dominate."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+HUGE_PAGE = 2 << 20
+_POOLED_FROM = 128 << 10
+_POOL_LIMIT = 512 << 20
+
+
+def _available() -> float:
+    """The bytes that the system could still provide, where it says so."""
+    with contextlib.suppress(OSError), open("/proc/meminfo") as file:
+        sizes = dict(line.split()[:2] for line in file)
+        if "MemAvailable:" in sizes:
+            return 1024 * (int(sizes["MemAvailable:"]) + int(sizes.get("SwapFree:", 0)))
+    return math.inf
+
+
+def require(size: int) -> None:
+    """Refuse in time: Linux grants a mapping that it cannot back, and kills the process later."""
+    if size >= HUGE_PAGE and size > _available():
+        raise MemoryError(f"{size:,} bytes are needed, and fewer are free")
+
+
+def zeros(shape: tuple[int, ...], dtype: Any, *, small_start: bool = False) -> ndarray:
+    """Zeroed pages, which take memory only once written, and go back to the system when freed.
+
+    ``small_start`` keeps the first stretch on ordinary pages, so that a small table stays small.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _POOLED_FROM:
+        return _aligned(np.zeros(size + 64, np.uint8), 64)[:size].view(dtype).reshape(shape)
+    require(size)
+    try:
+        if sys.platform == "win32":
+            pages = mmap.mmap(-1, size + HUGE_PAGE)
+        else:
+            pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"the system refused {size:,} bytes") from error
+    whole = np.frombuffer(pages, np.uint8)
+    skipped = -whole.ctypes.data % HUGE_PAGE + (HUGE_PAGE // 2 if small_start else 0)
+    if hasattr(mmap, "MADV_HUGEPAGE") and size >= HUGE_PAGE:
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, skipped)
+    return _aligned(whole, HUGE_PAGE)[:size].view(dtype).reshape(shape)
+
+
+def _aligned(buffer: ndarray, alignment: int) -> ndarray:
+    return buffer[-buffer.ctypes.data % alignment :]
+
+
+def grown(array: ndarray, length: int) -> ndarray:
+    """``array`` if it has ``length`` rows; otherwise a longer copy, padded with zeros."""
+    if len(array) >= length:
+        return array
+    longer = zeros((max(length, len(array) * 3 // 2), *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer
+
+
+class _Buffers:
+    """Buffers by size. One is free when no array refers to it, so none is ever reused early."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._by_size: dict[int, list[ndarray]] = {}
+        self._bytes = 0
+
+    def take(self, size: int) -> ndarray:
+        step = 1 << (size.bit_length() - 2)
+        size = -(-size // step) * step
+        with self._lock:
+            for buffer in self._by_size.get(size, ()):
+                # Views refer to the owner of the memory. So do `buffer` and this call.
+                if sys.getrefcount(buffer.base) == 2:
+                    return buffer[:]
+            buffer = zeros((size,), np.uint8)
+            if self._bytes + size > _POOL_LIMIT:
+                self._by_size, self._bytes = {}, 0
+            if size <= _POOL_LIMIT:
+                self._by_size.setdefault(size, []).append(buffer)
+                self._bytes += size
+            return buffer[:]
+
+
+_buffers = _Buffers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_buffers.reset)
+
+
+def empty(shape: tuple[int, ...], dtype: Any = np.float32) -> ndarray:
+    """An uninitialised array that the caller owns, on pages that are already mapped if it can."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _POOLED_FROM:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _buffers.take(size))

@@ -1,0 +1,57 @@
+-- Writes one batch of a table's records atomically.
+-- KEYS: the rows, the metadata, and this writer's last call number.
+-- ARGV: call number; "delta", "overwrite" or "upsert"; scalars as JSON if this starts an update;
+--       a byte for each float, 1 if it is additive; a byte for each id, 1 if it had a row;
+--       the new records; the records that they were computed from; then the ids.
+local rows, meta, writer = KEYS[1], KEYS[2], KEYS[3]
+local call, mode, scalars, mask, existed, new, old = unpack(ARGV, 1, 7)
+
+if tonumber(redis.call("GET", writer) or 0) >= tonumber(call) then
+  return 0 -- A retry of a call whose reply was lost.
+end
+redis.call("SET", writer, call, "EX", 86400)
+if scalars ~= "" then
+  redis.call("HINCRBY", meta, "steps", 1)
+  if scalars ~= "{}" then
+    redis.call("HSET", meta, "scalars", scalars)
+  end
+end
+
+-- The stored record plus this worker's change, in stretches that fit Lua's stack.
+local function merged(stored, after, before)
+  local parts = {}
+  for first = 0, #mask - 1, 512 do
+    local count = math.min(512, #mask - first)
+    local format, at = "<" .. string.rep("f", count), 4 * first + 1
+    local result = { struct.unpack(format, after, at) }
+    local held = { struct.unpack(format, stored, at) }
+    local base = { struct.unpack(format, before, at) }
+    for j = 1, count do
+      if string.byte(mask, first + j) == 1 then
+        result[j] = held[j] + (result[j] - base[j])
+      end
+    end
+    parts[#parts + 1] = struct.pack(format, unpack(result, 1, count))
+  end
+  return table.concat(parts)
+end
+
+local count = #ARGV - 7
+local size = #new / math.max(count, 1)
+for i = 1, count do
+  local id, from, to = ARGV[7 + i], (i - 1) * size + 1, i * size
+  local stored, record = redis.call("HGET", rows, id), string.sub(new, from, to)
+  if stored then
+    if mode == "delta" then
+      local before = string.sub(old, from, to)
+      local held = string.sub(stored, 1, size) .. string.sub(before, #stored + 1)
+      if held ~= before then -- Another worker got there first.
+        record = merged(held, record, before)
+      end
+    end
+    redis.call("HSET", rows, id, record .. string.sub(stored, size + 1))
+  elseif string.byte(existed, i) ~= 1 then -- A row that was removed meanwhile stays removed.
+    redis.call("HSET", rows, id, record)
+  end
+end
+return 1

@@ -1,0 +1,36 @@
+"""What both frameworks' ``to_static`` need of a table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from .store import Store
+from .threads import DEFAULT_POOL
+
+
+def contents(store: Store) -> tuple[ndarray, ndarray]:
+    """All keys in rising order (as int64, or bytes), and their rows with one of zeros after."""
+    if store.sharded:
+        raise TypeError(
+            "A ShardedTable's rows are on several ranks. Save it, build the model in one process "
+            "with table=gp.Table.load(path), and make that static."
+        )
+    with store.lock:
+        keys = np.sort(store.all_keys())
+        rows = np.zeros((len(keys) + 1, store.dim), np.float32)
+        for at in range(0, len(keys), 65536):
+            part = keys[at : at + 65536]
+            rows[at : at + len(part)] = store.read(part, False, DEFAULT_POOL)
+    return keys, rows
+
+
+def check_plain(kind: type, method: str, bases: tuple[Any, ...]) -> None:
+    """Refuse a subclass whose own computation would be left out."""
+    if all(getattr(kind, method) is not getattr(base, method) for base in bases):
+        raise TypeError(
+            f"{kind.__name__} overrides {method}(), which a static copy would lose. "
+            "Hold the embedding as a sub-layer instead of subclassing it."
+        )
