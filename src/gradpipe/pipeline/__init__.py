@@ -1,0 +1,1 @@
+"""Gradient processors, written once for both frameworks. Internal: use `gradpipe`'s names."""

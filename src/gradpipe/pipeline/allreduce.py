@@ -1,0 +1,224 @@
+"""Combining gradients: across workers, across one process's replicas, and across towers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .._config import register
+from .backend import Backend, Parameter, Tensor, Workers
+from .gradients import Entry, Gradients, settle, wide
+from .processor import Context, GradientProcessor
+
+COMPRESSED = {"fp16": "float16", "bf16": "bfloat16"}
+BUCKET_BYTES = 16 << 20
+_NONE, _SPARSE, _DENSE = range(3)
+
+
+def buckets(kinds: Sequence[Any], sizes: Sequence[int]) -> list[list[int]]:
+    """Runs of tensors of one kind that together are about `BUCKET_BYTES`, by position."""
+    runs: list[list[int]] = []
+    filled = 0
+    for i, size in enumerate(sizes):
+        if not runs or kinds[i] != kinds[i - 1] or filled >= BUCKET_BYTES:
+            runs.append([])
+            filled = 0
+        runs[-1].append(i)
+        filled += size
+    return runs
+
+
+def add_entries(entries: Sequence[Entry], ops: Backend) -> Entry:
+    """The sum of one parameter's gradients, which is sparse if they all are."""
+    if len(entries) == 1:
+        return entries[0]
+    parameter = entries[0].parameter
+    factors = [1.0 if entry.factor is None else entry.factor for entry in entries]
+    if all(entry.ids is not None for entry in entries):
+        rows = ops.add_scaled([None] * len(entries), [e.value for e in entries], factors)
+        joined = ops.concat([entry.ids for entry in entries]), ops.concat(rows)
+        ids, value, norm = ops.merge(*joined, parameter)
+        return Entry(parameter, value, ids, norm)
+    total = None
+    for entry, factor in zip(entries, factors, strict=True):
+        (total,) = ops.add_scaled([total], [dense_value(entry, ops)], [factor])
+    return Entry(parameter, total)
+
+
+def dense_value(entry: Entry, ops: Backend) -> Tensor:
+    if entry.ids is None:
+        return entry.value
+    return ops.densify(entry.ids, entry.value, entry.parameter.shape[0])
+
+
+def by_parameter(towers: Sequence[Sequence[Entry]]) -> dict[Parameter, list[Entry]]:
+    found: dict[Parameter, list[Entry]] = {}
+    for entries in towers:
+        for entry in entries:
+            if entry.present is not False:
+                found.setdefault(entry.parameter, []).append(entry)
+    return found
+
+
+def combine_towers(towers: Sequence[Sequence[Entry]], factor: float, ops: Backend) -> list[Entry]:
+    """``factor`` times the sum over towers, in new tensors. A missing gradient counts as zero."""
+    result = []
+    for entries in by_parameter(towers).values():
+        total = add_entries(entries, ops)
+        (value,) = ops.add_scaled([None], [total.value], [factor])
+        result.append(total.with_value(ops.cast(value, total.parameter.dtype)))
+    return result
+
+
+def check_towers(towers: Sequence[Sequence[tuple[Any, Any]]]) -> None:
+    if not towers or any(len(tower) != len(towers[0]) for tower in towers):
+        raise ValueError(
+            f"The towers have {[len(tower) for tower in towers]} pairs. Pass one or more lists of "
+            "(gradient, parameter), with the same parameters in the same order."
+        )
+    for position, pairs in enumerate(zip(*towers, strict=True)):
+        if len({tuple(parameter.shape) for _, parameter in pairs}) > 1:
+            raise ValueError(
+                f"The towers' parameters at position {position} have different shapes. "
+                "List the parameters in the same order in every tower."
+            )
+
+
+@register
+@dataclass(frozen=True)
+class AllReduce(GradientProcessor):
+    """Combine the workers' gradients, which makes any optimizer data-parallel.
+
+    Args:
+        op: ``"mean"`` (weighted by each worker's ``weight``) or ``"sum"``, of the gradients as
+            given. None is the mean of the workers' own mean losses: it also undoes Keras's
+            division of the loss by the number of replicas.
+        compression: ``"fp16"`` or ``"bf16"`` halves the bytes sent.
+
+    On one process it does nothing. List it after `Accumulate` to reduce once for each window.
+    """
+
+    op: str | None = None
+    compression: str | None = None
+
+    def __post_init__(self) -> None:
+        _checks.choice("AllReduce's op", self.op, (None, "mean", "sum"))
+        _checks.choice("AllReduce's compression", self.compression, (None, *COMPRESSED))
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        return grads
+
+    def _covers(self, parameter: Parameter) -> bool:
+        return not parameter.reduced
+
+    def _combine(
+        self, replicas: Sequence[tuple[Gradients, Any]], parameters: Sequence[Parameter]
+    ) -> tuple[Gradients, Any]:
+        """This process's gradients and weights, one pair for each replica, to everyone's."""
+        first = replicas[0][0]
+        ops, workers = first._ops, first._workers
+        found = by_parameter([grads._entries for grads, _ in replicas])
+        kinds, unsure = _agree(parameters, found, workers)
+
+        flags = [sum(ops.cast(e.present, "float64") for e in found.get(p, ())) for p in unsure]
+        sums = workers.total(ops.stack([sum(weight for _, weight in replicas), *flags]))
+        total, present = sums[0], {p: sums[i] > 0 for i, p in enumerate(unsure, 1)}
+        divisor = ops.where(total > 0, total, 1.0) / (1 if self.op else workers.loss_divisor)
+
+        result, shared = {}, []
+        for grads, weight in replicas:
+            factor = 1.0 if self.op == "sum" else weight / divisor
+            shared.append([e.times(factor) for e in grads._entries if self._covers(e.parameter)])
+        for entry in first._entries:
+            if not self._covers(entry.parameter) and entry.present is not False:
+                result[entry.parameter] = entry.times(workers.size) if self.op == "sum" else entry
+
+        local = by_parameter(shared)
+        outgoing = []
+        for parameter in filter(self._covers, kinds):
+            sparse = kinds[parameter] == _SPARSE
+            if parameter in local:
+                entry = add_entries(local[parameter], ops)
+            else:
+                ids, value = ops.zeros(parameter, sparse)
+                entry = Entry(parameter, value, ids)
+            if not sparse and entry.ids is not None:
+                entry = Entry(parameter, dense_value(entry, ops), factor=entry.factor)
+            outgoing.append(entry)
+        for entry in outgoing if workers.size == 1 else self._exchange(outgoing, ops, workers):
+            entry.present = present.get(entry.parameter, True)
+            result[entry.parameter] = entry
+
+        absent = [p for p in first._absent if p not in result or result[p].present is not True]
+        return first._with([result[p] for p in parameters if p in result], absent), total
+
+    def _exchange(self, entries: list[Entry], ops: Backend, workers: Workers) -> list[Entry]:
+        dense = [entry for entry in entries if entry.ids is None]
+        factors = [1.0 if entry.factor is None else entry.factor for entry in dense]
+        sums = workers.sum([entry.value for entry in dense], factors, self.compression)
+        result = [Entry(entry.parameter, value) for entry, value in zip(dense, sums, strict=True)]
+
+        sparse = [entry for entry in entries if entry.ids is not None]
+        settle(sparse, ops)
+        copied, messages = [], []
+        for entry in sparse:
+            parameter, store = entry.parameter, entry.parameter.store
+            rows = ops.cast(
+                entry.value, COMPRESSED.get(self.compression or "", wide(parameter.dtype))
+            )
+            if store is not None and not store.copied:  # On a server, each worker adds its share.
+                own = (
+                    workers.to_owners(store, entry.ids, rows)
+                    if store.sharded
+                    else (entry.ids, rows)
+                )
+                result.append(_merged(parameter, *own, ops))
+                result[-1].partial = True
+                continue
+            ids = entry.ids if store is None else ops.host(store.ids.pack, [entry.ids], "int64")[0]
+            copied.append(parameter)
+            messages += [ids, rows]
+        gathered = workers.gather(messages) if messages else []
+        for parameter, ids, rows in zip(copied, gathered[::2], gathered[1::2], strict=True):
+            if parameter.store is not None:
+                (ids,) = ops.host(parameter.store.receive, [ids], "int64")
+            result.append(_merged(parameter, ids, rows, ops))
+        return result
+
+
+class ShardExchange(AllReduce):
+    """What tables that are not copied need beside DDP, when no `AllReduce` is listed."""
+
+    def _covers(self, parameter: Parameter) -> bool:
+        return parameter.store is not None and not parameter.store.copied
+
+
+def _merged(parameter: Parameter, ids: Tensor, rows: Tensor, ops: Backend) -> Entry:
+    ids, rows, norm = ops.merge(ids, ops.cast(rows, wide(parameter.dtype)), parameter)
+    return Entry(parameter, rows, ids, norm)
+
+
+def _agree(
+    parameters: Sequence[Parameter], found: dict[Parameter, list[Entry]], workers: Workers
+) -> tuple[dict[Parameter, int], list[Parameter]]:
+    """The kind of each gradient that any worker has, and those that only a run can confirm."""
+    row = np.zeros((3, len(parameters)), np.int64)
+    for i, parameter in enumerate(parameters):
+        for entry in found.get(parameter, ()):
+            row[0, i] = max(row[0, i], _DENSE if entry.ids is None else _SPARSE)
+            row[1, i] |= entry.present is True
+        if parameter.store is not None:
+            row[2, i] = parameter.store.fingerprint()
+    rows = workers.agree(row.reshape(-1)).reshape(workers.size, *row.shape)
+    for i in np.flatnonzero((rows[:, 2] != rows[0, 2]).any(axis=0)):
+        raise RuntimeError(
+            f"The workers' copies of {parameters[i].name} differ: it was changed, seeded or "
+            "loaded on only some of them. Make the same calls to the table on every worker."
+        )
+    kinds, sure = rows[:, 0].max(axis=0), rows[:, 1].max(axis=0)
+    result = {p: int(kind) for p, kind in zip(parameters, kinds, strict=True) if kind != _NONE}
+    return result, [p for p, s in zip(parameters, sure, strict=True) if p in result and not s]

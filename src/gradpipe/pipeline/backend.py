@@ -1,0 +1,176 @@
+"""What the pipeline needs from a framework.
+
+A *value* is a gradient, as a native tensor. Statistics and processor state are float64: NumPy in
+PyTorch, tensors in TensorFlow. Both kinds take Python's operators and the operations of `Ops`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy import ndarray
+
+from ..table.store import Store
+
+Tensor = Any
+
+
+@dataclass(eq=False)
+class Parameter:
+    """What the pipeline knows of a weight or a table."""
+
+    name: str
+    key: str  # Unique, and the same after loading: state is kept under it.
+    index: int
+    native: Any
+    shape: tuple[int, ...]  # A table's first size means nothing.
+    dtype: str
+    store: Store | None = None
+    units_first: bool = True  # Whether output units, or embedding rows, lie along the first axis.
+    reduced: bool = False  # Something else has already averaged its gradient across workers.
+
+
+class Ops(Protocol):
+    """The operations that a processor may use, as ``context.ops``."""
+
+    def norms(self, values: Sequence[Tensor]) -> Tensor:
+        """Each value's L2 norm, as a float64 vector. Large finite float32 does not overflow."""
+
+    def scale(self, values: Sequence[Tensor], factors: Any) -> list[Tensor]:
+        """Multiply by one scalar, or by a list with one for each value. May overwrite them."""
+
+    def clamp(self, values: Sequence[Tensor], low: float, high: float) -> list[Tensor]:
+        """Limit every element; NaN stays NaN. May overwrite the values."""
+
+    def sum(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        """The sum of all elements, or along ``axes``, which are kept with size 1."""
+
+    def mean(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        """The mean of all elements, or along ``axes``, which are kept with size 1."""
+
+    def any(self, x: Tensor) -> Tensor:
+        """Whether any element is true."""
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor: ...
+    def minimum(self, a: Tensor, b: Tensor) -> Tensor: ...
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor: ...
+    def sqrt(self, x: Tensor) -> Tensor: ...
+    def isfinite(self, x: Tensor) -> Tensor: ...
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        """Convert to the type of that name, such as ``"float32"``."""
+
+
+class Backend(Ops, Protocol):
+    """The rest, for gradpipe's own use."""
+
+    traced: bool  # A graph is being built, so no tensor has a value yet.
+    fixed_shapes: bool  # XLA: state cannot change shape, and nothing can call back or raise.
+
+    def known(self, predicate: Tensor) -> bool | None:
+        """A predicate's value, or None if it depends on a graph's input."""
+
+    def branch(self, predicate: Tensor, yes: Callable[[], None], no: Callable[[], None]) -> None:
+        """Run one of two functions for their effects."""
+
+    def host(self, function: Callable[..., Any], inputs: Sequence[Tensor], *dtypes: str) -> Any:
+        """Call a NumPy function, which returns a vector of each of ``dtypes``."""
+
+    def check(
+        self, failed: Tensor, error: type[Exception], messages: list[str], which: Tensor
+    ) -> None:
+        """Raise ``messages[which]`` if ``failed``."""
+
+    def peaks(self, values: Sequence[Tensor]) -> Tensor:
+        """Each value's largest magnitude, as a float64 vector."""
+
+    def add_scaled(
+        self, totals: Sequence[Tensor], values: Sequence[Tensor], factors: Sequence[Any]
+    ) -> list[Tensor]:
+        """``total + factor * value``, in at least float32. Overwrites totals; None is zero."""
+
+    def discard(
+        self, predicate: Tensor, values: Sequence[Tensor], sparse: Sequence[bool]
+    ) -> list[Tensor]:
+        """If ``predicate``: no rows for sparse ones (ids too), and zeros for the others."""
+
+    def merge(
+        self, ids: Tensor, rows: Tensor, parameter: Parameter
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Distinct ids, their summed rows, and the norm of those if it came for free."""
+
+    def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor: ...
+
+    def zeros(self, parameter: Parameter, sparse: bool) -> tuple[Tensor, Tensor]:
+        """The ids (None if dense) and value of a gradient that adds nothing."""
+
+    def weights(self, parameter: Parameter, ids: Tensor, owned: bool) -> Tensor:
+        """A parameter's present value, or its rows at ``ids``."""
+
+    def adopt(self, value: Any, like: Tensor) -> Tensor:
+        """A user's result as a tensor of ``like``'s type that the pipeline may overwrite."""
+
+    def dtype(self, value: Tensor) -> str: ...
+    def stack(self, scalars: Sequence[Any]) -> Tensor: ...
+    def concat(self, tensors: Sequence[Tensor]) -> Tensor: ...
+    def sort(self, x: Tensor) -> Tensor: ...
+    def take(self, x: Tensor, positions: Tensor) -> Tensor: ...
+    def argmax(self, x: Tensor) -> Tensor: ...
+    def nonzero(self, x: Tensor) -> Tensor: ...
+
+
+class Memory(Protocol):
+    """The pipeline's state, kept by the front end so that ordinary checkpoints cover it."""
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def read(self, key: str, initial: Any) -> Tensor:
+        """The value last written, or ``initial``, a NumPy value. A first size of 0 can grow."""
+
+    def buffer(self, key: str, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """The same for a value that starts as zeros, which the front end may give as None."""
+
+    def write(self, key: str, value: Tensor) -> None:
+        """Set a key that has been read."""
+
+    def clear(self, key: str) -> None:
+        """Go back to the initial value."""
+
+    def peek(self, key: str, default: Any) -> Any:
+        """The present value in NumPy, from outside a step."""
+
+
+class Workers:
+    """The other processes. This base class is a process on its own."""
+
+    size = 1
+    rank = 0
+    loss_divisor = 1  # What the framework has divided each replica's loss by.
+
+    def agree(self, row: ndarray) -> ndarray:
+        """Every worker's int64 vector, as a matrix. It is exchanged now, also while tracing."""
+        return row[None]
+
+    def total(self, statistics: Tensor) -> Tensor:
+        """The sum of a float64 vector over the workers."""
+        return statistics
+
+    def highest(self, statistic: Tensor) -> Tensor:
+        """The maximum of a float64 scalar over the workers."""
+        return statistic
+
+    def sum(
+        self, values: list[Tensor], factors: list[Any], compression: str | None
+    ) -> list[Tensor]:
+        """The sum of ``factor * value`` over the workers, for each value."""
+        raise NotImplementedError
+
+    def gather(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each tensor joined along its first axis, in the order of the workers."""
+        raise NotImplementedError
+
+    def to_owners(self, store: Store, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Send a sharded table's gradient to the rows' owners, and return what arrives."""
+        raise NotImplementedError

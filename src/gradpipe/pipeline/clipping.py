@@ -1,0 +1,188 @@
+"""Processors that limit the size of gradients. Repeated ids are summed before any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .._config import register
+from .backend import Backend, Parameter, Tensor
+from .gradients import Gradients, wide
+from .processor import EVERYTHING, Context, GradientProcessor, RegexProcessor
+
+
+class Clip(GradientProcessor):
+    """Marks the processors that belong after a non-finite check."""
+
+
+def _parameters(grads: Gradients) -> list[Parameter]:
+    return [entry.parameter for entry in grads._entries]
+
+
+def _over(ops: Backend, norm: Tensor, limit: Any) -> Tensor:
+    """A gradient that is not finite is left alone, so that a check can still name it."""
+    return (norm > limit) & ops.isfinite(norm)
+
+
+def _shrink(ops: Backend, over: Tensor, norm: Tensor, limit: Any) -> Tensor:
+    return ops.where(over, limit / ops.where(over, norm, 1.0), 1.0)
+
+
+def _global_norm(grads: Gradients, context: Context) -> Tensor:
+    norms = grads.norms()
+    norm = context.ops.sqrt(context.ops.sum(norms * norms))
+    if context._run.global_norm is None:
+        context._run.global_norm = norm
+    return norm
+
+
+def _clip_together(grads: Gradients, context: Context, norm: Tensor, limit: Any) -> Gradients:
+    ops = context._ops
+    over = _over(ops, norm, limit)
+    known = ops.known(over)
+    if known is False:
+        return grads
+    context._clipped(_parameters(grads), over)
+    return grads._times(limit / norm if known else _shrink(ops, over, norm, limit))
+
+
+@register
+@dataclass(frozen=True)
+class ValueClip(RegexProcessor, Clip):
+    """Clamp each element to ``[-limit, limit]``."""
+
+    limit: float = 1.0
+    regex: str = EVERYTHING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.number("ValueClip's limit", self.limit, 0, above=True)
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        chosen = self._chosen(grads)
+        values = chosen.values
+        context._clipped(_parameters(chosen), context._ops.peaks(values) > self.limit)
+        return grads.update(chosen.with_values(context.ops.clamp(values, -self.limit, self.limit)))
+
+
+@register
+@dataclass(frozen=True)
+class NormClip(RegexProcessor, Clip):
+    """Scale each gradient by ``min(1, max_norm / its L2 norm)``."""
+
+    max_norm: float
+    regex: str = EVERYTHING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.number("NormClip's max_norm", self.max_norm, 0, above=True)
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        ops, chosen = context._ops, self._chosen(grads)
+        norms = chosen.norms()
+        over = _over(ops, norms, self.max_norm)
+        factors = _shrink(ops, over, norms, self.max_norm)
+        context._clipped(_parameters(chosen), over)
+        entries = [
+            entry.times(factors[i])
+            for i, entry in enumerate(chosen._entries)
+            if ops.known(over[i]) is not False
+        ]
+        return grads.update(chosen._with(entries))
+
+
+@register
+@dataclass(frozen=True)
+class GlobalNormClip(Clip):
+    """Scale all gradients by ``min(1, global_norm / their joint L2 norm)`` (Pascanu et al., 2013).
+
+    Gradients under the limit do not change by a bit, and large finite ones do not overflow.
+    """
+
+    global_norm: float
+
+    def __post_init__(self) -> None:
+        _checks.number("GlobalNormClip's global_norm", self.global_norm, 0, above=True)
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        return _clip_together(grads, context, _global_norm(grads, context), self.global_norm)
+
+
+@register
+@dataclass(frozen=True)
+class AdaptiveClip(RegexProcessor, Clip):
+    """Limit each unit's gradient norm to ``ratio * max(its weights' norm, eps)``.
+
+    A unit is an output of a layer or a row of an embedding; a vector is one unit
+    (Brock et al., 2021).
+    """
+
+    ratio: float
+    eps: float = 1e-3
+    regex: str = EVERYTHING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.number("AdaptiveClip's ratio", self.ratio, 0, above=True)
+        _checks.number("AdaptiveClip's eps", self.eps, 0)
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        ops, chosen = context._ops, self._chosen(grads)
+        entries, flags = [], []
+        for entry, value, weights in zip(
+            chosen._entries, chosen.values, chosen.weights, strict=True
+        ):
+            rank = len(entry.parameter.shape)
+            by_row = entry.parameter.units_first or entry.ids is not None
+            axes = None if rank < 2 else tuple(range(1, rank) if by_row else range(rank - 1))
+            norm, size = (
+                ops.sqrt(ops.sum(ops.cast(x, "float64") ** 2, axes)) for x in (value, weights)
+            )
+            limit = ops.maximum(size, self.eps) * self.ratio
+            over = _over(ops, norm, limit)
+            dtype = wide(ops.dtype(value))
+            factor = ops.cast(_shrink(ops, over, norm, limit), dtype)
+            entries.append(entry.with_value(ops.cast(value, dtype) * factor))
+            flags.append(ops.any(over))
+        context._clipped(_parameters(chosen), ops.stack(flags))
+        return grads.update(chosen._with(entries))
+
+
+@register
+@dataclass(frozen=True)
+class AutoClip(Clip):
+    """Clip the global norm to a percentile of the last ``window`` norms, this one included.
+
+    Norms are recorded before clipping, if they are finite (Seetharaman et al., 2020).
+    """
+
+    percentile: float = 10
+    window: int = 1000
+
+    def __post_init__(self) -> None:
+        _checks.number("AutoClip's percentile", self.percentile, 0, 100)
+        _checks.integer("AutoClip's window", self.window)
+
+    def initial_state(self) -> Mapping[str, Any]:
+        return {f"norms{self.window}": np.full(self.window, np.inf), f"seen{self.window}": 0.0}
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        ops, state = context._ops, context.state
+        norms_key, seen_key = f"norms{self.window}", f"seen{self.window}"
+        norm, seen = _global_norm(grads, context), state[seen_key]
+        finite = ops.isfinite(norm)
+        here = (abs(seen % self.window - np.arange(self.window, dtype=np.float64)) < 0.5) & finite
+        state[norms_key] = norms = ops.where(here, norm, state[norms_key])
+        state[seen_key] = seen = seen + ops.cast(finite, "float64")
+
+        last = ops.maximum(ops.minimum(seen, self.window) - 1, 0)
+        position = last * (self.percentile / 100)
+        share = position % 1
+        pair = ops.stack([position - share, ops.minimum(position - share + 1, last)])
+        around = ops.take(ops.sort(norms), ops.cast(pair, "int64"))
+        around = ops.where(ops.isfinite(around), around, 0.0)
+        return _clip_together(grads, context, norm, around[0] + share * (around[1] - around[0]))

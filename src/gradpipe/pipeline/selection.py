@@ -1,0 +1,143 @@
+"""Processors that pick gradients by name, to change, scale or drop them."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _checks
+from .._config import register
+from .gradients import Gradients
+from .processor import (
+    EVERYTHING,
+    Context,
+    GradientProcessor,
+    RegexProcessor,
+    check_matches,
+    check_regex,
+)
+
+_log = logging.getLogger("gradpipe")
+
+
+def takes_two(func: Callable[..., Any]) -> bool:
+    """Whether a function requires a second positional argument."""
+    try:
+        arguments = inspect.signature(func).parameters.values()
+    except (TypeError, ValueError):  # Many native operations have no signature.
+        return False
+    return sum(a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD for a in arguments) >= 2
+
+
+@register
+@dataclass(frozen=True)
+class MapGradient(RegexProcessor):
+    """Replace each matching gradient by ``func(grad)`` or ``func(grad, var)``; None drops it.
+
+    Both are native tensors. For a sparse gradient they hold the touched rows only.
+    """
+
+    func: Callable[..., Any]
+    regex: str = EVERYTHING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.func):
+            raise TypeError(f"MapGradient's func is {self.func!r}. Pass a function of a gradient.")
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        chosen = self._chosen(grads)
+        arguments = (chosen.values, chosen.weights) if takes_two(self.func) else (chosen.values,)
+        mapped = chosen.with_values(map(self.func, *arguments))
+        dropped = {e.parameter for e in chosen._entries} - {e.parameter for e in mapped._entries}
+        return grads._with([e for e in grads._entries if e.parameter not in dropped]).update(mapped)
+
+
+@register
+@dataclass(frozen=True)
+class ScaleGradient(GradientProcessor):
+    """Multiply gradients by the factor of the first ``(regex, factor)`` that matches; 0 drops.
+
+    With ``verbose``, the matches are logged at INFO level to the ``gradpipe`` logger.
+    """
+
+    multipliers: tuple[str, float] | Sequence[tuple[str, float]]
+    verbose: bool = True
+
+    def __post_init__(self) -> None:
+        given: Any = self.multipliers
+        if isinstance(given, list | tuple) and given and isinstance(given[0], str):
+            given = [given]
+        if not isinstance(given, list | tuple) or not all(
+            isinstance(pair, list | tuple) and len(pair) == 2 for pair in given
+        ):
+            raise TypeError(
+                f"ScaleGradient got {self.multipliers!r}. Pass (regex, factor), or a list of them."
+            )
+        for pattern, factor in given:
+            check_regex("ScaleGradient", pattern)
+            _checks.number(f"ScaleGradient's factor for {pattern!r}", factor)
+        object.__setattr__(self, "multipliers", tuple((p, float(f)) for p, f in given))
+
+    @property
+    def _pairs(self) -> Any:
+        return self.multipliers
+
+    def _factor(self, name: str) -> float:
+        return next((f for pattern, f in self._pairs if re.fullmatch(pattern, name)), 1.0)
+
+    def _bind(self, names: Sequence[str]) -> None:
+        for pattern, _ in self._pairs:
+            check_matches("ScaleGradient", pattern, pattern, names)
+        for name in names if self.verbose else ():
+            if self._factor(name) != 1:
+                _log.info("The gradient of %s is multiplied by %g", name, self._factor(name))
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        kept = grads._filter(self._factor)
+        scaled = [(entry, self._factor(entry.parameter.name)) for entry in kept._entries]
+        return kept._with([entry if f == 1 else entry.times(f) for entry, f in scaled])
+
+
+@dataclass(frozen=True)
+class _Scoped(GradientProcessor):
+    scopes: str | Sequence[str]
+
+    def __post_init__(self) -> None:
+        scopes = tuple(self.scopes) if isinstance(self.scopes, list | tuple) else (self.scopes,)
+        for scope in scopes:
+            check_regex(type(self).__name__, scope)
+        object.__setattr__(self, "scopes", scopes)
+
+    @staticmethod
+    def _regex(scopes: Sequence[str]) -> str:
+        return "|".join(f"(?:{scope.removesuffix('/')})(?:[./].*)?" for scope in scopes)
+
+    def _bind(self, names: Sequence[str]) -> None:
+        for scope in self.scopes:
+            check_matches(type(self).__name__, scope, self._regex([scope]), names, required=True)
+
+
+@register
+@dataclass(frozen=True)
+class TrainOnly(_Scoped):
+    """Keep only the gradients under one scope, or under any of a list.
+
+    A scope is a regex for a leading run of whole name parts: ``layer1`` is not ``layer10``.
+    """
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        return grads.select(self._regex(self.scopes))
+
+
+@register
+@dataclass(frozen=True)
+class Freeze(_Scoped):
+    """Drop the gradients under one scope, or under any of a list: no momentum, and no decay."""
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        return grads.drop(self._regex(self.scopes))
