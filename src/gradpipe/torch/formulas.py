@@ -1,0 +1,116 @@
+"""PyTorch's optimizers as fused formulas, and those formulas on stock embeddings."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, optim
+
+from ..table import fused
+from ..table.fused import Formula
+from ..table.kernels.update import update
+from ..table.records import addressed
+from .backend import POOL, fits_kernels, on_host
+
+Group = dict[str, Any]
+
+# What PyTorch calls each slot.
+STATE_KEYS = {
+    "m": "exp_avg",
+    "v": "exp_avg_sq",
+    "v_max": "max_exp_avg_sq",
+    "accumulator": "sum",
+    "momentum": "momentum_buffer",
+}
+
+
+def adam_formula(group: Group) -> Formula:
+    decay = group["weight_decay"]
+    formula = fused.adam(
+        float(group["lr"]),
+        *map(float, group["betas"]),
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        per_row=group.get("bias_correction") == "per_row",
+        l2=0 if group["decoupled_weight_decay"] else decay,
+        decay=decay if group["decoupled_weight_decay"] else 0,
+    )
+    return _signed(formula, group)
+
+
+def _signed(formula: Formula, group: Group) -> Formula:
+    return formula._replace(sign=-1.0) if group["maximize"] else formula
+
+
+def formula_of(optimizer: optim.Optimizer, group: Group) -> Formula | None:
+    """A stock optimizer's formula with its present settings. A subclass may differ, so has none."""
+    kind = type(optimizer)
+    if kind in (optim.Adam, optim.AdamW):
+        return adam_formula(group)
+    if kind is optim.Adagrad:
+        formula = fused.adagrad(
+            float(group["lr"]),
+            initial=optimizer.defaults["initial_accumulator_value"],
+            eps=group["eps"],
+            lr_decay=group["lr_decay"],
+            l2=group["weight_decay"],
+        )
+    elif kind is optim.SGD:
+        formula = fused.sgd(
+            float(group["lr"]),
+            momentum=group["momentum"],
+            dampening=group["dampening"],
+            nesterov=group["nesterov"],
+            l2=float(group["weight_decay"]),
+        )
+    elif kind is optim.SparseAdam:
+        formula = fused.adam(float(group["lr"]), *group["betas"], raw_eps=group["eps"])
+    else:
+        return None
+    return _signed(formula, group)
+
+
+def start_state(state: dict[str, Any], param: Tensor, formula: Formula) -> list[Tensor]:
+    """The formula's full-size state under PyTorch's own names, made as the optimizer would."""
+    tensors = []
+    for slot in formula.slots:
+        if slot.wide:
+            if state.get(STATE_KEYS[slot.name]) is None:
+                state[STATE_KEYS[slot.name]] = torch.full_like(param, slot.first)
+            tensors.append(state[STATE_KEYS[slot.name]])
+            if slot.name != "momentum":
+                state.setdefault("step", torch.tensor(0.0))
+    return tensors
+
+
+def update_embedding(
+    state: dict[str, Any], param: Tensor, ids: Tensor, grads: Tensor, formula: Formula
+) -> bool:
+    """Update distinct rows in range with the fused kernel. Returns False if it does not apply."""
+    if not (fits_kernels(param) and all(slot.wide for slot in formula.slots)):
+        return False
+    tensors = start_state(state, param, formula)
+    if len(param) >= 2**31 or not all(fits_kernels(t) and t.shape == param.shape for t in tensors):
+        return False
+    step = 1
+    if "step" in state:
+        state["step"] += 1
+        step = int(state["step"])
+    places = np.zeros(4, np.int64)
+    places[: len(tensors)] = [tensor.data_ptr() - param.data_ptr() for tensor in tensors]
+    arguments = (
+        *addressed(on_host(param), param.shape[1]),
+        places,
+        on_host(ids).astype(np.int32),
+        np.ascontiguousarray(on_host(grads), np.float32),
+        formula.code,
+        np.array(formula.settings(step), np.float64),
+        formula.sign,
+    )
+    work = grads.numel() * (2 + len(tensors))
+    POOL.run([partial(update, *arguments, *span) for span in POOL.ranges(len(ids), work)], work)
+    torch.autograd.graph.increment_version(param)
+    return True

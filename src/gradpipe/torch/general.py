@@ -1,0 +1,193 @@
+"""Running any element-wise optimizer, unmodified, on gathered rows and their gathered state."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict, UserDict, defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, optim
+
+from ..table import fused
+from ..table.fused import Slot
+from ..table.store import Commit, Store
+from .backend import dtype_name, on_host
+from .formulas import STATE_KEYS, Group
+
+State = dict[str, Any]
+_STARTED = "gradpipe_started"
+_PROBE_ROWS, _PROBE_DIM = 7, 5
+
+
+class _FirstState(UserDict[str, Any]):
+    """The empty state of new rows. Scalars that the optimizer sets up, such as its step count,
+    take the values that the older rows have reached."""
+
+    def __init__(self, scalars: State) -> None:
+        self._scalars = dict(scalars)
+        super().__init__()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, self._scalars.pop(key, value))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        if default is not None and key in self._scalars:
+            return self._scalars.pop(key)
+        return super().get(key, default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+
+def _per_row(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+class RowStepper:
+    """One optimizer on the rows of one parameter.
+
+    Attributes:
+        shapes: For each per-row state, its shape after the rows' axis, with -1 for the width.
+        refusal: Why the optimizer cannot work on rows, if it cannot.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, group: Group, anchor: Tensor | None) -> None:
+        self.optimizer = optimizer
+        # State that the constructor has made, as Adagrad's does, is how new rows must start.
+        self._template: State = {} if anchor is None else optimizer.state.get(anchor, {})
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.refusal: str | None = None
+        try:
+            self._probe(group)
+        except Exception as error:
+            self.refusal = f"it cannot take a plain step on a matrix ({error})"
+
+    def _probe(self, group: Group) -> None:
+        """Take a few steps twice, with all rows but the first different, and compare that one."""
+        results = []
+        for others in (1.0, -7.0):
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(0)
+                scale = torch.tensor([1.0] + [others] * (_PROBE_ROWS - 1))[:, None]
+                rows, state = torch.randn(_PROBE_ROWS, _PROBE_DIM) * scale, None
+                for _ in range(3):
+                    grads = torch.randn_like(rows) * scale
+                    state = self._step({**group, "lr": 0.1}, rows, grads, state, {})
+                results.append(rows[0])
+        for key, value in (state or {}).items():
+            if _per_row(value) and value.shape in ((_PROBE_ROWS,), (_PROBE_ROWS, 1), rows.shape):
+                self.shapes[key] = (-1,) if value.shape == rows.shape else tuple(value.shape[1:])
+            elif _per_row(value) or not isinstance(value, Tensor | int | float | None):
+                self.refusal = f"its state {key!r} is neither a number nor kept for each row"
+        if not torch.allclose(*results, rtol=1e-6, atol=1e-8):
+            self.refusal = "its update of one row depends on the other rows"
+
+    def _step(
+        self, group: Group, rows: Tensor, grads: Tensor, state: State | None, scalars: State
+    ) -> State:
+        """One step on ``rows``, in place, by a stand-in that shares the optimizer's settings."""
+        start: Any = state
+        if state is None:
+            start = _FirstState(copy.deepcopy(scalars))
+            for key, value in self._template.items():
+                start[key] = (
+                    torch.full_like(rows, float(value)) if _per_row(value) else copy.deepcopy(value)
+                )
+        param = torch.nn.Parameter(rows)
+        param.grad = grads.to(rows.dtype)
+        if isinstance(self.optimizer, optim.SparseAdam):
+            every = torch.arange(len(rows), device=rows.device)[None]
+            param.grad = torch.sparse_coo_tensor(every, param.grad, check_invariants=False)
+        own = {**group, "params": [param]}
+        if rows.is_cpu and own.get("capturable"):
+            own["capturable"] = False
+        stand_in = object.__new__(type(self.optimizer))
+        vars(stand_in).update(
+            vars(self.optimizer),
+            param_groups=[own],
+            state=defaultdict(dict, {param: start}),
+            _optimizer_step_pre_hooks=OrderedDict(),
+            _optimizer_step_post_hooks=OrderedDict(),
+        )
+        type(stand_in).step(stand_in)
+        rows.copy_(param.detach())
+        return dict(stand_in.state[param])
+
+    def step(
+        self, group: Group, rows: Tensor, grads: Tensor, state: State, new: Tensor, scalars: State
+    ) -> State:
+        """Update ``rows`` and their ``state`` in place, and return the new scalars."""
+        parts = [(chosen, fresh) for chosen, fresh in ((new, True), (~new, False)) if chosen.any()]
+        for chosen, fresh in parts:
+            part = rows[chosen]
+            held = {
+                **copy.deepcopy(scalars),
+                **{key: value[chosen] for key, value in state.items()},
+            }
+            after = self._step(group, part, grads[chosen], None if fresh else held, scalars)
+            rows[chosen] = part
+            for key, value in state.items():
+                value[chosen] = after[key].to(value.dtype)
+        if not parts:  # An empty gradient still advances the clock.
+            spare = rows.new_zeros((1, rows.shape[1]))
+            after = self._step(group, spare, spare.clone(), None, scalars)
+        return {key: value for key, value in after.items() if not _per_row(value)}
+
+    def prepare_table(self, group: Group, store: Store, ids: ndarray, grads: Tensor) -> Commit:
+        kind = type(self.optimizer).__name__
+        known = (
+            {v: k for k, v in STATE_KEYS.items()} if isinstance(self.optimizer, optim.Adam) else {}
+        )
+        slots = [
+            Slot(known.get(key, key), wide=shape == (-1,)) for key, shape in self.shapes.items()
+        ]
+        slots += [Slot(f"{kind}_started", wide=False)] if slots else []
+        records = torch.from_numpy(store.fetch(ids, tuple(slots)))
+        columns = [records[:, span] for span in fused.columns(tuple(slots), store.dim).values()]
+        state = {
+            key: column if shape else column[:, 0]
+            for (key, shape), column in zip(self.shapes.items(), columns, strict=False)
+        }
+        new = columns[-1][:, 0] == 0 if slots else torch.ones(len(ids), dtype=torch.bool)
+        saved = store.scalars.get(kind, {})
+        scalars = {
+            k: v if t is None else torch.tensor(v, dtype=getattr(torch, t))
+            for k, (v, t) in saved.items()
+        }
+        scalars = self.step(group, records[:, : store.dim], grads, state, new, scalars)
+        if slots:
+            columns[-1].fill_(1)
+        saved = {
+            key: [value.item(), dtype_name(value.dtype)]
+            if isinstance(value, Tensor)
+            else [value, None]
+            for key, value in scalars.items()
+        }
+        return store.prepare_write(
+            ids, tuple(slots), np.ascontiguousarray(on_host(records)), {kind: saved}
+        )
+
+    def update_embedding(self, group: Group, param: Tensor, ids: Tensor, grads: Tensor) -> None:
+        """A stock embedding, whose full-size state stays where the optimizer keeps it."""
+        full = self.optimizer.state[param]
+        if any(full.get(key) is None for key in self.shapes):
+            full[_STARTED] = param.new_zeros(len(param))
+            for key, shape in self.shapes.items():
+                full[key] = param.new_zeros(param.shape if shape == (-1,) else (len(param), *shape))
+        if _STARTED in full:
+            new = full[_STARTED][ids] == 0
+        else:
+            new = torch.full(ids.shape, not self.shapes, device=ids.device)
+        rows, state = param[ids], {key: full[key][ids] for key in self.shapes}
+        scalars = {key: value for key, value in full.items() if not _per_row(value)}
+        full.update(self.step(group, rows, grads, state, new, scalars))
+        param[ids] = rows
+        for key, value in state.items():
+            full[key][ids] = value
+        if _STARTED in full:
+            full[_STARTED][ids] = 1

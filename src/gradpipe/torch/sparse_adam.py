@@ -1,0 +1,108 @@
+"""Adam for dense gradients and lazy Adam for sparse ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from . import formulas
+from .anchor import TableParameter
+from .backend import describe, entry_of, widened
+
+
+class SparseAdam(torch.optim.Adam):
+    """``torch.optim.Adam`` that also takes sparse gradients, and then changes only their rows.
+
+    Repeated ids are summed first. Only those rows decay, and only their moments move. It takes
+    Adam's arguments, and places ``eps`` as Adam does. Tables need the `Optimizer` wrapper.
+
+    Args:
+        bias_correction: ``"global"`` corrects by the parameter's step count. ``"per_row"`` uses
+            each row's own, so that a row's first step has the same size whenever it comes.
+    """
+
+    def __init__(
+        self, params: Any, *args: Any, bias_correction: str = "global", **kwargs: Any
+    ) -> None:
+        super().__init__(params, *args, **kwargs)
+        self.defaults["bias_correction"] = bias_correction
+        for group in self.param_groups:
+            group.setdefault("bias_correction", bias_correction)
+            _checks.adam("SparseAdam", group["betas"], group["bias_correction"])
+        # With fused=True, Adam offers to undo the loss scale itself, which the rows would miss.
+        vars(self).pop("_step_supports_amp_scaling", None)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        sparse, dense = [], []
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is None:
+                    continue
+                if isinstance(param, TableParameter):
+                    raise RuntimeError(
+                        "SparseAdam cannot train a table on its own. Wrap it: "
+                        "gradpipe.torch.Optimizer(SparseAdam(...), model=model)."
+                    )
+                if param.grad.is_sparse:
+                    entry = entry_of(describe("a parameter", 0, param), param.grad)
+                    sparse.append((group, param, param.grad, entry))
+                else:
+                    dense.append(param)
+        try:
+            for _, param, _, entry in sparse:
+                param.grad = entry.value.to(param.dtype) if entry.ids is None else None
+            super().step()
+        finally:
+            for _, param, grad, _ in sparse:
+                param.grad = grad
+        for param in dense:
+            if "row_steps" in self.state[param]:
+                self.state[param]["row_steps"] += 1
+        for group, param, _, entry in sparse:
+            if entry.ids is not None:
+                self._step_rows(group, param, entry.ids, entry.value)
+        return loss
+
+    def _step_rows(self, group: formulas.Group, param: Tensor, ids: Tensor, grad: Tensor) -> None:
+        state, formula = self.state[param], formulas.adam_formula(group)
+        if formulas.update_embedding(state, param, ids, grad, formula):
+            return
+        tensors = formulas.start_state(state, param, formula)
+        rows, mean, square, *peak = (widened(tensor[ids]) for tensor in (param, *tensors))
+        lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], group["betas"]
+        state["step"] += 1
+        step: Any = float(state["step"])
+        if group["bias_correction"] == "per_row":
+            if "row_steps" not in state:
+                state["row_steps"] = torch.full((len(param), 1), step - 1, device=param.device)
+            state["row_steps"][ids] += 1
+            step = state["row_steps"][ids].float()
+        grad = grad * formula.sign
+        if group["decoupled_weight_decay"]:
+            rows *= 1 - lr * decay
+        else:
+            grad += decay * rows
+        mean.lerp_(grad, 1 - beta1)
+        square.lerp_(grad * grad, 1 - beta2)
+        peak = [torch.maximum(peak[0], square)] if peak else []
+        size = ((peak or [square])[0] / _correction(beta2, step)).sqrt()
+        rows -= lr * mean / _correction(beta1, step) / (size + group["eps"])
+        for target, new in zip((param, *tensors), (rows, mean, square, *peak), strict=True):
+            target[ids] = new.to(target.dtype)
+
+
+def _correction(beta: float, step: Any) -> Any:
+    """``1 - beta**step``, without the cancellation that float32 would suffer."""
+    if isinstance(step, Tensor) and beta > 0:
+        return -torch.expm1(step * math.log(beta))
+    return 1 - beta**step
