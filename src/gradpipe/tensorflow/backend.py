@@ -1,0 +1,239 @@
+"""The pipeline's operations in TensorFlow: eager, traced, under XLA and in a ``Session``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ..pipeline.backend import Parameter, Tensor
+from ..pipeline.gradients import wide
+from ..table import grouping
+from .graph import POOL, Effects, callback, in_xla
+from .memory import as_tensor
+
+TINY = 1e-30  # TensorFlow flushes denormal float32 to zero, so smaller factors need float64.
+
+
+def widened(value: Tensor) -> Tensor:
+    return tf.cast(value, wide(value.dtype.name))
+
+
+def merge_natively(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    distinct, inverse = tf.unique(tf.cast(ids, tf.int64))
+    return distinct, tf.math.unsorted_segment_sum(widened(rows), inverse, tf.size(distinct))
+
+
+def row_gradients(
+    function: Callable[..., Any], inputs: Sequence[Tensor], dims: Sequence[int]
+) -> list[Any]:
+    """Call a function that returns a `RowGradient` of each dim, and give them as tensors."""
+
+    def flat(*arrays: Any) -> list[Any]:
+        return [x for ids, rows, norm in function(*arrays) for x in (ids, rows, np.float64(norm))]
+
+    results = callback(flat, inputs, [tf.int64, tf.float32, tf.float64] * len(dims))
+    for result, shape in zip(
+        results, [s for d in dims for s in ([None], [None, d], [])], strict=True
+    ):
+        result.set_shape(shape)
+    return list(zip(results[::3], results[1::3], results[2::3], strict=True))
+
+
+def merge_on_host(pairs: Sequence[tuple[Tensor, Tensor]], dims: Sequence[int]) -> list[Any]:
+    def merge(*arrays: Any) -> list[grouping.RowGradient]:
+        return [grouping.merge(*arrays[i : i + 2], POOL) for i in range(0, len(arrays), 2)]
+
+    return row_gradients(merge, [x for ids, rows in pairs for x in (ids, widened(rows))], dims)
+
+
+def _matched(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    dtype = next((x.dtype for x in (a, b) if tf.is_tensor(x)), tf.float64)
+    return as_tensor(a, dtype), as_tensor(b, dtype)
+
+
+class TensorFlowBackend:
+    """For one step, since it keeps that step's effects."""
+
+    def __init__(self) -> None:
+        self.traced = not tf.executing_eagerly()
+        self.fixed_shapes = in_xla()
+        self.effects = Effects()
+
+    def known(self, predicate: Any) -> bool | None:
+        return None if self.traced and tf.is_tensor(predicate) else bool(predicate)
+
+    def branch(self, predicate: Any, yes: Callable[[], None], no: Callable[[], None]) -> None:
+        known = self.known(predicate)
+        if known is None:
+            self.effects.branch(predicate, yes, no)
+        else:
+            (yes if known else no)()
+
+    def host(self, function: Callable[..., Any], inputs: Sequence[Any], *dtypes: str) -> Any:
+        def run(*arrays: Any) -> list[Any]:
+            result = function(*arrays)
+            return [result] if dtypes else []
+
+        tensors = [widened(tf.convert_to_tensor(x)) for x in inputs]
+        results = self.effects.add(lambda: callback(run, tensors, dtypes))
+        return [tf.reshape(result, [-1]) for result in results[: len(dtypes)]]
+
+    def check(self, failed: Any, error: type[Exception], messages: list[str], which: Any) -> None:
+        if not self.traced:
+            if failed:
+                raise error(messages[int(which)])
+            return
+        message = tf.gather(messages, which)
+        self.effects.add(lambda: tf.raw_ops.Assert(condition=~failed, data=[message]), barrier=True)
+
+    # Lists
+
+    def norms(self, values: Sequence[Tensor]) -> Tensor:
+        def measure(convert: Callable[[Tensor], Tensor]) -> Tensor:
+            return tf.sqrt(2 * self.stack([tf.nn.l2_loss(convert(value)) for value in values]))
+
+        quick = measure(widened)
+        overflowed = tf.reduce_any(tf.math.is_inf(quick))
+        return tf.cond(overflowed, lambda: measure(lambda v: tf.cast(v, tf.float64)), lambda: quick)
+
+    def peaks(self, values: Sequence[Tensor]) -> Tensor:
+        return self.stack([tf.maximum(tf.reduce_max(v), -tf.reduce_min(v)) for v in values])
+
+    def scale(self, values: Sequence[Tensor], factors: Any) -> list[Tensor]:
+        each = factors if isinstance(factors, list | tuple) else [factors] * len(values)
+        pairs = [(widened(value), factor) for value, factor in zip(values, each, strict=True)]
+
+        def plain() -> list[Tensor]:
+            return [value * as_tensor(factor, value.dtype) for value, factor in pairs]
+
+        def exact() -> list[Tensor]:
+            return [
+                tf.cast(tf.cast(v, tf.float64) * as_tensor(f, tf.float64), v.dtype)
+                for v, f in pairs
+            ]
+
+        if not any(map(tf.is_tensor, each)):
+            return plain()
+        distinct = list({id(factor): factor for factor in each}.values())
+        return _cond_list(tf.reduce_min(tf.abs(self.stack(distinct))) < TINY, exact, plain)
+
+    def clamp(self, values: Sequence[Tensor], low: float, high: float) -> list[Tensor]:
+        return [tf.where(tf.math.is_nan(v), v, tf.clip_by_value(v, low, high)) for v in values]
+
+    def add_scaled(
+        self, totals: Sequence[Any], values: Sequence[Tensor], factors: Sequence[Any]
+    ) -> list[Tensor]:
+        results = []
+        for total, value, factor in zip(totals, map(widened, values), factors, strict=True):
+            if tf.is_tensor(factor) or factor != 1:
+                value = value * as_tensor(factor, value.dtype)
+            results.append(value if total is None else total + value)
+        return results
+
+    def discard(
+        self, predicate: Any, values: Sequence[Tensor], sparse: Sequence[bool]
+    ) -> list[Tensor]:
+        def nothing() -> list[Tensor]:
+            return [v[:0] if s else tf.zeros_like(v) for v, s in zip(values, sparse, strict=True)]
+
+        return (
+            nothing()
+            if self.known(predicate)
+            else _cond_list(predicate, nothing, lambda: list(values))
+        )
+
+    # Sparse gradients and parameters
+
+    def merge(self, ids: Tensor, rows: Tensor, parameter: Parameter) -> tuple[Tensor, Tensor, Any]:
+        if parameter.store is not None:
+            return merge_on_host([(ids, rows)], [parameter.store.dim])[0]
+        return *merge_natively(ids, rows), None
+
+    def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor:
+        return tf.math.unsorted_segment_sum(rows, ids, count)
+
+    def zeros(self, parameter: Parameter, sparse: bool) -> tuple[Tensor, Tensor]:
+        if sparse:
+            return tf.zeros([0], tf.int64), tf.zeros(
+                [0, *parameter.shape[1:]], wide(parameter.dtype)
+            )
+        return None, tf.zeros(parameter.shape, parameter.dtype)
+
+    def weights(self, parameter: Parameter, ids: Tensor, owned: bool) -> Tensor:
+        store = parameter.store
+        if store is not None:
+            (rows,) = self.host(lambda handles: store.weights(handles, POOL), [ids], "float32")
+            return tf.reshape(rows, [-1, store.dim])
+        return parameter.native if ids is None else tf.gather(raw(parameter.native), ids)
+
+    def adopt(self, value: Any, like: Tensor) -> Tensor:
+        return as_tensor(value, like.dtype)
+
+    # Single values
+
+    def dtype(self, value: Tensor) -> str:
+        return value.dtype.name
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return tf.cast(x, dtype) if tf.is_tensor(x) else np.asarray(x, dtype)[()]
+
+    def sum(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        return tf.reduce_sum(x, axes, keepdims=axes is not None)
+
+    def mean(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        return tf.reduce_mean(x, axes, keepdims=axes is not None)
+
+    def any(self, x: Tensor) -> Tensor:
+        return tf.reduce_any(x)
+
+    def where(self, condition: Any, a: Any, b: Any) -> Tensor:
+        return tf.where(condition, *_matched(a, b))
+
+    def minimum(self, a: Any, b: Any) -> Tensor:
+        return tf.minimum(*_matched(a, b))
+
+    def maximum(self, a: Any, b: Any) -> Tensor:
+        return tf.maximum(*_matched(a, b))
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        return tf.sqrt(x)
+
+    def isfinite(self, x: Tensor) -> Tensor:
+        return tf.math.is_finite(x)
+
+    def stack(self, scalars: Sequence[Any]) -> Tensor:
+        if not any(map(tf.is_tensor, scalars)):
+            return tf.constant(np.array(scalars, np.float64))
+        return tf.stack([as_tensor(scalar, tf.float64) for scalar in scalars])
+
+    def concat(self, tensors: Sequence[Any]) -> Tensor:
+        return tf.concat(list(tensors), 0)
+
+    def sort(self, x: Tensor) -> Tensor:
+        return tf.sort(x)
+
+    def take(self, x: Tensor, positions: Any) -> Tensor:
+        return tf.gather(x, positions)
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return tf.argmax(x)
+
+    def nonzero(self, x: Tensor) -> Tensor:
+        return tf.where(x)[:, 0]
+
+
+def _cond_list(
+    predicate: Tensor, yes: Callable[[], list[Any]], no: Callable[[], list[Any]]
+) -> list[Any]:
+    """``tf.cond`` for lists of any length. It would unpack a list of one, so two are added."""
+    spare = [tf.constant(0)] * 2
+    return tf.cond(predicate, lambda: spare + yes(), lambda: spare + no())[2:]
+
+
+def raw(variable: Any) -> Any:
+    """The TensorFlow variable behind a Keras one."""
+    return variable.value if isinstance(variable, keras.Variable) else variable

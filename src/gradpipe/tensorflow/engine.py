@@ -1,0 +1,254 @@
+"""The Keras wrapper's workings, apart from the Keras object so that Keras does not track them."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .. import _checks
+from ..pipeline import plan
+from ..pipeline.allreduce import AllReduce
+from ..pipeline.backend import Parameter, Tensor, Workers
+from ..pipeline.checks import non_finite
+from ..pipeline.gradients import ALONE
+from ..pipeline.processor import GradientProcessor
+from ..pipeline.runner import Piece, Pipeline, Run
+from ..table import snapshot
+from .anchor import store_of
+from .backend import TensorFlowBackend, raw
+from .graph import Effects, outside
+from .loss_scale import LossScale
+from .memory import VariableMemory
+from .pairs import describe, path_of, to_gradients
+from .updater import Updater
+from .workers import StrategyWorkers, once_per_process
+
+_IMPLICIT = AllReduce()
+_VERSION = "last/processors"
+_STALE = (
+    "optimizer.processors changed after this function was traced, so it holds the old list. "
+    "Make a new tf.function. For fit, pass model= to the optimizer, or compile again."
+)
+
+
+def _notifying(name: str) -> Callable[..., Any]:
+    def method(self: WatchedList, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(list, name)(self, *args, **kwargs)
+        self.changed()
+        return result
+
+    return method
+
+
+class WatchedList(list[GradientProcessor]):
+    """A list that says when it changes."""
+
+    changed: Callable[[], None] = staticmethod(lambda: None)
+    append, extend, insert = _notifying("append"), _notifying("extend"), _notifying("insert")
+    remove, pop, clear = _notifying("remove"), _notifying("pop"), _notifying("clear")
+    sort, reverse = _notifying("sort"), _notifying("reverse")
+    __setitem__, __delitem__ = _notifying("__setitem__"), _notifying("__delitem__")
+    __iadd__, __imul__ = _notifying("__iadd__"), _notifying("__imul__")
+
+
+def _layer_names(layer: Any, prefix: str, names: dict[int, str]) -> dict[int, str]:
+    """Each weight's chain of layer names, by the id of its TensorFlow variable."""
+    for child in layer._flatten_layers(include_self=False, recursive=False):
+        _layer_names(child, f"{prefix}{child.name}/", names)
+    for variable in layer.weights:
+        names.setdefault(id(raw(variable)), prefix + variable.name)
+    return names
+
+
+def checked_weight(weight: Any) -> Any:
+    if not tf.is_tensor(weight) or tf.executing_eagerly():
+        weight = np.asarray(weight)[()] if hasattr(weight, "shape") else weight
+        _checks.number("weight", weight, 0)
+        return float(weight)
+    weight = tf.reshape(tf.cast(weight, tf.float64), [])
+    message = "weight is negative or not finite. Pass a count of examples or tokens."
+    valid = tf.raw_ops.Assert(condition=(weight >= 0) & tf.math.is_finite(weight), data=[message])
+    with tf.control_dependencies([valid]):
+        return tf.identity(weight)
+
+
+class Engine:
+    def __init__(
+        self, optimizer: Any, processors: Iterable[GradientProcessor], model: Any, lazy: bool
+    ) -> None:
+        self.optimizer, self.model = optimizer, model
+        self.strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+        self.memory = VariableMemory()
+        self.pipeline = Pipeline(processors, self.memory)
+        self.updater = Updater(optimizer, lazy)
+        self.loss_scale = LossScale(self.memory)
+        self.parameters: list[Parameter] = []
+        self.saved_names: Sequence[str] = ()  # From a config, which cannot hold the model.
+        self._all_names: list[str] = []
+        self._by_variable: dict[int, Parameter] = {}
+        self._versions: list[list[GradientProcessor]] = []
+        self._loaded: list[Any] | None = None  # The wrapped optimizer's state, until it is built.
+        self.set_processors(self.pipeline.processors)
+
+    # The list of processors
+
+    def set_processors(self, processors: Iterable[GradientProcessor]) -> None:
+        watched = WatchedList(plan.check_processors(processors))
+        watched.changed = self._processors_changed
+        self.pipeline.processors = watched
+        self._processors_changed()
+
+    def _version(self) -> int:
+        processors = list(self.pipeline.processors)
+        if processors not in self._versions:
+            self._versions.append(processors)
+        return self._versions.index(processors)
+
+    def _processors_changed(self) -> None:
+        if _VERSION in self.memory:
+            self.memory.variables[_VERSION].assign(self._version())
+        if getattr(self.model, "train_function", None) is not None:
+            self.model.make_train_function(force=True)
+
+    def _refuse_stale(self, ops: TensorFlowBackend) -> None:
+        if ops.traced:
+            stale = tf.not_equal(
+                self.memory.read(_VERSION, np.int64(self._version())), self._version()
+            )
+            if ops.fixed_shapes:
+                self.pipeline.ledger.failed(stale, RuntimeError, _STALE, -1, ops)
+            else:
+                ops.check(stale, RuntimeError, [_STALE], 0)
+
+    # Building
+
+    def names(self, variables: Sequence[Any]) -> list[str]:
+        if self.model is None and len(self.saved_names) == len(variables):
+            return list(self.saved_names)
+        known = {} if self.model is None else _layer_names(self.model, "", {})
+        return [known.get(id(raw(variable))) or path_of(variable) for variable in variables]
+
+    def build(self, variables: Sequence[Any]) -> None:
+        for variable in variables:
+            if store_of(variable) is None and getattr(variable, "overwrite_with_gradient", False):
+                raise ValueError(
+                    f"{path_of(variable)} is overwritten by its gradient, as in float8 training, "
+                    "which processors would corrupt. Train such a model with a stock optimizer."
+                )
+        parameters = describe(variables, self.names(variables))
+        self._by_variable = {id(raw(p.native)): p for p in parameters}
+        known = {} if self.model is None else _layer_names(self.model, "", {})
+        others = [name for key, name in known.items() if key not in self._by_variable]
+        self._all_names = [parameter.name for parameter in parameters] + others
+        self.pipeline.bind(parameters, self._all_names, _IMPLICIT)
+        self.updater.build(parameters)
+        self.parameters = parameters
+        if self._loaded is not None:
+            self._load_inner(self._loaded)
+
+    # Stepping
+
+    def _workers(self) -> Workers:
+        return ALONE if self.strategy is None else StrategyWorkers(self.strategy)
+
+    def _start(self) -> tuple[Run, TensorFlowBackend]:
+        if self.strategy is None and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise RuntimeError(
+                "The optimizer was created outside the strategy that runs it. "
+                "Create it, and the model, under strategy.scope()."
+            )
+        self.pipeline.bind(self.parameters, self._all_names, _IMPLICIT)
+        ops = TensorFlowBackend()
+        self.memory.effects = ops.effects
+        self._refuse_stale(ops)
+        return Run(self.pipeline, ops, self._workers(), lambda g: self.updater.apply(g, ops)), ops
+
+    def step(self, grads: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
+        if len(grads) != len(variables):
+            raise ValueError(
+                f"There are {len(grads)} gradients for {len(variables)} variables. "
+                "Pass one for each, with None for a missing one."
+            )
+        for variable in variables:
+            if id(raw(variable)) not in self._by_variable:
+                raise ValueError(
+                    f"The optimizer was not built for {path_of(variable)}. Call "
+                    "optimizer.build(variables) with all that it will train, or make a new one."
+                )
+        parameters = [self._by_variable[id(raw(variable))] for variable in variables]
+        once_per_process(self._step, (grads, parameters, checked_weight(weight)))
+
+    def _step(self, replicas: list[Any]) -> None:
+        run, ops = self._start()
+        with tf.control_dependencies(ops.effects.pending):
+            pieces = [Piece(to_gradients(g, p, ops, run.workers), w) for g, p, w in replicas]
+            overflow: Tensor = None
+            if self.loss_scale.used:
+                factor = 1 / tf.cast(self.loss_scale.read(), tf.float64)
+                pieces = [Piece(grads._times(factor), weight) for grads, weight in pieces]
+                overflow = tf.reduce_any([non_finite(grads)[0] for grads, _ in pieces])
+                self.loss_scale.update(run.workers.highest(tf.cast(overflow, tf.float64)) > 0)
+            run.step(pieces, overflow)
+
+    def flush(self) -> None:
+        if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+            once_per_process(lambda replicas: self._flush(), None)
+        else:
+            with self.strategy.scope() if self.strategy else contextlib.nullcontext():
+                self._flush()
+
+    def _flush(self) -> None:
+        if not self.parameters and self.model is not None and self.model.built:
+            self.build(self.model.trainable_variables)
+        if not self.parameters:
+            return
+        run, _ = self._start()
+        run.flush(len(getattr(run.workers, "replicas", [0])))
+
+    def raise_kept(self) -> None:
+        if tf.executing_eagerly():
+            self.memory.effects = Effects()
+            self.pipeline.ledger.raise_kept(self.parameters)
+
+    # Saving
+
+    def save(self) -> dict[str, Any]:
+        inner = self._loaded or [variable.numpy() for variable in self.optimizer.variables]
+        return {
+            "version": np.array(snapshot.VERSION),
+            **self.memory.save(),
+            **self.pipeline.host_state(self._workers()),
+            **{f"inner/{number}": np.asarray(value) for number, value in enumerate(inner)},
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        with snapshot.reading("the optimizer's state"):
+            snapshot.check_version(int(state.pop("version")))
+            count = sum(key.startswith("inner/") for key in state)
+            inner = [state.pop(f"inner/{number}") for number in range(count)]
+        self.pipeline.check_saved(state, self._workers())
+        if self.parameters:
+            self._load_inner(inner)
+        else:
+            self._loaded = inner
+        self.memory.load(self.pipeline.load_host_state(state))
+
+    def _load_inner(self, values: list[Any]) -> None:
+        variables, self._loaded = self.optimizer.variables, None
+        unbuilt = len(values) <= 2  # It was saved before its first step.
+        shapes = [[tuple(x.shape) for x in side] for side in (variables, values)]
+        if shapes[0][: len(values) if unbuilt else None] != shapes[1]:
+            warnings.warn(
+                f"The saved optimizer's {len(values)} variables do not fit this one's "
+                f"{len(variables)}, so it starts afresh. To resume, use the same optimizer and "
+                "the same trainable weights.",
+                stacklevel=2,
+            )
+            return
+        outside(lambda: [v.assign(value) for v, value in zip(variables, values, strict=False)])

@@ -1,0 +1,92 @@
+"""Getting effects to happen in order, and stepping outside a graph or a strategy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from ..table.threads import Pool, available_cores
+
+T = TypeVar("T")
+
+POOL = Pool(lambda: tf.config.threading.get_intra_op_parallelism_threads() or available_cores())
+
+plain_python = tf.autograph.experimental.do_not_convert
+
+
+def in_session_graph() -> bool:
+    """Whether this is graph mode, with a ``Session``, rather than a ``tf.function``."""
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def in_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def outside(function: Callable[[], T]) -> T:
+    """Run eagerly and under no strategy. Both belong to a thread, so a new one has neither."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+def callback(
+    function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any]
+) -> list[Any]:
+    """Call a NumPy function that returns a list. It must neither keep nor change its inputs."""
+
+    def run(*arrays: Any) -> Any:
+        results = function(*arrays)
+        return results if dtypes else True
+
+    if (
+        tf.executing_eagerly()
+    ):  # Directly, so that inputs are not copied and errors keep their type.
+        arrays = [tf.convert_to_tensor(x) for x in inputs]
+        results = function(*(x.numpy() if x.dtype == tf.string else np.asarray(x) for x in arrays))
+        return [tf.convert_to_tensor(r, d) for r, d in zip(results or (), dtypes, strict=True)]
+    with tf.device("CPU:0"):
+        return tf.numpy_function(run, list(inputs), list(dtypes) or [tf.bool])
+
+
+class Effects:
+    """The effects of one step so far.
+
+    A ``tf.function`` orders the uses of each variable by itself, but not an assertion after
+    writes. A ``Session`` orders nothing, so there each effect waits for the one before.
+    """
+
+    def __init__(self) -> None:
+        self.pending: list[Any] = []
+        self._eager = tf.executing_eagerly()
+        self._chained = not self._eager and in_session_graph()
+
+    def add(self, make: Callable[[], T], *, barrier: bool = False) -> T:
+        """Create an effect. A ``barrier`` comes after all earlier ones in any mode."""
+        if self._eager:
+            return make()
+        ordered = barrier or self._chained
+        with tf.control_dependencies(self.pending if ordered else []):
+            result = make()
+        made = [x for x in tf.nest.flatten(result) if x is not None]
+        self.pending = made if ordered and made else self.pending + made
+        return result
+
+    def done(self) -> Any:
+        """A tensor that stands for all effects so far."""
+        with tf.control_dependencies(self.pending):
+            return tf.identity(tf.constant(True))
+
+    def branch(self, predicate: Any, yes: Callable[[], None], no: Callable[[], None]) -> None:
+        outer = self.pending
+
+        def side(function: Callable[[], None]) -> Any:
+            self.pending = []
+            function()
+            return self.done()
+
+        with tf.control_dependencies(outer):
+            self.pending = [tf.cond(predicate, lambda: side(yes), lambda: side(no))]

@@ -1,0 +1,305 @@
+"""Keras layers whose rows are in a table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ..pipeline.backend import Tensor
+from ..table import lookup as core
+from ..table.table import BaseTable, resolve, resolve_fields
+from . import lookup, pooling
+from .anchor import Anchor, Saved, draw_seed
+from .graph import plain_python
+
+_LAYER_ARGUMENTS = ("name", "dtype", "trainable", "activity_regularizer", "autocast")
+
+
+class _IdLayer(keras.layers.Layer):
+    """A layer that takes ids as they come, and has nothing to build."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(
+            **{name: options.pop(name) for name in _LAYER_ARGUMENTS if name in options}
+        )
+        self.supports_jit = False
+        self._convert_input_args = False
+        self._allow_non_tensor_positional_args = True
+        self.built = True
+
+    def get_config(self) -> dict[str, Any]:
+        """Keras's own settings, without the constructor's arguments that it would add."""
+        dtype = keras.dtype_policies.serialize(self.dtype_policy)
+        config = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
+        if self.activity_regularizer is not None:
+            config["activity_regularizer"] = keras.regularizers.serialize(self.activity_regularizer)
+        return config
+
+    def _shaped(self, rows: Tensor, leading: Tensor, static: Any, *trailing: int) -> Tensor:
+        rows = tf.reshape(rows, tf.concat([leading, trailing], 0))
+        rows.set_shape(tf.TensorShape(static).concatenate(trailing))
+        return tf.cast(rows, self.compute_dtype)
+
+
+class _TableLayer(_IdLayer):
+    def __init__(
+        self,
+        dim: int,
+        *,
+        table: BaseTable | None = None,
+        padding_id: int | str | bytes | None = None,
+        max_norm: float | None = None,
+        **table_options: Any,
+    ) -> None:
+        super().__init__(table_options)
+        core.check_layer(padding_id, max_norm)
+        table = resolve(dim, table, table_options)
+        if table._store.sharded:
+            raise TypeError("A ShardedTable is for PyTorch. In Keras, use a Table or a RedisTable.")
+        table._store.settle_seed(draw_seed)
+        self.dim, self.padding_id, self.max_norm = table.dim, padding_id, max_norm
+        with keras.name_scope(self.name):
+            anchor = Anchor.of(table)
+        if not self.trainable:
+            anchor.trainable = False
+        self.embeddings = anchor
+        self.table_state = Saved(table._store.snapshot, table._store.restore)
+        self.static_rows: Any = None  # Set by to_static.
+
+    @property
+    def table(self) -> Any:
+        """The store of rows: a `Table` or a `RedisTable`."""
+        return self.embeddings.link.table
+
+    def _source(self) -> lookup.Source:
+        return lookup.Source(self.name, self.embeddings, self.padding_id)
+
+    def _fusable(self) -> bool:
+        return self.static_rows is None and self.max_norm is None
+
+    def _is_padding(self, ids: Tensor) -> Tensor:
+        kind = ids.dtype.name if ids.dtype in (tf.string, tf.uint64) else "int64"
+        key = core.padding_key(self.padding_id, kind)
+        key = key.view(np.uint64) if kind == "uint64" else key
+        return tf.equal(ids if kind == "string" else tf.cast(ids, kind), tf.constant(key, kind))
+
+    def _rows(self, ids: Tensor, training: bool | None) -> Tensor:
+        """float32 ``[n, dim]`` for flat ids."""
+        if self.static_rows is None:
+            rows = lookup.read([self._source()], [ids], training is not False)
+        else:
+            rows = self.static_rows.read(ids)
+            if self.padding_id is not None:
+                rows = tf.where(self._is_padding(ids)[:, None], 0.0, rows)
+        return pooling.limit_norm(rows, self.max_norm)
+
+    def get_config(self) -> dict[str, Any]:
+        if self.static_rows is not None:
+            raise ValueError(
+                "A static model is for export(). Save the model that it was made from instead."
+            )
+        padding = self.padding_id
+        return {
+            **super().get_config(),
+            "dim": self.dim,
+            "table": self.embeddings.link.serialized(self.name),
+            "padding_id": padding.item() if isinstance(padding, np.generic) else padding,
+            "max_norm": self.max_norm,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        load = keras.saving.deserialize_keras_object
+        loaded = {"table": load(config["table"]).table, "padding_id": load(config["padding_id"])}
+        return cls(**{**config, **loaded})
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, array in self.table._store.snapshot().items():
+            store[name] = array
+
+    def load_own_variables(self, store: Any) -> None:
+        self.table._store.restore({name: store[name] for name in list(store.keys())})
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+        if save_type != "savedmodel":
+            return super()._trackable_children(save_type, **kwargs)
+        if self.static_rows is None:
+            raise ValueError(
+                f"{self.name} reads its table through Python, so an exported model could not run. "
+                "Export gradpipe.tensorflow.to_static(model) instead."
+            )
+        return {"static_rows": self.static_rows}
+
+
+@keras.saving.register_keras_serializable("gradpipe")
+class DynamicEmbedding(_TableLayer):
+    """Maps integer or string ids of any shape to ``[..., dim]``, with no vocabulary size.
+
+    With ``training=False``, as in ``evaluate`` and ``predict``, an id without a row reads as zeros.
+
+    Args:
+        dim: The width of a row.
+        table: The table to use, which other layers may share. By default, a new `gradpipe.Table`.
+        padding_id: An id that reads as zeros and never gets a row.
+        max_norm: Scale what is read to at most this L2 norm. The stored row does not change.
+        **table_options: Arguments for the new `gradpipe.Table`, and Keras's own for a layer.
+    """
+
+    @plain_python
+    def call(self, ids: Any, training: bool | None = None) -> Any:
+        ids = lookup.as_ids(self.name, ids)
+        if isinstance(ids, tf.SparseTensor):
+            raise TypeError(f"{self.name}: ids are sparse. Use DynamicEmbeddingBag, or ragged ids.")
+        if isinstance(ids, tf.RaggedTensor):
+            return ids.with_flat_values(self.call(ids.flat_values, training))
+        rows = self._rows(tf.reshape(ids, [-1]), training)
+        return self._shaped(rows, tf.shape(ids), ids.shape, self.dim)
+
+    def compute_output_spec(self, ids: Any, training: bool | None = None) -> Any:
+        lookup.check_dtype(self.name, ids.dtype)
+        return keras.KerasTensor((*ids.shape, self.dim), self.compute_dtype, ragged=ids.ragged)
+
+
+@keras.saving.register_keras_serializable("gradpipe")
+class DynamicEmbeddingBag(_TableLayer):
+    """Pools the last axis of dense ids, or the rows of ragged or sparse ones, to ``[..., dim]``.
+
+    ``"sum"`` gives ``sum(w * row)``; ``"mean"`` divides that by ``sum(w)``, and ``"sqrtn"`` by
+    ``sqrt(sum(w * w))``. Padding is not counted, and an empty bag gives zeros. The other arguments
+    are those of `DynamicEmbedding`.
+    """
+
+    def __init__(self, dim: int, *, combiner: str = "mean", **options: Any) -> None:
+        core.check_layer(None, None, combiner)
+        super().__init__(dim, **options)
+        self.combiner = combiner
+
+    @plain_python
+    def call(self, ids: Any, weights: Any = None, training: bool | None = None) -> Any:
+        """``weights`` has the structure of ``ids``."""
+        if isinstance(ids, list) and ids and all(isinstance(bag, list) for bag in ids):
+            flat = lookup.as_ids(self.name, [i for bag in ids for i in bag])
+            ids = tf.RaggedTensor.from_row_lengths(flat, list(map(len, ids)))
+        ids = lookup.as_ids(self.name, ids)
+        with core.named(self.name):
+            flat, offsets, weights, shape = pooling.as_bags(ids, weights)
+        if weights is None and self._fusable():
+            rows = lookup.read(
+                [self._source()], [flat], training is not False, offsets, self.combiner
+            )
+        else:
+            weights = tf.ones(tf.shape(flat)) if weights is None else weights
+            if self.padding_id is not None:
+                weights = tf.where(self._is_padding(flat), 0.0, weights)
+            rows = pooling.pool(self._rows(flat, training), offsets, weights, self.combiner)
+        return self._shaped(rows, shape, ids.shape[:-1], self.dim)
+
+    def compute_output_spec(
+        self, ids: Any, weights: Any = None, training: bool | None = None
+    ) -> Any:
+        lookup.check_dtype(self.name, ids.dtype)
+        return keras.KerasTensor((*ids.shape[:-1], self.dim), self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "combiner": self.combiner}
+
+
+@keras.saving.register_keras_serializable("gradpipe")
+class DynamicEmbeddingCollection(_IdLayer):
+    """Many named fields, each with a table of its own, in one call.
+
+    It maps ``[batch, fields]``, or a dict of ``[batch]`` ids, to ``[batch, fields, dim]``. Each
+    field is a weight, ``<layer>/<field>/embeddings``. ``tables`` gives some or all fields existing
+    tables. The other arguments are those of `DynamicEmbedding`, and apply to each field.
+    """
+
+    def __init__(
+        self,
+        fields: Sequence[str],
+        dim: int,
+        *,
+        tables: dict[str, BaseTable] | None = None,
+        padding_id: int | str | bytes | None = None,
+        max_norm: float | None = None,
+        **table_options: Any,
+    ) -> None:
+        super().__init__(table_options)
+        resolved = resolve_fields(fields, dim, tables, table_options)
+        shared = {"padding_id": padding_id, "max_norm": max_norm, "trainable": self.trainable}
+        with keras.name_scope(self.name):
+            self.field_layers = [
+                DynamicEmbedding(dim, table=t, name=n, **shared) for n, t in resolved.items()
+            ]
+        self.dim = dim
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The fields' names, in the order of the output."""
+        return tuple(layer.name for layer in self.field_layers)
+
+    @property
+    def tables(self) -> Mapping[str, Any]:
+        """Each field's table."""
+        return MappingProxyType({layer.name: layer.table for layer in self.field_layers})
+
+    @plain_python
+    def call(self, ids: Any, training: bool | None = None) -> Any:
+        layers, count = self.field_layers, len(self.field_layers)
+        if isinstance(ids, Mapping):
+            with core.named(self.name):
+                given = core.split_fields(ids, self.fields)
+            columns = [
+                lookup.as_ids(n, column) for n, column in zip(self.fields, given, strict=True)
+            ]
+            shape, static = tf.shape(columns[0]), columns[0].shape
+            flat = [tf.reshape(column, [-1]) for column in columns]
+        else:
+            ids = lookup.as_ids(self.name, ids)
+            with core.named(self.name):
+                core.check_columns(ids.shape, self.fields)
+            shape, static = tf.shape(ids)[:-1], ids.shape[:-1]
+            flat = [tf.reshape(ids, [tf.reduce_prod(shape), count])]
+        if layers[0]._fusable():
+            rows = lookup.read([layer._source() for layer in layers], flat, training is not False)
+        else:
+            flat = flat if isinstance(ids, Mapping) else tf.unstack(flat[0], axis=1)
+            rows = tf.concat(
+                [layer._rows(c, training) for layer, c in zip(layers, flat, strict=True)], 1
+            )
+        return self._shaped(rows, shape, static, count, self.dim)
+
+    def compute_output_spec(self, ids: Any, training: bool | None = None) -> Any:
+        if isinstance(ids, Mapping):
+            columns = core.split_fields(ids, self.fields)
+            shape = columns[0].shape
+        else:
+            core.check_columns(ids.shape, self.fields)
+            columns, shape = [ids], ids.shape[:-1]
+        for column in columns:
+            lookup.check_dtype(self.name, column.dtype)
+        return keras.KerasTensor((*shape, len(self.fields), self.dim), self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        first = self.field_layers[0].get_config()
+        links = {
+            f.name: f.embeddings.link.serialized(f"{self.name}.{f.name}") for f in self.field_layers
+        }
+        return {
+            **super().get_config(),
+            **{key: first[key] for key in ("dim", "padding_id", "max_norm")},
+            "fields": list(self.fields),
+            "tables": [links[name] for name in self.fields],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        load = keras.saving.deserialize_keras_object
+        tables = {
+            n: load(link).table for n, link in zip(config["fields"], config["tables"], strict=True)
+        }
+        return cls(**{**config, "tables": tables, "padding_id": load(config["padding_id"])})

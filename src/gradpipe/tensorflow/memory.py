@@ -1,0 +1,110 @@
+"""The pipeline's state, in variables that are made when a step first needs them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..pipeline.ledger import TRANSIENT
+from .graph import Effects, in_session_graph, outside
+
+
+def as_tensor(value: Any, dtype: Any) -> Any:
+    """Like ``tf.cast``, which would round a Python float to float32 first."""
+    if tf.is_tensor(value):
+        return tf.cast(value, dtype)
+    return tf.constant(np.asarray(value).astype(tf.as_dtype(dtype).as_numpy_dtype))
+
+
+def _grows(initial: Any) -> bool:
+    return initial.shape[:1] == (0,)
+
+
+def _stored(value: Any, initial: Any) -> Any:
+    """A buffer that grows is kept in a scalar that wraps it. The graph optimizer assumes that all
+    values of a variable have one shape, even if that was declared unknown."""
+    tensor = as_tensor(value, initial.dtype)
+    return tf.raw_ops.OptionalFromValue(components=[tensor]) if _grows(initial) else tensor
+
+
+def _first(initial: Any) -> Any:
+    """Large zeros as an operation, not as a constant in the graph."""
+    return initial if initial.any() else tf.zeros(initial.shape, initial.dtype)
+
+
+class VariableMemory:
+    """One copy for each process, whatever the strategy."""
+
+    def __init__(self) -> None:
+        self.effects = Effects()
+        self.variables: dict[str, Any] = {}
+        self._initial: dict[str, Any] = {}
+        self._restored: dict[str, Any] = {}  # Loaded, and not yet needed by a step.
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.variables or key in self._restored
+
+    def _fitting(self, key: str, value: Any) -> Any:
+        """What to store for a loaded value: itself, unless it is None or has another shape."""
+        initial = self._initial[key]
+        fixed = slice(int(_grows(initial)), None)
+        fits = value is not None and value.shape[fixed] == initial.shape[fixed]
+        return _stored(value if fits else _first(initial), initial)
+
+    def variable(self, key: str, initial: Any) -> Any:
+        if key not in self.variables:
+            self._initial[key] = initial
+            name = "gradpipe/" + re.sub(r"[^\w./]", "_", key, flags=re.ASCII)
+
+            def create() -> Any:
+                start = self._fitting(key, self._restored.pop(key, None))
+                return tf.Variable(start, trainable=False, name=name)
+
+            if in_session_graph():
+                with tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
+                    self.variables[key] = create()
+            else:
+                self.variables[key] = outside(create)
+        return self.variables[key]
+
+    def _value(self, key: str) -> Any:
+        value, initial = self.variables[key].read_value(), self._initial[key]
+        if not _grows(initial):
+            return value
+        spec = {"output_types": [initial.dtype], "output_shapes": [[None, *initial.shape[1:]]]}
+        return tf.raw_ops.OptionalGetValue(optional=value, **spec)[0]
+
+    def read(self, key: str, initial: Any) -> Any:
+        self.variable(key, initial)
+        return self.effects.add(lambda: self._value(key))
+
+    def buffer(self, key: str, shape: tuple[int, ...], dtype: str) -> Any:
+        return self.read(key, np.broadcast_to(np.zeros((), dtype), shape))
+
+    def write(self, key: str, value: Any) -> None:
+        stored = _stored(value, self._initial[key])
+        self.effects.add(lambda: self.variables[key].assign(stored, read_value=False))
+
+    def clear(self, key: str) -> None:
+        if self._restored.pop(key, None) is None:
+            self.write(key, _first(self._initial[key]))
+
+    def peek(self, key: str, default: Any) -> Any:
+        if key not in self.variables or in_session_graph():
+            return self._restored.get(key, default)
+        with tf.init_scope():
+            return self._value(key).numpy()
+
+    def save(self) -> dict[str, Any]:
+        keys = [key for key in (*self.variables, *self._restored) if not key.startswith(TRANSIENT)]
+        return {key: np.asarray(self.peek(key, None)) for key in keys}
+
+    def load(self, values: dict[str, Any]) -> None:
+        """Set the variables in place, since graphs hold them. Others start afresh."""
+        for key, variable in self.variables.items():
+            if not key.startswith(TRANSIENT):
+                variable.assign(self._fitting(key, values.get(key)))
+        self._restored = {key: value for key, value in values.items() if key not in self.variables}

@@ -1,0 +1,265 @@
+"""The Keras optimizer wrapper."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from .._config import from_config, to_config
+from ..pipeline.health import Health
+from ..pipeline.ledger import Step
+from ..pipeline.processor import GradientProcessor
+from .anchor import Saved, supplied
+from .engine import Engine
+from .graph import plain_python
+
+_REPLACEMENTS = {
+    "clipnorm": "gp.NormClip({})",
+    "global_clipnorm": "gp.GlobalNormClip({})",
+    "clipvalue": "gp.ValueClip({})",
+    "gradient_accumulation_steps": "gp.Accumulate({})",
+}
+
+
+def _check_inner(optimizer: Any) -> None:
+    if not isinstance(optimizer, keras.optimizers.Optimizer) or isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer is a {type(optimizer).__name__}. Pass a Keras optimizer that is not "
+            "wrapped yet, such as keras.optimizers.Adam()."
+        )
+    for name, processor in _REPLACEMENTS.items():
+        if value := getattr(optimizer, name):
+            raise ValueError(
+                f"The wrapped optimizer has {name}={value}, which would miss tables and repeated "
+                f"ids. Remove it, and list {processor.format(value)} among the processors."
+            )
+    if optimizer.get_config().get("loss_scale_factor"):
+        raise ValueError(
+            "The wrapped optimizer has a loss_scale_factor, so processors would see scaled "
+            "gradients. Remove it, and pass loss_scaling=True."
+        )
+
+
+@keras.saving.register_keras_serializable("gradpipe")
+class Optimizer(keras.optimizers.LossScaleOptimizer):
+    """Runs gradient processors before any Keras optimizer, and lets it train tables.
+
+    It does its own loss scaling, and is a ``LossScaleOptimizer`` so that Keras adds no other.
+
+    Args:
+        optimizer: The optimizer to wrap. A ``LossScaleOptimizer`` lends its settings.
+        processors: They run in this order, on dense, sparse and table gradients together.
+        model: With it, parameters are named by their chain of layer names, not by their paths.
+        lazy: Update only the touched rows of stock embeddings too, as those of tables are.
+        loss_scaling: Whether `scale_loss` scales. By default it does under ``mixed_float16``.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        processors: Iterable[GradientProcessor] = (),
+        *,
+        model: Any = None,
+        lazy: bool = False,
+        loss_scaling: bool | None = None,
+        name: str | None = None,
+    ) -> None:
+        scaler = optimizer if type(optimizer) is keras.optimizers.LossScaleOptimizer else None
+        optimizer = optimizer if scaler is None else scaler.inner_optimizer
+        _check_inner(optimizer)
+        if model is not None and not isinstance(model, keras.layers.Layer):
+            raise TypeError(f"model is a {type(model).__name__}. Pass the Keras model itself.")
+        keras.optimizers.Optimizer.__init__(self, learning_rate=0.0, name=name)
+        self._engine = engine = Engine(optimizer, processors, model, lazy)
+        engine.loss_scale.enabled = loss_scaling
+        if scaler is not None:
+            engine.loss_scale.enabled = loss_scaling is not False
+            engine.loss_scale.initial = scaler.initial_scale
+            engine.loss_scale.growth_steps = scaler.dynamic_growth_steps
+        self._scales()
+        self.saved_state = Saved(engine.save, engine.load)
+
+    def __dir__(self) -> list[str]:
+        """Keras saves what it finds here. The wrapped optimizer is saved with this one's state,
+        which can be loaded before either is built."""
+        return [name for name in super().__dir__() if name not in ("inner_optimizer", "last_step")]
+
+    # The wrapped optimizer's
+
+    @property
+    def inner_optimizer(self) -> Any:
+        return self._engine.optimizer
+
+    @property
+    def variables(self) -> list[Any]:
+        return self.inner_optimizer.variables
+
+    def set_weights(self, weights: Any) -> None:
+        self.inner_optimizer.set_weights(weights)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    # Loss scaling
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loss_scale_factor" and "_engine" in vars(self):  # As a LossScaleOptimizer does.
+            raise ValueError(
+                "gradpipe's Optimizer scales the loss itself, and must see overflowed steps. Put "
+                "the LossScaleOptimizer inside it, or pass loss_scaling=True."
+            )
+        super().__setattr__(name, value)
+
+    def _scales(self) -> bool:
+        scale, model = self._engine.loss_scale, self._engine.model
+        policy = keras.config.dtype_policy() if model is None else model.dtype_policy
+        if scale.enabled is None and policy.name == "mixed_float16":
+            scale.enabled = True
+        return bool(scale.enabled)
+
+    @property
+    def dynamic_scale(self) -> Any:
+        """The variable that holds the loss scale, or None if the loss is not scaled."""
+        return self._engine.loss_scale.variable if self._scales() else None
+
+    @plain_python
+    def scale_loss(self, loss: Any) -> Any:
+        """Multiply the loss by the loss scale. In a custom loop, call it inside the tape."""
+        if not self._scales():
+            return loss
+        self._engine.loss_scale.used = True
+        return loss * tf.cast(self.dynamic_scale, loss.dtype)
+
+    # The pipeline's
+
+    @property
+    def processors(self) -> list[GradientProcessor]:
+        """The processors, in order. The list may be changed between updates.
+
+        A ``tf.function`` that was traced before then raises. ``fit`` goes on, given ``model=``.
+        """
+        return self._engine.pipeline.processors
+
+    @processors.setter
+    def processors(self, processors: Iterable[GradientProcessor]) -> None:
+        self._engine.set_processors(processors)
+
+    @property
+    def updates(self) -> int:
+        """How many updates have been applied."""
+        return self._engine.pipeline.ledger.updates
+
+    @property
+    def last_step(self) -> Step:
+        """What the last `apply` or `flush` did. Read it outside ``tf.function``."""
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                "last_step was read while tracing, when no step has run. Read it after the "
+                "tf.function returns."
+            )
+        self._engine.raise_kept()
+        return self._engine.pipeline.ledger.last_step
+
+    def health(self) -> Health:
+        """Each parameter's gradient size, clips and skips, with what looks wrong."""
+        return self._engine.pipeline.health()
+
+    @plain_python
+    def build(self, var_list: Any) -> None:
+        if not self.built:
+            self._engine.build(list(var_list))
+            self.built = True
+
+    @plain_python
+    def apply(self, grads: Any, trainable_variables: Any = None, *, weight: Any = 1) -> None:
+        """Run the processors, and update unless one of them holds or skips the step.
+
+        ``weight`` is the number of examples or tokens that the gradients' mean loss is over.
+        """
+        if trainable_variables is None and not self.built:
+            raise ValueError(
+                "The optimizer does not know its variables yet. Pass trainable_variables, or "
+                "call optimizer.build(variables) first."
+            )
+        if trainable_variables is None:
+            trainable_variables = [parameter.native for parameter in self._engine.parameters]
+        variables = list(trainable_variables)
+        self.build(variables)
+        self._engine.step(list(grads), variables, weight)
+
+    @plain_python
+    def apply_gradients(self, grads_and_vars: Any, *, weight: Any = 1) -> Any:
+        pairs = list(grads_and_vars)
+        self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
+        return self.iterations
+
+    @plain_python
+    def flush(self) -> None:
+        """Apply a partly filled accumulation window. All workers call it together."""
+        self._engine.flush()
+
+    def finalize_variable_values(self, var_list: Any) -> None:
+        self._engine.raise_kept()
+        if self._engine.pipeline.holding:
+            warnings.warn(
+                "Training ended part of the way through an accumulation window. Its gradients "
+                "are kept for the next fit(); call model.optimizer.flush() to apply them now.",
+                stacklevel=2,
+            )
+        self.inner_optimizer.finalize_variable_values(var_list)
+
+    # Saving
+
+    def save_own_variables(self, store: Any) -> None:
+        store["state"] = np.frombuffer(self.saved_state.serialize(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        if "state" in list(store.keys()):
+            self.saved_state.deserialize(store["state"].tobytes())
+        else:  # A stock optimizer's, or none.
+            self.inner_optimizer.load_own_variables(store)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**self._settings(), "processors": to_config(list(self.processors), "processors")}
+
+    def _settings(self) -> dict[str, Any]:
+        engine, scale = self._engine, self._engine.loss_scale
+        variables = [p.native for p in engine.parameters] or getattr(
+            engine.model, "trainable_variables", []
+        )
+        self._scales()
+        return {
+            "name": self.name,
+            "optimizer": keras.optimizers.serialize(self.inner_optimizer),
+            "lazy": engine.updater.lazy,
+            "loss_scale": [scale.enabled, scale.initial, scale.growth_steps],
+            "names": engine.names(variables) if variables else list(engine.saved_names),
+            "write_back": engine.updater.write_back,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Optimizer:
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            inner = keras.optimizers.deserialize(config["optimizer"])
+            processors = from_config(config["processors"], supplied)
+        return cls._assemble(inner, processors, config)
+
+    @classmethod
+    def _assemble(cls, inner: Any, processors: Any, config: dict[str, Any]) -> Optimizer:
+        optimizer = cls(inner, processors, lazy=config["lazy"], name=config["name"])
+        engine, scale = optimizer._engine, optimizer._engine.loss_scale
+        scale.enabled, scale.initial, scale.growth_steps = config["loss_scale"]
+        engine.saved_names, engine.updater.write_back = config["names"], config["write_back"]
+        return optimizer
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Optimizer:
+        """A copy with the same state, which it applies to the variables that it is built for."""
+        inner = type(self.inner_optimizer).from_config(self.inner_optimizer.get_config())
+        copy = self._assemble(inner, self.processors, self._settings())
+        copy._engine.load(self._engine.save())
+        return copy

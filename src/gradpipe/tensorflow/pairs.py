@@ -1,0 +1,148 @@
+"""Between TensorFlow's ``(gradient, variable)`` pairs and the pipeline's gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ..pipeline.allreduce import check_towers, combine_towers
+from ..pipeline.backend import Parameter, Workers
+from ..pipeline.clipping import GlobalNormClip, NormClip, ValueClip
+from ..pipeline.gradients import ALONE, Entry, Gradients, settle
+from ..pipeline.processor import GradientProcessor
+from ..pipeline.alone import process_alone
+from .anchor import store_of
+from .backend import TensorFlowBackend, merge_natively, merge_on_host
+from .graph import plain_python
+
+Pair = tuple[Any, Any]
+
+
+def path_of(variable: Any) -> str:
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+
+
+def is_embedding(variable: Any) -> bool:
+    return path_of(variable).rsplit("/", 1)[-1] == "embeddings"
+
+
+def describe(variables: Sequence[Any], names: Sequence[str] | None = None) -> list[Parameter]:
+    """Parameters, keyed by position, since paths can repeat."""
+    return [
+        Parameter(
+            names[index] if names else path_of(variable),
+            str(index),
+            index,
+            variable,
+            tuple(variable.shape),
+            tf.as_dtype(variable.dtype).base_dtype.name,
+            store_of(variable),
+            units_first=is_embedding(variable),
+        )
+        for index, variable in enumerate(variables)
+    ]
+
+
+def to_gradients(
+    grads: Sequence[Any],
+    parameters: Sequence[Parameter],
+    ops: TensorFlowBackend,
+    workers: Workers = ALONE,
+) -> Gradients:
+    """Check the gradients, and sum repeated ids."""
+    entries, unmerged, absent = [], [], []
+    for grad, parameter in zip(grads, parameters, strict=True):
+        if grad is None:
+            absent.append(parameter)
+            continue
+        sparse = isinstance(grad, tf.IndexedSlices)
+        if parameter.store is not None and not sparse:
+            raise ValueError(
+                f"The gradient of the table {parameter.name} was made dense, which loses its ids. "
+                "Pass it on as tf.IndexedSlices, keep the table out of regularisers, and change "
+                "gradients with processors."
+            )
+        value = tf.convert_to_tensor(grad.values if sparse else grad, dtype_hint=parameter.dtype)
+        shape = (None, *parameter.shape[1:]) if sparse else parameter.shape
+        if not value.shape.is_compatible_with(shape):
+            raise ValueError(
+                f"The gradient of {parameter.name} has shape {value.shape}, not {shape}. "
+                "Pass gradients and variables in the same order."
+            )
+        merged = getattr(grad.indices, "gradpipe_merged", (None, None)) if sparse else (None, None)
+        if not sparse:
+            value.set_shape(shape)
+            entries.append(Entry(parameter, value))
+        elif merged[0] is grad.values:
+            entries.append(Entry(parameter, value, grad.indices, merged[1]))
+        elif parameter.store is not None:
+            entries.append(Entry(parameter, value, tf.convert_to_tensor(grad.indices)))
+            unmerged.append(entries[-1])
+        else:
+            ids, rows = merge_natively(grad.indices, value)
+            rows.set_shape(shape)
+            entries.append(Entry(parameter, rows, ids))
+    if unmerged:
+        pairs, dims = [(e.ids, e.value) for e in unmerged], [e.parameter.shape[1] for e in unmerged]
+        for entry, result in zip(unmerged, merge_on_host(pairs, dims), strict=True):
+            entry.ids, entry.value, entry.norm = result
+    return Gradients(entries, absent, ops, workers)
+
+
+def from_pairs(pairs: Sequence[Pair], ops: TensorFlowBackend) -> tuple[Gradients, list[Parameter]]:
+    parameters = describe([variable for _, variable in pairs])
+    return to_gradients([grad for grad, _ in pairs], parameters, ops), parameters
+
+
+def native(entry: Entry) -> Any:
+    """A settled gradient as optimizers take it."""
+    value = tf.cast(entry.value, entry.parameter.dtype)
+    if entry.ids is None:
+        return value
+    return tf.IndexedSlices(value, entry.ids, tf.constant(entry.parameter.shape, tf.int64))
+
+
+def to_pairs(grads: Gradients) -> list[Pair]:
+    """In the parameters' order. A missing gradient is None, and a dropped one is left out."""
+    settle(grads._entries, grads._ops)
+    found = {entry.parameter: native(entry) for entry in grads._entries}
+    missing = grads._absent if grads._report_missing else []
+    return [(found.get(p), p.native) for p in sorted({*found, *missing}, key=lambda p: p.index)]
+
+
+def process_pairs(
+    pairs: Sequence[Pair], processors: Iterable[GradientProcessor], update: Any = 0
+) -> list[Pair]:
+    """Run processors that keep no state and never skip a step."""
+    ops = TensorFlowBackend()
+    grads, parameters = from_pairs(pairs, ops)
+    for processor in processors:
+        grads = process_alone(processor, grads, parameters, update)
+    if ops.effects.pending:  # A Session runs only what the gradients depend on.
+        with tf.control_dependencies(ops.effects.pending):
+            grads = grads.with_values(map(tf.identity, grads.values))
+    return to_pairs(grads)
+
+
+def clips_of(optimizer: Any) -> list[GradientProcessor]:
+    """A Keras optimizer's clipping options, as processors."""
+    kinds = {"clipnorm": NormClip, "global_clipnorm": GlobalNormClip, "clipvalue": ValueClip}
+    limits = {name: getattr(optimizer, name, None) for name in kinds}
+    return [kinds[name](limit) for name, limit in limits.items() if limit and limit > 0]
+
+
+@plain_python
+def average_gradients(towers: Iterable[Iterable[Pair]]) -> list[Pair]:
+    """The mean of lists of ``(gradient, variable)``, with the first list's variables.
+
+    A gradient that is None in some lists counts as zero, and stays None if it is in all. One that
+    is sparse in all lists stays sparse, with repeated ids summed.
+    """
+    lists = [list(tower) for tower in towers]
+    check_towers(lists)
+    ops, parameters = TensorFlowBackend(), describe([variable for _, variable in lists[0]])
+    entries = [to_gradients([g for g, _ in tower], parameters, ops)._entries for tower in lists]
+    means = {e.parameter: native(e) for e in combine_towers(entries, 1 / len(lists), ops)}
+    return [(means.get(parameter), parameter.native) for parameter in parameters]

@@ -1,0 +1,143 @@
+"""Adam for dense gradients and lazy Adam for sparse ones."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from .. import _checks
+from ..pipeline.backend import Tensor
+from ..pipeline.selection import ScaleGradient
+from .backend import merge_natively, raw
+from .graph import plain_python
+from .pairs import clips_of, is_embedding, path_of, process_pairs
+
+
+def refuse_constraint(variable: Any) -> None:
+    if variable.constraint is not None:
+        raise ValueError(
+            f"{path_of(variable)} has a constraint, which would change every row, but its updates "
+            "are lazy. Remove the constraint, or use DynamicEmbedding(max_norm=...)."
+        )
+
+
+@keras.saving.register_keras_serializable("gradpipe")
+class SparseAdam(keras.optimizers.Adam):
+    """``keras.optimizers.Adam``, but a sparse gradient changes only its own rows.
+
+    Repeated ids are summed before clipping. Only those rows decay, and only their moments move.
+    It takes Adam's arguments and uses native operations only. Tables need the `Optimizer` wrapper.
+
+    Args:
+        bias_correction: ``"global"`` corrects by the optimizer's step count. ``"per_row"`` uses
+            each row's own, so that a row's first step has the same size whenever it comes.
+    """
+
+    def __init__(self, *args: Any, bias_correction: str = "global", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _checks.adam("SparseAdam", (self.beta_1, self.beta_2), bias_correction)
+        if self.gradient_accumulation_steps:
+            raise ValueError(
+                "gradient_accumulation_steps would make sparse gradients dense. Use "
+                "gradpipe.tensorflow.Optimizer(SparseAdam(...), [gp.Accumulate(steps)])."
+            )
+        self.bias_correction = bias_correction
+        self._scale, self.loss_scale_factor = self.loss_scale_factor, None
+
+    def build(self, var_list: Any) -> None:
+        if self.built:
+            return
+        super().build(var_list)
+        if self.bias_correction == "per_row":
+            self._row_steps = [
+                self.add_variable(tuple(v.shape)[:1], dtype="float32", name=f"row_steps_{number}")
+                for number, v in enumerate(var_list)
+            ]
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return loss if self._scale is None else loss * self._scale
+
+    def _clip_gradients(self, grads: Any) -> Any:
+        return grads  # `apply` has, since the stock way neither merges ids nor stays sparse.
+
+    def _apply_weight_decay(self, variables: Any) -> None:
+        """`update_step` decays what it updates."""
+
+    @plain_python
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        variables = list(
+            self._trainable_variables if trainable_variables is None else trainable_variables
+        )
+        if len(variables) == len(grads):
+            pairs = list(zip(grads, variables, strict=True))
+            for grad, variable in pairs:
+                if isinstance(grad, tf.IndexedSlices):
+                    refuse_constraint(variable)
+                elif (
+                    grad is not None
+                    and is_embedding(variable)
+                    and getattr(variable, "regularizer", None)
+                ):
+                    warn_dense(path_of(variable))
+            unscale = [ScaleGradient((".*", 1 / self._scale), False)] if self._scale else []
+            if processors := unscale + clips_of(self):
+                grads = [grad for grad, _ in process_pairs(pairs, processors)]
+        super().apply(grads, trainable_variables)
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        index, variable = self._get_variable_index(variable), raw(variable)
+        dtype, ids = variable.dtype, None
+        if isinstance(gradient, tf.IndexedSlices):
+            ids, gradient = merge_natively(gradient.indices, gradient.values)
+
+        def beside(slot: Any) -> Any:
+            """Under a strategy, the copy on this variable's device."""
+            copies = self._distribution_strategy.experimental_local_results(raw(slot))
+            return next((copy for copy in copies if copy.device == variable.device), copies[0])
+
+        def change(target: Any, function: Any) -> Tensor:
+            new = function(tf.convert_to_tensor(target) if ids is None else tf.gather(target, ids))
+            if ids is None:
+                target.assign(new)
+            else:
+                target.scatter_update(tf.IndexedSlices(new, ids))
+            return new
+
+        gradient, rate = tf.cast(gradient, dtype), tf.cast(learning_rate, dtype)
+        step = tf.cast(self.iterations + 1, tf.float64)
+        if self.bias_correction == "per_row":
+            steps = change(beside(self._row_steps[index]), lambda count: count + 1)
+            shape = [-1] + [1] * (len(variable.shape) - 1) if len(variable.shape) else []
+            step = tf.reshape(tf.cast(steps, tf.float64), shape)
+        beta_1, beta_2 = (tf.constant(beta, tf.float64) for beta in (self.beta_1, self.beta_2))
+        size = rate * tf.cast(tf.sqrt(1 - beta_2**step) / (1 - beta_1**step), dtype)
+        mean = change(
+            beside(self._momentums[index]), lambda m: m + (gradient - m) * (1 - self.beta_1)
+        )
+        square = change(
+            beside(self._velocities[index]), lambda v: v + (gradient**2 - v) * (1 - self.beta_2)
+        )
+        if self.amsgrad:
+            square = change(
+                beside(self._velocity_hats[index]), lambda peak: tf.maximum(peak, square)
+            )
+        decays = self.weight_decay is not None and self._use_weight_decay(variable)
+        shrink = 1 - rate * self.weight_decay if decays else 1
+        change(
+            variable, lambda rows: rows * shrink - mean * size / (tf.sqrt(square) + self.epsilon)
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"bias_correction": self.bias_correction, "loss_scale_factor": self._scale}
+        return {**super().get_config(), **own}
+
+
+def warn_dense(name: str) -> None:
+    warnings.warn(
+        f"The gradient of {name} is dense, so every row is updated. A regulariser or a tied layer "
+        "uses the whole matrix: use weight_decay, or an activity regulariser.",
+        stacklevel=2,
+    )

@@ -1,0 +1,215 @@
+"""Applying processed gradients: dense ones by the wrapped optimizer, sparse ones row by row."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ..pipeline.backend import Parameter, Tensor
+from ..pipeline.gradients import Entry, Gradients, settle
+from ..table import fused
+from . import tables
+from .anchor import WRAPPED, setting
+from .backend import TensorFlowBackend, raw
+from .general import RowStepper
+from .pairs import is_embedding, native, path_of
+from .sparse_adam import SparseAdam, refuse_constraint, warn_dense
+from .workers import Reduced
+
+_ADAM_SLOTS = {"momentum": "m", "velocity": "v", "velocity_hat": "v_max"}
+
+
+def _formula(optimizer: Any, decay: float) -> Callable[[float], fused.Formula] | None:
+    """A stock optimizer's formula, given its rate. A subclass may differ, so has none."""
+    kind, stock = type(optimizer), keras.optimizers
+    if kind is stock.SGD:
+        settings = {"momentum": optimizer.momentum, "nesterov": optimizer.nesterov}
+        return partial(fused.sgd, **settings, rate_inside=True, decay=decay)
+    if kind is stock.Adagrad:
+        initial = optimizer.initial_accumulator_value
+        return partial(fused.adagrad, initial=initial, eps_inside=optimizer.epsilon, decay=decay)
+    if kind in (stock.Adam, stock.AdamW, SparseAdam):
+        return partial(
+            fused.adam,
+            beta1=optimizer.beta_1,
+            beta2=optimizer.beta_2,
+            raw_eps=optimizer.epsilon,
+            amsgrad=bool(optimizer.amsgrad),
+            per_row=kind is SparseAdam and optimizer.bias_correction == "per_row",
+            decay=decay,
+        )
+    return None
+
+
+def _each_copy(variable: Any, change: Callable[[Any], Any]) -> None:
+    for copy in tf.distribute.get_strategy().experimental_local_results(raw(variable)):
+        change(copy)
+
+
+class Updater:
+    def __init__(self, optimizer: Any, lazy: bool) -> None:
+        self.optimizer, self.lazy = optimizer, lazy
+        self.write_back: str | None = None
+        self._parameters: Sequence[Parameter] = ()
+        self._steppers: dict[tuple[Any, ...], RowStepper] = {}
+
+    def build(self, parameters: Sequence[Parameter]) -> None:
+        """Build the wrapped optimizer, and refuse one that cannot train the tables."""
+        tabled = [p for p in parameters if p.store is not None]
+        if tabled and self.optimizer.use_ema:
+            raise ValueError(
+                f"use_ema keeps no average of the table {tabled[0].name}, so the averaged model "
+                "would mix two states. Turn use_ema off."
+            )
+        self._parameters = parameters
+        if not self.optimizer.built:
+            with setting(WRAPPED):
+                self.optimizer.build([parameter.native for parameter in parameters])
+        for parameter in tabled:
+            assert parameter.store is not None
+            if parameter.store.options.rule is None and _formula(self.optimizer, 0) is None:
+                self._stepper(parameter, "Give it its own rule, such as rule=gp.rules.Adam(1e-3).")
+
+    def _decay(self, parameter: Parameter) -> float:
+        optimizer = self.optimizer
+        decays = optimizer.weight_decay and optimizer._use_weight_decay(parameter.native)
+        return optimizer.weight_decay if decays else 0.0
+
+    def _stepper(self, parameter: Parameter, remedy: str = "Pass lazy=False.") -> RowStepper:
+        key = parameter.shape[1:], parameter.dtype, bool(self._decay(parameter))
+        if key not in self._steppers:
+            self._steppers[key] = RowStepper(self.optimizer, *key)
+        if refusal := self._steppers[key].refusal:
+            raise TypeError(
+                f"{type(self.optimizer).__name__} cannot update only the touched rows of "
+                f"{parameter.name}: {refusal}. {remedy}"
+            )
+        return self._steppers[key]
+
+    def _slots(self, parameter: Parameter) -> list[Any]:
+        """The wrapped optimizer's variables for a parameter, which Keras names after its path."""
+        stems = [path_of(p.native).replace("/", "_") + "_" for p in self._parameters]
+        stem = stems[parameter.index]
+        longer = tuple(other for other in stems if other.startswith(stem) and other != stem)
+        by_name: dict[str, list[Any]] = {}
+        for variable in self.optimizer.variables:
+            if variable.name.startswith(stem) and not variable.name.startswith(longer):
+                by_name.setdefault(variable.name, []).append(variable)
+        return [same[stems[: parameter.index].count(stem)] for same in by_name.values()]
+
+    def _scalars(self) -> list[Any]:
+        slots = {id(v) for p in self._parameters if not p.shape for v in self._slots(p)}
+        shared = [v for v in self.optimizer.variables if not len(v.shape) and id(v) not in slots]
+        return [variable for variable in shared if variable.name != "learning_rate"]
+
+    def apply(self, grads: Gradients, ops: TensorFlowBackend) -> None:
+        entries = [entry for entry in grads._entries if entry.present is not False]
+        stock = [entry for entry in entries if entry.parameter.store is None]
+        lazy = [entry for entry in stock if self._is_lazy(entry)]
+        for entry in lazy:
+            refuse_constraint(entry.parameter.native)
+            self._stepper(entry.parameter)
+        settle(stock, ops)
+        rate = tf.cast(self.optimizer.learning_rate, tf.float32)
+        updates = [
+            self._table_update(e, ops, rate) for e in entries if e.parameter.store is not None
+        ]
+        tables.apply(updates, ops, self.write_back)  # First, since it alone can still fail.
+        with tf.control_dependencies(ops.effects.pending if updates else []):
+            scalars = [self._update_rows(entry, rate) for entry in lazy]
+            dense = [entry for entry in stock if entry not in lazy]
+            sure = [entry for entry in dense if entry.present is True]
+            missing = grads._absent if grads._report_missing else []
+            plain = partial(self._update_dense, sure, missing, scalars[0] if scalars else None)
+            if len(sure) == len(dense):
+                plain()
+                return
+            unsure = [entry for entry in dense if entry.present is not True]
+            any_there = tf.reduce_any([entry.present for entry in unsure])
+            ops.branch(any_there, partial(self._update_unsure, sure, unsure), plain)
+
+    def _is_lazy(self, entry: Entry) -> bool:
+        variable = entry.parameter.native
+        if not self.lazy or isinstance(self.optimizer, SparseAdam):
+            return False
+        if entry.ids is None and is_embedding(variable) and entry.present is True:
+            warn_dense(entry.parameter.name)
+        return entry.ids is not None and (entry.present is True or is_embedding(variable))
+
+    def _table_update(self, entry: Entry, ops: TensorFlowBackend, rate: Tensor) -> tables.Update:
+        assert entry.parameter.store is not None
+        formula = _formula(self.optimizer, self._decay(entry.parameter))
+        if formula is not None or entry.parameter.store.options.rule is not None:
+            return tables.by_formula(entry, ops, [rate], formula)
+        stepper = self._stepper(entry.parameter)
+
+        def step(tensors: list[Tensor], grads: Tensor, scalars: Tensor, new: Tensor) -> Any:
+            for number, first in enumerate(stepper.slots.values(), 1):
+                if first is None:
+                    tensors[number] = tf.where(new, tensors[0], tensors[number])
+            return stepper.step(tensors, grads, scalars, rate)
+
+        names = _ADAM_SLOTS if isinstance(self.optimizer, keras.optimizers.Adam) else {}
+        firsts = {names.get(name, name): first for name, first in stepper.slots.items()}
+        return tables.by_steps(
+            entry, ops, type(self.optimizer).__name__, firsts, stepper.scalars, step
+        )
+
+    def _update_rows(self, entry: Entry, rate: Tensor) -> Tensor:
+        """Update a stock embedding's touched rows, and return the optimizer's next scalars."""
+        stepper = self._stepper(entry.parameter)
+        variables, scalars = (
+            [entry.parameter.native, *self._slots(entry.parameter)],
+            self._scalars(),
+        )
+        if (len(variables) - 1, len(scalars)) != (len(stepper.slots), len(stepper.scalars)):
+            raise TypeError(
+                f"The state that {type(self.optimizer).__name__} keeps for {entry.parameter.name} "
+                "cannot be found. Create it with add_variable_from_reference, or pass lazy=False."
+            )
+        before = tf.stack([tf.cast(raw(variable), tf.float64) for variable in scalars])
+        rows = [tf.gather(raw(variable), entry.ids) for variable in variables]
+        rows, after = stepper.step(rows, tf.cast(entry.value, entry.parameter.dtype), before, rate)
+        for variable, new in zip(variables, rows, strict=True):
+            _each_copy(
+                variable,
+                lambda copy, new=new: copy.scatter_update(tf.IndexedSlices(new, entry.ids)),
+            )
+        return after
+
+    def _update_dense(
+        self, entries: Sequence[Entry], missing: Sequence[Parameter], scalars: Tensor
+    ) -> None:
+        optimizer = self.optimizer
+        if not entries and scalars is None:
+            _each_copy(optimizer.iterations, lambda copy: copy.assign_add(1))
+        elif not entries:
+            for number, variable in enumerate(self._scalars()):
+                _each_copy(
+                    variable, lambda copy, n=number: copy.assign(tf.cast(scalars[n], copy.dtype))
+                )
+        else:
+            given = {entry.parameter for entry in entries}
+            missing = [p for p in missing if p not in given and p.store is None]
+            grads = [*map(native, entries), *[None] * len(missing)]
+            variables = [p.native for p in (*(entry.parameter for entry in entries), *missing)]
+            distributed = tf.distribute.has_strategy()
+            with Reduced(tf.distribute.get_strategy()) if distributed else contextlib.nullcontext():
+                optimizer.apply(grads, variables)
+
+    def _update_unsure(self, sure: Sequence[Entry], unsure: Sequence[Entry]) -> None:
+        """Update all, then put back those that turn out to have had no gradient."""
+        kept = [
+            (entry.present, variable, tf.identity(raw(variable)))
+            for entry in unsure
+            for variable in (entry.parameter.native, *self._slots(entry.parameter))
+        ]
+        self._update_dense([*sure, *unsure], (), None)
+        for present, variable, before in kept:
+            value = tf.where(present, raw(variable), before)
+            _each_copy(variable, lambda copy, value=value: copy.assign(value))

@@ -1,0 +1,170 @@
+"""Training tables in graph mode, with TFRA's interface."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ... import _checks
+from ...pipeline.backend import Tensor
+from ...pipeline.gradients import Entry
+from ...table import fused
+from .. import tables
+from ..anchor import link_of
+from ..backend import TensorFlowBackend
+from ..general import block_rows, in_blocks
+from ..graph import Effects
+from ..optimizer import Optimizer
+from ..pairs import Pair, clips_of, from_pairs
+from ..workers import Reduced
+from .optimizers import Proxy, as_op
+
+train = tf.compat.v1.train
+
+
+def _formula(optimizer: Any) -> tuple[list[Any], Callable[..., fused.Formula] | None]:
+    """A stock optimizer's settings, which may be tensors, and its formula given their values."""
+    kind = type(optimizer)
+    formula: Callable[..., fused.Formula]
+    if kind is train.GradientDescentOptimizer:
+        names, formula = ["_learning_rate"], fused.sgd
+    elif kind is train.MomentumOptimizer:
+        names, nesterov = ["_learning_rate", "_momentum"], optimizer._use_nesterov
+        formula = lambda lr, momentum: fused.sgd(lr, momentum=momentum, nesterov=nesterov)  # noqa: E731
+    elif kind is train.AdagradOptimizer:
+        names, formula = (
+            ["_learning_rate"],
+            partial(fused.adagrad, initial=optimizer._initial_accumulator_value),
+        )
+    elif kind is train.AdamOptimizer:
+        names = ["_lr", "_beta1", "_beta2", "_epsilon"]
+        formula = lambda lr, beta1, beta2, eps: fused.adam(lr, beta1, beta2, raw_eps=eps)  # noqa: E731
+    else:
+        return [], None
+    settings = [getattr(optimizer, name) for name in names]
+    return [setting() if callable(setting) else setting for setting in settings], formula
+
+
+class _TableTrainer(Proxy):
+    def __init__(self, optimizer: Any, write_back: str | None) -> None:
+        super().__init__(optimizer, "DynamicEmbeddingOptimizer")
+        self._write_back = write_back
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Pair], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1 and not isinstance(
+            tf.distribute.get_replica_context(), Reduced
+        ):
+            raise ValueError(
+                "Each replica would update the tables on its own. Wrap this optimizer in ZooOptimizer."
+            )
+        ops, pairs, tabled = TensorFlowBackend(), [], []
+        for grad, variable in grads_and_vars:
+            link = link_of(variable)
+            (pairs if link is None else tabled).append((grad, variable))
+            if link is not None:
+                link.claimed = True
+        settings, formula = _formula(self._inner)
+        updates = []
+        for entry in from_pairs(tabled, ops)[0]._entries:
+            assert entry.parameter.store is not None
+            if formula is not None or entry.parameter.store.options.rule is not None:
+                updates.append(tables.by_formula(entry, ops, settings, formula))
+            else:
+                updates.append(self._by_steps(entry, ops))
+        tables.apply(updates, ops, self._write_back)
+        if any(grad is not None for grad, _ in pairs) or not updates:
+            ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, pairs, global_step)))
+        elif global_step is not None:
+            ops.effects.add(lambda: tf.compat.v1.assign_add(global_step, 1))
+        return tf.group(ops.effects.pending, name=name)
+
+    def _by_steps(self, entry: Entry, ops: TensorFlowBackend) -> tables.Update:
+        """Run the optimizer itself on a scratch variable, through which the rows pass."""
+        optimizer, kind = self._inner, type(self._inner)
+        with tf.init_scope():
+            shape = block_rows(entry.parameter.shape[1:]), entry.parameter.shape[1]
+            scratch = tf.Variable(tf.zeros(shape), trainable=False, name="gradpipe_rows")
+            optimizer.apply_gradients(
+                [(tf.zeros(scratch.shape), scratch)]
+            )  # Never run: it makes slots.
+        slots = {
+            n: s for n in self.get_slot_names() if (s := self.get_slot(scratch, n)) is not None
+        }
+        own = {
+            id(slot)
+            for name in self.get_slot_names()
+            for v in tf.compat.v1.global_variables()
+            for slot in [self.get_slot(v, name)]
+        }
+        if getattr(train, kind.__name__, None) is not kind:
+            counters = [v.name for v in self.variables() if id(v) not in own]
+            if counters or not hasattr(optimizer, "get_slot"):
+                raise TypeError(
+                    f"{kind.__name__} cannot train the table {entry.parameter.name} in graph mode: "
+                    "it keeps state outside its slots. Give the table its own rule, such as "
+                    "rule=gp.rules.Adam(1e-3)."
+                )
+            warnings.warn(
+                f"{kind.__name__} will see only the touched rows of {entry.parameter.name}. That "
+                "is right if it works element by element, which graph mode cannot check.",
+                stacklevel=2,
+            )
+        variables = [scratch, *slots.values()]
+
+        def step_block(tensors: list[Tensor], grads: Tensor) -> tuple[list[Tensor], Tensor]:
+            order = Effects()
+            for variable, value in zip(variables, tensors, strict=True):
+                order.add(partial(variable.assign, value, read_value=False))
+            order.add(lambda: as_op(optimizer.apply_gradients([(grads, scratch)])))
+            return [order.add(variable.read_value) for variable in variables], tf.zeros(
+                1, tf.float64
+            )
+
+        def step(tensors: list[Tensor], grads: Tensor, scalars: Tensor, new: Tensor) -> Any:
+            pairs = zip(slots.values(), tensors[1:], strict=True)
+            state = [tf.where(new, slot.initial_value[0], held) for slot, held in pairs]
+            return in_blocks(step_block, [tensors[0], *state], grads, scalars)
+
+        return tables.by_steps(entry, ops, kind.__name__, dict.fromkeys(slots), [0], step)
+
+
+def DynamicEmbeddingOptimizer(optimizer: Any, bp_v2: bool | None = None) -> Any:
+    """An optimizer like the given one, which also trains tables and keeps their slots in them.
+
+    ``optimizer`` is a graph-mode or a Keras 3 optimizer. On a `RedisTable`, ``bp_v2=True`` writes
+    back deltas, False overwrites, and None follows the table. A local table loses no update.
+    """
+    _checks.choice("bp_v2", bp_v2, (None, True, False))
+    write_back = None if bp_v2 is None else "delta" if bp_v2 else "overwrite"
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        return _for_keras(optimizer, write_back)
+    if isinstance(optimizer, _TableTrainer):
+        return _TableTrainer(optimizer._inner, write_back)
+    if isinstance(optimizer, Proxy):  # Its processors must see the tables' gradients too.
+        return optimizer._around(DynamicEmbeddingOptimizer(optimizer._inner, bp_v2))
+    return _TableTrainer(optimizer, write_back)
+
+
+def _for_keras(optimizer: Any, write_back: str | None) -> Optimizer:
+    if isinstance(optimizer, Optimizer):
+        wrapper = copy.deepcopy(optimizer)
+    elif clips := clips_of(optimizer):
+        config = {
+            **optimizer.get_config(),
+            "clipnorm": None,
+            "global_clipnorm": None,
+            "clipvalue": None,
+        }
+        wrapper = Optimizer(type(optimizer).from_config(config), clips)
+    else:
+        wrapper = Optimizer(optimizer)
+    wrapper._engine.updater.write_back = write_back
+    return wrapper

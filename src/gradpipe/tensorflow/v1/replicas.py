@@ -1,0 +1,82 @@
+"""Averaging across ``tf.distribute`` replicas, with Analytics Zoo's interface."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ...pipeline.allreduce import AllReduce
+from ...pipeline.checks import RequireGradients
+from ..backend import TensorFlowBackend, raw
+from ..pairs import Pair, clips_of, describe, process_pairs, to_gradients, to_pairs
+from ..workers import Reduced, StrategyWorkers, once_per_process
+from .optimizers import Proxy
+
+
+def _mean(replicas: list[list[Pair]]) -> list[Pair]:
+    strategy = tf.distribute.get_strategy()
+    if strategy.num_replicas_in_sync == 1:
+        return replicas[0]
+    ops, workers = TensorFlowBackend(), StrategyWorkers(strategy)
+    parameters = describe([variable for _, variable in replicas[0]])
+    pieces = [
+        (to_gradients([g for g, _ in pairs], parameters, ops, workers), 1.0) for pairs in replicas
+    ]
+    return to_pairs(AllReduce("mean")._combine(pieces, parameters)[0])
+
+
+class _Averaged(Reduced):
+    """A graph-mode optimizer sums over replicas in its ``merge_call``: all but one add nothing."""
+
+    def merge_call(self, merge_fn: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def nothing(grad: Any) -> Any:
+            if isinstance(grad, tf.IndexedSlices):
+                return tf.IndexedSlices(grad.values[:0], grad.indices[:0], grad.dense_shape)
+            return tf.zeros_like(grad)
+
+        def spread(grad: Any) -> Any:
+            return self.strategy.experimental_distribute_values_from_function(
+                lambda context: nothing(grad) if context.replica_id_in_sync_group else grad
+            )
+
+        if getattr(merge_fn, "__name__", "") == "_distributed_apply":
+            args = ([(spread(g), v) for g, v in args[0] if g is not None], *args[1:])
+        return super().merge_call(merge_fn, args, kwargs)
+
+
+class ZooOptimizer(Proxy):
+    """Averages gradients across replicas before ``optimizer`` sees them. Sparse ones stay sparse."""
+
+    def __init__(self, optimizer: Any, name: str | None = None) -> None:
+        super().__init__(optimizer, name)
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> list[Pair]:
+        return once_per_process(_mean, super().compute_gradients(*args, **kwargs))
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Pair], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        def apply(replicas: list[list[Pair]]) -> Any:
+            if not tf.distribute.has_strategy():
+                return Proxy.apply_gradients(self, replicas[0], global_step, name)
+            pairs = _mean(replicas)
+            with _Averaged(tf.distribute.get_strategy()):
+                return Proxy.apply_gradients(self, pairs, global_step, name)
+
+        return once_per_process(apply, list(grads_and_vars))
+
+
+def get_gradients_for_keras(optimizer: Any, loss: Any, params: Sequence[Any]) -> list[Any]:
+    """The gradients of ``loss``, averaged across replicas, then clipped as ``optimizer`` asks.
+
+    It reads ``clipnorm``, ``global_clipnorm`` and ``clipvalue``, and raises on a missing gradient.
+    """
+    variables = [raw(variable) for variable in tf.nest.flatten(params)]
+    pairs = once_per_process(
+        _mean, list(zip(tf.gradients(loss, variables), variables, strict=True))
+    )
+    if any(grad is None for grad, _ in pairs):
+        process_pairs(pairs, [RequireGradients()])
+    return [grad for grad, _ in process_pairs(pairs, clips_of(optimizer))]

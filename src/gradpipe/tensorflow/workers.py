@@ -1,0 +1,121 @@
+"""Collectives over ``tf.distribute``.
+
+Under a strategy a step runs once in each process, in the cross-replica context, on the gradients
+of all its replicas. Only there can a collective stand inside a branch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from numpy import ndarray
+
+from ..pipeline.allreduce import COMPRESSED, buckets
+from ..pipeline.backend import Tensor, Workers
+from .backend import widened
+from .memory import as_tensor
+
+T = TypeVar("T")
+
+
+class _Box:
+    """Keeps a replica's values from being taken apart and regrouped by ``merge_call``."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+def once_per_process(function: Callable[[list[Any]], T], own: Any) -> T:
+    """Call ``function`` with the list of what each of this process's replicas passed."""
+    context = tf.distribute.get_replica_context()
+    if not tf.distribute.has_strategy() or isinstance(context, Reduced):
+        return function([own])
+    if context is None:
+        raise RuntimeError(
+            "Gradients were applied outside a replica. Make the call inside strategy.run()."
+        )
+
+    def merged(strategy: Any, boxes: Any) -> _Box:
+        return _Box(function([box.content for box in strategy.experimental_local_results(boxes)]))
+
+    return context.merge_call(merged, args=(_Box(own),)).content
+
+
+def local_replicas(strategy: Any) -> list[int]:
+    """The numbers of this process's replicas."""
+    numbers: list[int] = []
+    strategy.experimental_distribute_values_from_function(
+        lambda context: numbers.append(context.replica_id_in_sync_group) or 0  # type: ignore[func-returns-value]
+    )
+    return numbers
+
+
+class Reduced(tf.distribute.ReplicaContext):
+    """A replica context in which an optimizer applies gradients that are already combined."""
+
+    def __init__(self, strategy: Any) -> None:
+        super().__init__(strategy, 0)
+
+    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        return value
+
+
+class StrategyWorkers(Workers):
+    def __init__(self, strategy: Any) -> None:
+        self.strategy = strategy
+        self.replicas = local_replicas(strategy)
+        self.loss_divisor = strategy.num_replicas_in_sync
+        self.size = self.loss_divisor // len(self.replicas)
+        self.rank = self.replicas[0] // len(self.replicas)
+
+    def _spread(self, value: Tensor, nothing: Callable[[Tensor], Tensor]) -> Any:
+        """``value`` from this process's first replica, and nothing from its others."""
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda c: value if c.replica_id_in_sync_group == self.replicas[0] else nothing(value)
+        )
+
+    def _gather(self, value: Tensor) -> Tensor:
+        if value.dtype == tf.bfloat16:
+            return tf.bitcast(self._gather(tf.bitcast(value, tf.float16)), tf.bfloat16)
+        shape = [None, *value.shape[1:]]
+        gathered = self.strategy.gather(self._spread(value, lambda v: v[:0]), 0)
+        gathered.set_shape(shape)
+        return gathered
+
+    def agree(self, row: ndarray) -> ndarray:
+        if self.size == 1:
+            return row[None]
+        with tf.init_scope():
+            return self._gather(tf.constant(row[None])).numpy()
+
+    def total(self, statistics: Tensor) -> Tensor:
+        if self.size == 1:
+            return statistics
+        result = self.strategy.reduce("SUM", self._spread(statistics, tf.zeros_like), None)
+        result.set_shape(statistics.shape)
+        return result
+
+    def highest(self, statistic: Tensor) -> Tensor:
+        if self.size == 1:
+            return statistic
+        return tf.reduce_max(self.total(tf.scatter_nd([[self.rank]], [statistic], [self.size])))
+
+    def sum(
+        self, values: list[Tensor], factors: list[Any], compression: str | None
+    ) -> list[Tensor]:
+        values = [widened(value) for value in values]
+        results = []
+        for members in buckets(
+            [v.dtype for v in values], [v.shape.num_elements() * v.dtype.size for v in values]
+        ):
+            dtype = values[members[0]].dtype
+            parts = [tf.reshape(values[i] * as_tensor(factors[i], dtype), [-1]) for i in members]
+            bucket = tf.cast(tf.concat(parts, 0), COMPRESSED.get(compression or "", dtype))
+            sums = tf.split(tf.cast(self.total(bucket), dtype), [part.shape[0] for part in parts])
+            results += [tf.reshape(s, values[i].shape) for s, i in zip(sums, members, strict=True)]
+        return results
+
+    def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [self._gather(tensor) for tensor in tensors]
