@@ -12,9 +12,9 @@ from .pipeline.checks import CheckGradient, FilterNoneGrad, RequireGradients, Sk
 from .pipeline.clipping import AdaptiveClip, AutoClip, GlobalNormClip, NormClip, ValueClip
 from .pipeline.gradients import Gradients
 from .pipeline.health import Health
+from .pipeline.ledger import Step
 from .pipeline.monitoring import PrintGradient, SummaryGradient
 from .pipeline.processor import Context, GradientProcessor
-from .pipeline.ledger import Step
 from .pipeline.selection import Freeze, MapGradient, ScaleGradient, TrainOnly
 from .table.redis import RedisTable
 from .table.table import Table

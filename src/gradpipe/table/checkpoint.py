@@ -280,13 +280,13 @@ def load(
                 if chunk["content"] == "rows":
                     snapshot.add_rows(store, arrays, keep, part["header"]["floor"])
                 elif chunk["content"] == "removed":
-                    store.remove(snapshot.keys_of(arrays, store.ids.kind))
+                    keys = snapshot.keys_of(arrays, store.ids.kind)
+                    store.ids.forget(store.index.remove(store.ids.handles(keys)))
                 else:
                     snapshot.add_counts(store, part["header"], arrays)
     with snapshot.reading(folder / MANIFEST):
         if keep is None and store.index.count != rows:
             raise ValueError(f"it lists {rows:,} rows, but its chunks hold {store.index.count:,}")
-    store.edits = merged["edits"]
     store.index.mark_saved()
     store.journal.start(manifest["save_id"] if same_split else None)
     return store

@@ -175,15 +175,19 @@ class IdSpace:
             self._waiting[0].update(handles.tolist())
 
     def waiting(self) -> list[bytes]:
-        return sorted(self._strings[handle] for handle in self._waiting[0] | self._waiting[1])
+        """The strings without rows that a gradient held for the next update may refer to."""
+        return sorted(self._strings[handle] for handle in self._waiting[0])
 
     def tick(self) -> None:
         """An update has passed: forget strings that have had no row or gradient for two."""
         if self.kind == "string":
             recent, older = self._waiting
-            for handle in older - recent:
-                del self._handles[self._strings.pop(handle)]
+            self.forget(np.array(list(older - recent), np.int64))
             self._waiting = (set(), recent)
+
+    def forget(self, handles: ndarray) -> None:
+        for handle in handles.tolist() if self.kind == "string" else ():
+            del self._handles[self._strings.pop(handle)]
 
     @property
     def bytes(self) -> int:

@@ -91,7 +91,7 @@ def header(store: LocalStore) -> dict[str, Any]:
         "kind": store.ids.kind,
         "seed": store.seed,
         "rows": store.index.count,
-        "slots": [slot._asdict() for slot in store.records.slots],
+        "slots": [{**slot._asdict(), "first": float(slot.first)} for slot in store.records.slots],
         "scalars": store.scalars,
         "floor": store.eviction.floor,
         "sketch": sketch and {"sightings": sketch.sightings, "updates": sketch.updates},

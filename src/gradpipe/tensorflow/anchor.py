@@ -1,4 +1,4 @@
-"""The ``(1, dim)`` weight that stands for a table among a model's variables."""
+"""The weight that stands for a table among a model's variables."""
 
 from __future__ import annotations
 
@@ -113,11 +113,15 @@ class TableLink:
 
 
 class Anchor(keras.Variable):
-    """Its gradient is ``IndexedSlices`` of the table's ids and their rows' gradients."""
+    """Its gradient is ``IndexedSlices`` of the table's ids and their rows' gradients.
+
+    It has no rows, so that the zeros which TensorFlow makes up for a branch that does not use it
+    name no id.
+    """
 
     def __init__(self, table: BaseTable) -> None:
-        super().__init__("zeros", (1, table.dim), "float32", autocast=False, name="embeddings")
         self.link = TableLink(table)
+        super().__init__("zeros", (0, table.dim), "float32", autocast=False, name="embeddings")
         self.value.gradpipe_link = self.link
         self.graph = tf.compat.v1.get_default_graph() if in_session_graph() else None
         _anchors[id(table)] = self
@@ -128,6 +132,11 @@ class Anchor(keras.Variable):
         known = _anchors.get(id(table))
         graph = tf.compat.v1.get_default_graph() if in_session_graph() else None
         return known if known is not None and known.graph is graph else cls(table)
+
+    @property
+    def shape(self) -> Any:
+        """The shape of `numpy`."""
+        return tf.TensorShape((1, self.link.table.dim))
 
     @property
     def overwrite_with_gradient(self) -> bool:

@@ -22,7 +22,20 @@ def widened(value: Tensor) -> Tensor:
     return tf.cast(value, wide(value.dtype.name))
 
 
+def distinct_slices(ids: Tensor, rows: Tensor, shape: Sequence[int], norm: Tensor = None) -> Any:
+    """``IndexedSlices`` that are known to need no second merge."""
+    ids.gradpipe_distinct = rows, norm
+    return tf.IndexedSlices(rows, ids, tf.constant(shape))
+
+
+def known_distinct(slices: Any) -> tuple[bool, Tensor]:
+    """Whether the ids came from `distinct_slices`, and the norm if the rows did too."""
+    rows, norm = getattr(slices.indices, "gradpipe_distinct", (None, None))
+    return rows is not None, norm if rows is slices.values else None
+
+
 def merge_natively(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Under XLA, merge only once: its Unique takes the padding of an earlier result for ids."""
     distinct, inverse = tf.unique(tf.cast(ids, tf.int64))
     return distinct, tf.math.unsorted_segment_sum(widened(rows), inverse, tf.size(distinct))
 

@@ -76,6 +76,10 @@ class _TableLayer(_IdLayer):
         """The store of rows: a `Table` or a `RedisTable`."""
         return self.embeddings.link.table
 
+    def _ids(self, ids: Any) -> Any:
+        strings = self.table._store.ids.kind == "string" or isinstance(self.padding_id, str | bytes)
+        return lookup.as_ids(self.name, ids, strings)
+
     def _source(self) -> lookup.Source:
         return lookup.Source(self.name, self.embeddings, self.padding_id)
 
@@ -152,7 +156,7 @@ class DynamicEmbedding(_TableLayer):
 
     @plain_python
     def call(self, ids: Any, training: bool | None = None) -> Any:
-        ids = lookup.as_ids(self.name, ids)
+        ids = self._ids(ids)
         if isinstance(ids, tf.SparseTensor):
             raise TypeError(f"{self.name}: ids are sparse. Use DynamicEmbeddingBag, or ragged ids.")
         if isinstance(ids, tf.RaggedTensor):
@@ -161,7 +165,7 @@ class DynamicEmbedding(_TableLayer):
         return self._shaped(rows, tf.shape(ids), ids.shape, self.dim)
 
     def compute_output_spec(self, ids: Any, training: bool | None = None) -> Any:
-        lookup.check_dtype(self.name, ids.dtype)
+        lookup.check_symbolic(self.name, ids.dtype)
         return keras.KerasTensor((*ids.shape, self.dim), self.compute_dtype, ragged=ids.ragged)
 
 
@@ -183,9 +187,9 @@ class DynamicEmbeddingBag(_TableLayer):
     def call(self, ids: Any, weights: Any = None, training: bool | None = None) -> Any:
         """``weights`` has the structure of ``ids``."""
         if isinstance(ids, list) and ids and all(isinstance(bag, list) for bag in ids):
-            flat = lookup.as_ids(self.name, [i for bag in ids for i in bag])
+            flat = self._ids([i for bag in ids for i in bag])
             ids = tf.RaggedTensor.from_row_lengths(flat, list(map(len, ids)))
-        ids = lookup.as_ids(self.name, ids)
+        ids = self._ids(ids)
         with core.named(self.name):
             flat, offsets, weights, shape = pooling.as_bags(ids, weights)
         if weights is None and self._fusable():
@@ -202,7 +206,7 @@ class DynamicEmbeddingBag(_TableLayer):
     def compute_output_spec(
         self, ids: Any, weights: Any = None, training: bool | None = None
     ) -> Any:
-        lookup.check_dtype(self.name, ids.dtype)
+        lookup.check_symbolic(self.name, ids.dtype)
         return keras.KerasTensor((*ids.shape[:-1], self.dim), self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
@@ -253,13 +257,11 @@ class DynamicEmbeddingCollection(_IdLayer):
         if isinstance(ids, Mapping):
             with core.named(self.name):
                 given = core.split_fields(ids, self.fields)
-            columns = [
-                lookup.as_ids(n, column) for n, column in zip(self.fields, given, strict=True)
-            ]
+            columns = [f._ids(column) for f, column in zip(layers, given, strict=True)]
             shape, static = tf.shape(columns[0]), columns[0].shape
             flat = [tf.reshape(column, [-1]) for column in columns]
         else:
-            ids = lookup.as_ids(self.name, ids)
+            ids = layers[0]._ids(ids)
             with core.named(self.name):
                 core.check_columns(ids.shape, self.fields)
             shape, static = tf.shape(ids)[:-1], ids.shape[:-1]
@@ -281,7 +283,7 @@ class DynamicEmbeddingCollection(_IdLayer):
             core.check_columns(ids.shape, self.fields)
             columns, shape = [ids], ids.shape[:-1]
         for column in columns:
-            lookup.check_dtype(self.name, column.dtype)
+            lookup.check_symbolic(self.name, column.dtype)
         return keras.KerasTensor((*shape, len(self.fields), self.dim), self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:

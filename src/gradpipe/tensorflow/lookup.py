@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,31 +14,50 @@ from ..table import lookup
 from ..table.ids import parse, refusal
 from ..table.lookup import Field
 from .anchor import Anchor
-from .backend import row_gradients
+from .backend import distinct_slices, row_gradients
 from .graph import POOL, callback, in_session_graph, in_xla
 
 
 class FloatIds(TypeError, NotImplementedError):
-    """The second base makes a ``Sequential`` with no ``Input``, which guesses float32, wait for
-    its real input."""
+    """The second base makes a ``Sequential`` with no ``Input``, which guesses float32, give up
+    building a graph of its layers and call them in turn on its real input."""
 
 
-def check_dtype(name: str, dtype: Any) -> None:
-    dtype = tf.as_dtype(dtype)
-    if not (dtype.is_integer or dtype == tf.string):
-        raise FloatIds(
-            f"{name}: {refusal(dtype.name)} A keras.Input needs dtype='int64' or 'string'."
+def _are_ids(dtype: Any) -> bool:
+    return tf.as_dtype(dtype).is_integer or dtype == "string"
+
+
+def check_symbolic(name: str, dtype: str) -> None:
+    if not _are_ids(dtype):
+        remedy = "Start the model with keras.Input(shape, dtype='int64'), or 'string'."
+        warnings.warn(
+            f"{name} has no input of ids. A Sequential can do without, but tf.train.Checkpoint "
+            f"then misses its layers. {remedy}",
+            stacklevel=2,
         )
+        raise FloatIds(f"{name}: {refusal(dtype)} {remedy}")
 
 
-def as_ids(name: str, ids: Any) -> Any:
-    """Ids as a dense, ragged or sparse tensor, without loss."""
+def _stand_in(name: str, floats: Tensor, strings: bool) -> Tensor:
+    """To load or export a subclassed model, Keras traces it on float32 and throws the graph away.
+    That trace must succeed, and could never run."""
+    failure = tf.raw_ops.Assert(condition=False, data=[f"{name}: {refusal(floats.dtype.name)}"])
+    with tf.control_dependencies([failure]):
+        return tf.as_string(floats) if strings else tf.cast(floats, tf.int64)
+
+
+def as_ids(name: str, ids: Any, strings: bool) -> Any:
+    """Ids as a dense, ragged or sparse tensor, without loss. ``strings`` are what is expected."""
     if not tf.is_tensor(ids):
         with lookup.named(name):
             keys, kind, shape = parse(ids)
         ids = tf.constant((keys.view(np.uint64) if kind == "uint64" else keys).reshape(shape), kind)
-    check_dtype(name, ids.dtype)
-    return ids
+    if _are_ids(ids.dtype):
+        return ids
+    graph = getattr(tf.compat.v1.get_default_graph(), "name", "")
+    if graph.startswith(("serving_default", "scratch_graph")):
+        return _stand_in(name, ids, strings)
+    raise TypeError(f"{name}: {refusal(ids.dtype.name)}")
 
 
 class Source(NamedTuple):
@@ -93,12 +113,9 @@ def read(
     @tf.custom_gradient
     def rows_with_gradient(*anchors: Tensor) -> tuple[Tensor, Any]:
         def gradient(upstream: Any) -> list[Any]:
-            slices = []
             arguments = [tf.convert_to_tensor(upstream), *inputs]
-            for handles, values, norm in row_gradients(backward, arguments, [dim] * len(wanted)):
-                handles.gradpipe_merged = values, norm  # Spares the optimizer a second merge.
-                slices.append(tf.IndexedSlices(values, handles, tf.constant([1, dim], tf.int64)))
-            return slices
+            merged = row_gradients(backward, arguments, [dim] * len(wanted))
+            return [distinct_slices(ids, values, (0, dim), norm) for ids, values, norm in merged]
 
         return rows(), gradient
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -244,7 +245,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Optimizer:
-        with keras.saving.custom_object_scope(custom_objects or {}):
+        scope = keras.saving.custom_object_scope(custom_objects)
+        with scope if custom_objects else contextlib.nullcontext():
             inner = keras.optimizers.deserialize(config["optimizer"])
             processors = from_config(config["processors"], supplied)
         return cls._assemble(inner, processors, config)

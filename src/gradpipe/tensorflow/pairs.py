@@ -8,13 +8,21 @@ from typing import Any
 import tensorflow as tf
 
 from ..pipeline.allreduce import check_towers, combine_towers
+from ..pipeline.alone import process_alone
 from ..pipeline.backend import Parameter, Workers
 from ..pipeline.clipping import GlobalNormClip, NormClip, ValueClip
 from ..pipeline.gradients import ALONE, Entry, Gradients, settle
 from ..pipeline.processor import GradientProcessor
-from ..pipeline.alone import process_alone
 from .anchor import store_of
-from .backend import TensorFlowBackend, merge_natively, merge_on_host
+from .backend import (
+    TensorFlowBackend,
+    distinct_slices,
+    known_distinct,
+    merge_natively,
+    merge_on_host,
+    raw,
+    widened,
+)
 from .graph import plain_python
 
 Pair = tuple[Any, Any]
@@ -36,7 +44,7 @@ def describe(variables: Sequence[Any], names: Sequence[str] | None = None) -> li
             str(index),
             index,
             variable,
-            tuple(variable.shape),
+            tuple(raw(variable).shape),
             tf.as_dtype(variable.dtype).base_dtype.name,
             store_of(variable),
             units_first=is_embedding(variable),
@@ -71,12 +79,12 @@ def to_gradients(
                 f"The gradient of {parameter.name} has shape {value.shape}, not {shape}. "
                 "Pass gradients and variables in the same order."
             )
-        merged = getattr(grad.indices, "gradpipe_merged", (None, None)) if sparse else (None, None)
+        distinct, norm = known_distinct(grad) if sparse else (False, None)
         if not sparse:
             value.set_shape(shape)
             entries.append(Entry(parameter, value))
-        elif merged[0] is grad.values:
-            entries.append(Entry(parameter, value, grad.indices, merged[1]))
+        elif distinct:
+            entries.append(Entry(parameter, widened(value), grad.indices, norm))
         elif parameter.store is not None:
             entries.append(Entry(parameter, value, tf.convert_to_tensor(grad.indices)))
             unmerged.append(entries[-1])
@@ -101,7 +109,7 @@ def native(entry: Entry) -> Any:
     value = tf.cast(entry.value, entry.parameter.dtype)
     if entry.ids is None:
         return value
-    return tf.IndexedSlices(value, entry.ids, tf.constant(entry.parameter.shape, tf.int64))
+    return distinct_slices(entry.ids, value, entry.parameter.shape)
 
 
 def to_pairs(grads: Gradients) -> list[Pair]:

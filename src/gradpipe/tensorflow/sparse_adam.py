@@ -11,7 +11,7 @@ import tensorflow as tf
 from .. import _checks
 from ..pipeline.backend import Tensor
 from ..pipeline.selection import ScaleGradient
-from .backend import merge_natively, raw
+from .backend import known_distinct, merge_natively, raw
 from .graph import plain_python
 from .pairs import clips_of, is_embedding, path_of, process_pairs
 
@@ -91,7 +91,8 @@ class SparseAdam(keras.optimizers.Adam):
         index, variable = self._get_variable_index(variable), raw(variable)
         dtype, ids = variable.dtype, None
         if isinstance(gradient, tf.IndexedSlices):
-            ids, gradient = merge_natively(gradient.indices, gradient.values)
+            pair = gradient.indices, gradient.values
+            ids, gradient = pair if known_distinct(gradient)[0] else merge_natively(*pair)
 
         def beside(slot: Any) -> Any:
             """Under a strategy, the copy on this variable's device."""

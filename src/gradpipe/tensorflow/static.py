@@ -74,5 +74,6 @@ def to_static(model: Any) -> Any:
     for layer, twin in zip(layers, copies, strict=True):
         if id(layer.table) not in frozen:
             frozen[id(layer.table)] = StaticRows(layer.table._store)
+        twin.table._store.ids.kind = layer.table._store.ids.kind
         twin.static_rows = frozen[id(layer.table)]
     return copy

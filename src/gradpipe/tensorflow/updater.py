@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from .backend import TensorFlowBackend, raw
 from .general import RowStepper
 from .pairs import is_embedding, native, path_of
 from .sparse_adam import SparseAdam, refuse_constraint, warn_dense
-from .workers import Reduced
+from .workers import on_each_replica
 
 _ADAM_SLOTS = {"momentum": "m", "velocity": "v", "velocity_hat": "v_max"}
 
@@ -68,7 +67,7 @@ class Updater:
             )
         self._parameters = parameters
         if not self.optimizer.built:
-            with setting(WRAPPED):
+            with setting(WRAPPED), tf.init_scope():
                 self.optimizer.build([parameter.native for parameter in parameters])
         for parameter in tabled:
             assert parameter.store is not None
@@ -198,9 +197,7 @@ class Updater:
             missing = [p for p in missing if p not in given and p.store is None]
             grads = [*map(native, entries), *[None] * len(missing)]
             variables = [p.native for p in (*(entry.parameter for entry in entries), *missing)]
-            distributed = tf.distribute.has_strategy()
-            with Reduced(tf.distribute.get_strategy()) if distributed else contextlib.nullcontext():
-                optimizer.apply(grads, variables)
+            on_each_replica(partial(optimizer.apply, grads, variables))
 
     def _update_unsure(self, sure: Sequence[Entry], unsure: Sequence[Entry]) -> None:
         """Update all, then put back those that turn out to have had no gradient."""

@@ -53,13 +53,33 @@ def local_replicas(strategy: Any) -> list[int]:
 
 
 class Reduced(tf.distribute.ReplicaContext):
-    """A replica context in which an optimizer applies gradients that are already combined."""
-
-    def __init__(self, strategy: Any) -> None:
-        super().__init__(strategy, 0)
+    """A replica context for gradients that have already been combined."""
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         return value
+
+
+class _ReducedReplica(Reduced):
+    def __init__(self, real: Any) -> None:
+        super().__init__(real.strategy, real.replica_id_in_sync_group)
+        self._real = real
+
+    def merge_call(self, merge_fn: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._real:
+            return self._real.merge_call(merge_fn, args, kwargs)
+
+
+def on_each_replica(apply: Callable[[], None]) -> None:
+    """From `once_per_process`, let a Keras optimizer update without summing the replicas again."""
+
+    def reduced() -> None:
+        with _ReducedReplica(tf.distribute.get_replica_context()):
+            apply()
+
+    if tf.distribute.has_strategy():
+        tf.distribute.get_strategy().extended.call_for_each_replica(reduced)
+    else:
+        apply()
 
 
 class StrategyWorkers(Workers):
@@ -79,9 +99,8 @@ class StrategyWorkers(Workers):
     def _gather(self, value: Tensor) -> Tensor:
         if value.dtype == tf.bfloat16:
             return tf.bitcast(self._gather(tf.bitcast(value, tf.float16)), tf.bfloat16)
-        shape = [None, *value.shape[1:]]
         gathered = self.strategy.gather(self._spread(value, lambda v: v[:0]), 0)
-        gathered.set_shape(shape)
+        gathered.set_shape([None, *value.shape[1:]])
         return gathered
 
     def agree(self, row: ndarray) -> ndarray:
@@ -118,4 +137,12 @@ class StrategyWorkers(Workers):
         return results
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [self._gather(tensor) for tensor in tensors]
+        """Each worker sends a spare row too: TensorFlow crashes on a gather of nothing at all."""
+        lengths = self._gather(tf.stack([tf.shape(t, tf.int64)[0] for t in tensors])[None])
+        results = []
+        for number, tensor in enumerate(tensors):
+            spare = tf.zeros([1, *tensor.shape[1:]], tensor.dtype)
+            gathered = self._gather(tf.concat([tensor, spare], 0))
+            senders = tf.repeat(tf.range(self.size, dtype=tf.int64), lengths[:, number])
+            results.append(tf.gather(gathered, senders + tf.range(tf.size(senders, tf.int64))))
+        return results

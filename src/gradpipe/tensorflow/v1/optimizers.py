@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -102,8 +103,23 @@ class _Processed(Proxy):
             pairs = to_pairs(result._with([e for e in result._entries if e.present is True]))
             ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, pairs, global_step)))
 
-        Run(pipeline, ops, ALONE, apply).step([Piece(grads, 1.0)])
+        with _branches_for([parameter.native for parameter in parameters] + [global_step]):
+            Run(pipeline, ops, ALONE, apply).step([Piece(grads, 1.0)])
         return tf.group(ops.effects.pending, name=name)
+
+
+@contextlib.contextmanager
+def _branches_for(variables: Sequence[Any]) -> Iterator[None]:
+    """Only the old kind of ``cond`` can update reference variables."""
+    references = any(isinstance(v, tf.Variable) and not hasattr(v, "handle") for v in variables)
+    switch = references and tf.compat.v1.control_flow_v2_enabled()
+    if switch:
+        tf.compat.v1.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        if switch:
+            tf.compat.v1.enable_control_flow_v2()
 
 
 def as_op(result: Any) -> Any:

@@ -20,10 +20,15 @@ def _mean(replicas: list[list[Pair]]) -> list[Pair]:
     if strategy.num_replicas_in_sync == 1:
         return replicas[0]
     ops, workers = TensorFlowBackend(), StrategyWorkers(strategy)
-    parameters = describe([variable for _, variable in replicas[0]])
-    pieces = [
-        (to_gradients([g for g, _ in pairs], parameters, ops, workers), 1.0) for pairs in replicas
-    ]
+    # The trainable collection may list each replica's copy, with a gradient on that replica only.
+    whole = strategy.extended.value_container
+    variables = {id(whole(v)): whole(v) for _, v in replicas[0]}
+    parameters, pieces = describe(list(variables.values())), []
+    for pairs in replicas:
+        grads = {id(whole(variable)): grad for grad, variable in pairs if grad is not None}
+        pieces.append(
+            (to_gradients(list(map(grads.get, variables)), parameters, ops, workers), 1.0)
+        )
     return to_pairs(AllReduce("mean")._combine(pieces, parameters)[0])
 
 
@@ -62,7 +67,7 @@ class ZooOptimizer(Proxy):
             if not tf.distribute.has_strategy():
                 return Proxy.apply_gradients(self, replicas[0], global_step, name)
             pairs = _mean(replicas)
-            with _Averaged(tf.distribute.get_strategy()):
+            with _Averaged(tf.distribute.get_strategy(), 0):
                 return Proxy.apply_gradients(self, pairs, global_step, name)
 
         return once_per_process(apply, list(grads_and_vars))
