@@ -1,0 +1,67 @@
+"""Running programs and servers for tests: on the loopback interface only, and with time limits."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+
+
+def require(available, what):
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
+
+
+def python(*arguments, timeout=300, env=None, isolated=False, check=True, cwd=None):
+    """Run Python, and end all that it started. ``isolated`` gives it only a loopback interface."""
+    command = [sys.executable, *map(str, arguments)]
+    if isolated:
+        unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
+        works = shutil.which("unshare") and subprocess.run([*unshare, "true"]).returncode == 0
+        require(works, "A network namespace (unshare -n)")
+        command = [*unshare, sys.executable, str(PROGRAMS / "loopback.py"), *command]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        command, env=environment, cwd=cwd, start_new_session=True, **pipes
+    ) as child:
+        try:
+            out, err = child.communicate(timeout=timeout)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+    assert not check or child.returncode == 0, out[-3000:] + err[-6000:]
+    return subprocess.CompletedProcess(command, child.returncode, out, err)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def redis_server(folder):
+    """Yields the URL and the process."""
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    require(program, "redis-server")
+    port = free_port()
+    options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", str(folder)]
+    with subprocess.Popen([program, *options], stdout=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(200):
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+                    break
+                time.sleep(0.05)
+            yield f"redis://127.0.0.1:{port}/0", server
+        finally:
+            server.kill()

@@ -1,0 +1,180 @@
+"""Checks that each torch.distributed rank runs."""
+
+import datetime
+import functools
+import os
+import signal
+
+import numpy as np
+import pytest
+import rig
+import torch
+import torch.distributed as dist
+import worker_cases
+from rig import close, contents, same, zeros_table
+from test_torch import BATCHES, Model
+from torch.nn.parallel import DistributedDataParallel
+from worker_cases import RANK, SIZE, own
+
+import gradpipe as gp
+from gradpipe.torch import DynamicEmbedding, Optimizer, ShardedTable
+
+make = functools.partial(rig.make, "torch")
+for case in worker_cases.CASES:
+    globals()[case.__name__] = lambda folder, case=case: case(make)
+
+
+def start(folder):
+    store, limit = f"file://{folder}/store-{os.getppid()}", datetime.timedelta(seconds=90)
+    dist.init_process_group("gloo", store, rank=RANK, world_size=SIZE, timeout=limit)
+
+
+def finish():
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def everyones(value):
+    values = [None] * SIZE
+    dist.all_gather_object(values, value)
+    return values
+
+
+def workers_start_alike_and_drift_raises(folder):
+    torch.manual_seed(RANK)
+    model = torch.nn.ModuleList([torch.nn.Linear(2, 2), DynamicEmbedding(2)])
+    model[1].table.upsert([f"from {RANK}"], [[1, 2]])
+    optimizer = Optimizer(torch.optim.SGD(model.parameters(), 1), [gp.AllReduce()], model=model)
+    states = everyones({name: value.numpy() for name, value in model.state_dict().items()})
+    same(states[RANK], states[0])
+    assert model[1].table.keys().tolist() == ["from 0"]
+    model[1].table.upsert(["a"], [[RANK, 0]])
+    with pytest.raises(RuntimeError, match="copies of 1.weight differ"):
+        optimizer.step()
+    with pytest.raises(RuntimeError, match=r"drift apart. List gp.AllReduce\(\)"):
+        make([], {"t": zeros_table()}).step(t=([1], [1]))
+
+
+def only_distinct_rows_are_sent_once_a_window(folder):
+    sent = []
+    for steps, ids in (
+        (1, [0, 1, 2]),
+        (1, np.arange(10_000) % 3),
+        (4, [0, 1, 2]),
+        (1, [0, 1, 2, 3]),
+    ):
+        job = make([gp.Accumulate(steps), gp.AllReduce()], {"t": zeros_table(64)})
+        before = job.optimizer._workers.bytes_sent
+        for _ in range(steps):
+            job.step(t=(ids, np.ones((len(ids), 64))))
+        sent.append(job.optimizer._workers.bytes_sent - before)
+    assert sent[0] == sent[1] == sent[2] == sent[3] - (8 + 4 * 64)
+
+
+def beside_ddp(folder):
+    for sharded in (False, True):
+        model, dense = Model(), Model(dynamic=False)
+        if sharded:
+            rows = model.rows.table.lookup(range(6))
+            model.rows = DynamicEmbedding(4, table=ShardedTable(4))
+            model.rows.table.upsert(range(6), rows)
+        ddp = DistributedDataParallel(model)
+        processors = [gp.AllReduce()] * (not sharded) + [
+            gp.GlobalNormClip(0.2),
+            gp.TrainOnly(["rows", "head"]),
+        ]
+        optimizer = Optimizer(torch.optim.SGD(ddp.parameters(), 0.1), processors, model=ddp)
+        reference, scaler = torch.optim.SGD(dense.parameters(), 0.1), torch.amp.GradScaler("cpu", 8)
+        for number in range(3):
+            if number == 1:  # An overflow in one rank's rows alone.
+                hook = model.rows.register_forward_hook(
+                    lambda *a: (a[2].register_hook(lambda g: g / own(0, rest=1)), a[2])[1]
+                )
+            scaler.scale(ddp(BATCHES[RANK])).backward()
+            scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            if number == 1:
+                hook.remove()
+                assert (optimizer.last_step.reason, scaler.get_scale()) == ("overflow", 4)
+                continue
+            dense(torch.cat(BATCHES[:SIZE])).backward()
+            torch.nn.utils.clip_grad_norm_(dense.parameters(), 0.2)
+            reference.step()
+            reference.zero_grad()
+        close(model.numbers(), dense.numbers())
+    wide = DistributedDataParallel(torch.nn.Linear(100, 100))
+    optimizer = Optimizer(torch.optim.SGD(wide.parameters(), 1), [gp.AllReduce()], model=wide)
+    before = optimizer._workers.bytes_sent
+    wide(torch.ones(100)).sum().backward()
+    optimizer.step()
+    assert optimizer._workers.bytes_sent - before < 200  # Nothing is reduced twice.
+    with pytest.raises(ValueError, match="different weights"):
+        optimizer.step(weight=1 + RANK)
+    with wide.no_sync():
+        wide(torch.ones(100)).sum().backward()
+    with pytest.raises(RuntimeError, match="no_sync"):
+        optimizer.step()
+
+
+def sharded_pieces_equal_the_whole(folder):
+    worker_cases.pieces_equal_the_whole(make, ShardedTable)
+
+
+def sharded_policies_and_strings(folder):
+    table = ShardedTable(1, initializer=0.0, min_count=2, max_rows=10)
+    job = make([gp.AllReduce("sum"), gp.SkipNonFinite()], {"t": table})
+    for sender in (0, 1):  # Sightings on different ranks add up.
+        assert sum(everyones(len(table))) == 0
+        job.step(t=(["a"], [1]) if sender == RANK else ([], []))
+    same(
+        job.read("t", own(["a", "b"], rest=[]), training=False),
+        own([[-1], [0]], rest=np.zeros((0, 1))),
+    )
+    assert job.step(t=(["a"], [own(np.nan)])).reason == "non-finite"
+    for _ in range(2):
+        job.step(t=([str(i) for i in range(100)], np.ones(100)))
+    assert sum(everyones(len(table))) == 10
+
+
+def another_ranks_state_raises(folder):
+    job = make([gp.Accumulate(2), gp.AllReduce()], {"t": ShardedTable(1, initializer=0.0)}, "Adam")
+    for _ in range(3):
+        job.step(t=([RANK], [1]))
+    (mine := folder / f"rank{RANK}").mkdir(exist_ok=True)
+    job.save(mine)
+    job.step(t=([RANK], [2]))
+    whole = contents(job["t"])
+    states = everyones((job.model.state_dict(), torch.load(mine / "state.pt")[1]))[RANK - 1]
+    with pytest.raises(RuntimeError, match="each rank's own state"):
+        job.model.load_state_dict(states[0])
+    with pytest.raises(ValueError, match="half-filled window of rank"):
+        job.optimizer.load_state_dict(states[1])
+    job.load(mine)
+    job.step(t=([RANK], [2]))
+    same(contents(job["t"]), whole)
+
+
+def train_from(table, steps):
+    """Each step's ids are divided among however many ranks there are."""
+    job = make([gp.AllReduce("sum")], {"t": table}, "Adam", 0.1)
+    for step in steps:
+        ids = np.random.default_rng(step).integers(50, size=30)[RANK::SIZE]
+        job.step(t=(ids, np.sin(ids[:, None] + [0, 1])))
+
+
+def one_rank_dies(folder):
+    table = ShardedTable(2, seed=1, min_count=2)
+    for steps in (range(2), range(2, 4)):
+        train_from(table, steps)
+        table.save(folder / "table", incremental=True)
+    if RANK == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    train_from(table, range(4, 6))
+
+
+def resume(folder):
+    table = ShardedTable.load(folder / "table")
+    train_from(table, range(4, 8))
+    table.save(folder / "table", incremental=True)

@@ -1,0 +1,116 @@
+"""Checks that every worker runs, in either framework. ``make`` builds a rig for all workers."""
+
+import os
+
+import numpy as np
+from rig import Stock, close, same, zeros_table
+from test_promises import KEYS, random_batch, random_parts, random_processors
+
+import gradpipe as gp
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def own(*values, rest=0):
+    return values[RANK] if len(values) > RANK else rest
+
+
+def known_answers(make):
+    rig = make([gp.AllReduce("mean"), gp.ValueClip(2)], {"w": [0]})
+    rig.step(w=[own(10, -8, rest=1)])
+    close(rig["w"], [-1])
+    rig = make([gp.ValueClip(2), gp.AllReduce("mean")], {"w": [0]})
+    rig.step(w=[own(10, -8)])
+    close(rig["w"], [0])
+    rig = make([gp.AllReduce("mean")], {"w": [0], "t": zeros_table()})
+    gradient = own(4, 0, rest=np.nan)
+    rig.step(own(1, 3), w=[gradient], t=([1], [gradient]))
+    close([rig["w"], rig.rows("t", [1])[0]], [[-1], [-1]])
+    for op, move in (("mean", 0.5 / SIZE), ("sum", 0.5)):
+        rig = make([gp.AllReduce(op)], {"t": zeros_table(), "e": Stock(np.zeros((3, 1)))})
+        rig.step(t=([f"id{RANK}"], [0.5]), e=([RANK], [0.5]))
+        close(
+            [rig.rows("t", [f"id{r}" for r in range(SIZE)]), rig["e"][:SIZE]],
+            np.full((2, SIZE, 1), -move),
+        )
+
+
+def one_workers_fault_stops_all(make):
+    reduce, skip = gp.AllReduce("mean"), gp.SkipNonFinite()
+    for processors, scale in (([reduce, skip], 0), ([skip, reduce], 0), ([reduce], 4)):
+        rig = make(processors, {"w": [0], "t": zeros_table()}, loss_scale=scale)
+        steps = [rig.step(w=[1], t=([1], [own(1, g, rest=1)])) for g in (1, np.nan, 1)]
+        assert [step.reason for step in steps] == [
+            None,
+            "overflow" if scale else "non-finite",
+            None,
+        ]
+        close([rig["w"], rig.rows("t", [1])[0]], [[-2], [-2]])
+        assert rig.optimizer.health()[rig.name("t")].skips == 1
+    rig = make([gp.Accumulate(2), reduce], {"w": [0]}, loss_scale=4)
+    reasons = [rig.step(w=[own(1, g, rest=1)]).reason for g in (np.inf, 1, 1, 1)]
+    assert reasons == ["accumulating", "overflow", "accumulating", None]
+    close(rig["w"], [-1])
+
+
+def unused_parameters_and_empty_batches(make):
+    parts = {
+        "some": [0],
+        "none": [1],
+        "t": zeros_table(),
+        "u": zeros_table(),
+        "e": Stock(np.zeros((2, 1))),
+    }
+    rig = make(
+        [gp.Accumulate(1), gp.AllReduce("sum"), gp.GlobalNormClip(99)], parts, weight_decay=0.5
+    )
+    step = rig.step(
+        **own({"some": [2], "t": ([1], [3]), "e": ([1], [6])}, {"t": ([], [])}, rest={})
+    )
+    assert step.global_norm == 7
+    same([rig["some"], rig["none"], rig.rows("t", [1])[0], rig["e"][1]], [[-2], [1], [-3], [-6]])
+    assert rig["u"].stats().updates == 0
+    rig = make([gp.AllReduce(), gp.GlobalNormClip(99)], {"t": zeros_table()})
+    assert rig.step(t=([], [])).global_norm == 0
+
+
+def compression(make):
+    for kind, rounded in (("fp16", 1 + 2**-9), ("bf16", 1)):
+        rig = make([gp.AllReduce("sum", kind)], {"w": [0], "t": zeros_table()})
+        gradient = own(1 + 2**-9 + 2**-14)
+        rig.step(w=[gradient], t=([1], [gradient]))
+        same([rig["w"], rig.rows("t", [1])[0]], [[-rounded]] * 2)
+
+
+def pieces_equal_the_whole(make, table=gp.Table):
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        processors, references = random_processors(rng)
+        parts = random_parts(rng) | {"t": table(3, initializer=gp.init.Normal(1.0), seed=1)}
+        head = [gp.Accumulate(2), gp.AllReduce("mean")][:: 1 if seed else -1]
+        rig = make([*head, gp.SkipNonFinite(), *processors], parts, lr=0.5)
+        expected = {"w": rig["w"], "e": rig["e"], "t": rig.read("t", KEYS, True)}
+        for pieces in (2, 2, 1):
+            counts, joined = rng.integers(1, 9, (pieces, SIZE)), dict.fromkeys("wet", 0)
+            for (_, rank), count in np.ndenumerate(counts):
+                given, dense = random_batch(rng)
+                joined = {
+                    name: joined[name] + dense[name] * count / counts.sum() for name in joined
+                }
+                if rank == RANK:
+                    rig.step(count, **given)
+            rig.optimizer.flush()
+            for reference in references:
+                joined = reference(joined, expected)
+            expected = {name: expected[name] - 0.5 * joined[name] for name in expected}
+        for name, actual in {"w": rig["w"], "e": rig["e"], "t": rig.read("t", KEYS, True)}.items():
+            close(actual, expected[name], rtol=1e-4, atol=1e-5)
+
+
+CASES = [
+    known_answers,
+    one_workers_fault_stops_all,
+    unused_parameters_and_empty_batches,
+    compression,
+    pieces_equal_the_whole,
+]

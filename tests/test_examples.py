@@ -1,0 +1,94 @@
+"""The examples, the docs' code and the wheel, run as a user would."""
+
+import re
+import shutil
+import zipfile
+
+import pytest
+from processes import ROOT, python, require
+
+EXAMPLES = ROOT / "examples"
+PAGES = [
+    p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python\n" in p.read_text()
+]
+
+
+def rmse(result):
+    assert "tables: 671 users, 8," in result.stdout
+    return float(re.search(r"held-out RMSE: ([\d.]+)", result.stdout)[1])
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """An environment in which gradpipe is the built wheel, outside the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(
+        ROOT / "src",
+        folder / "source" / "src",
+        ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"),
+    )
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder / "source")
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", folder, folder / "source")
+    (built,) = folder.glob("gradpipe-*-py3-none-any.whl")
+    assert {"gradpipe/py.typed", "gradpipe/table/redis_write.lua"} <= set(
+        zipfile.ZipFile(built).namelist()
+    )
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--target", folder / "site", built)
+    environment = {"PYTHONPATH": str(folder / "site")}
+    assert (
+        str(folder)
+        in python("-c", "import gradpipe; print(gradpipe.__file__)", env=environment).stdout
+    )
+    assert (
+        "import-tfra"
+        in python(folder / "site" / "bin" / "gradpipe", "--help", env=environment).stdout
+    )
+    return environment
+
+
+@pytest.fixture(scope="module")
+def one_process(wheel):
+    return rmse(python(EXAMPLES / "movielens.py", env=wheel))
+
+
+def test_movielens(one_process):
+    assert one_process <= 0.89
+
+
+def test_movielens_keras(wheel):
+    assert rmse(python(EXAMPLES / "movielens_keras.py", env=wheel)) <= 0.89
+
+
+def test_movielens_under_torchrun(one_process):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    result = python(*torchrun, "--master-port", 29500, EXAMPLES / "movielens.py", isolated=True)
+    assert rmse(result) == pytest.approx(one_process, abs=0.01)
+
+
+def test_movielens_on_spark(one_process, tmp_path):
+    require(shutil.which("java"), "Java")
+    result = python(EXAMPLES / "movielens_spark.py", isolated=True, cwd=tmp_path)
+    assert rmse(result) == pytest.approx(one_process, abs=0.01)
+
+
+def test_deepfm():
+    exact, hashed = map(float, re.findall(r"AUC ([\d.]+)", python(EXAMPLES / "deepfm.py").stdout))
+    assert exact > hashed > 0.7
+
+
+def test_gradient_health(tmp_path):
+    out = python(EXAMPLES / "gradient_health.py", tmp_path / "health.png").stdout
+    assert "Vanishing: stem.weight" in out
+    assert "Not finite: hidden.weight caused 1" in out
+    assert (tmp_path / "health.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs(page, tmp_path):
+    """A page's ```python blocks are one program. Those marked ```py are not run."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    assert python("page.py", cwd=tmp_path).returncode == 0

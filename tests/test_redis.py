@@ -1,0 +1,195 @@
+"""RedisTable, on a real server."""
+
+import copy
+import signal
+import subprocess
+import sys
+import time
+
+import keras
+import numpy as np
+import pytest
+import redis
+from processes import ROOT, redis_server
+from rig import close, make, same
+from test_table import first_values, train
+
+import gradpipe as gp
+import gradpipe.tensorflow as gk
+from gradpipe.table import fused
+from gradpipe.table.threads import DEFAULT_POOL
+from gradpipe.tensorflow import v1
+
+SGD = fused.sgd(1.0)
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with redis_server(tmp_path_factory.mktemp("redis")) as (address, _):
+        yield address
+
+
+@pytest.fixture
+def connect(url, request):
+    return lambda dim=1, *more, **options: gp.RedisTable(
+        url, request.node.name, dim, *more, **{"initializer": 0.0, **options}
+    )
+
+
+def begin(table, ids, grads, formula=SGD):
+    """An update that has read the server, and will write when it is called."""
+    grads = np.float32(grads).reshape(len(ids), table.dim)
+    table._store.ids.accept(ids, settle=True)
+    return table._store.prepare(np.array(ids), grads, formula, 1.0, DEFAULT_POOL)
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "RMSprop"])
+@pytest.mark.parametrize("ids", [[-(2**63), 7, 7], ["", "é", "é"]])
+def test_one_worker_trains_as_on_a_local_table(framework, connect, optimizer, ids):
+    options = {"initializer": gp.init.Normal(), "seed": 3}
+    parts = {"far": connect(3, **options), "near": gp.Table(3, **options)}
+    rig = make(framework, [gp.Accumulate(2), gp.GlobalNormClip(1)], parts, optimizer, 0.1)
+    for grads in np.random.default_rng(0).normal(size=(6, 3, 3)):
+        rig.step(far=(ids, grads), near=(ids, grads))
+    other = connect(3)
+    same(other.keys(), rig["near"].keys())
+    same(other.lookup(ids), rig.rows("near", ids))
+    same(other.state(ids), rig["near"].state(ids))
+    assert (len(other), ids[0] in other) == (2, True)
+
+
+@pytest.mark.parametrize("write_back", ["delta", "overwrite"])
+def test_two_processes_on_one_row(url, connect, write_back, request):
+    program = f"""
+import sys, gradpipe as gp, rig
+table = gp.RedisTable({url!r}, {request.node.name!r}, 1, {write_back!r}, initializer=0.0)
+job = rig.make(sys.argv[1], [], {{"t": table}})
+job.step(t=([2], [1]))
+print(flush=True); input()
+for _ in range(1000):
+    job.step(t=([1], [1]))
+"""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": ROOT / "tests"}
+    workers = [
+        subprocess.Popen([sys.executable, "-c", program, f], **options) for f in ("torch", "traced")
+    ]
+    try:
+        for worker in workers:
+            worker.stdout.readline()
+        for worker in workers:
+            worker.stdin.write(b"\n")
+            worker.stdin.close()
+        assert [worker.wait(120) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    total = connect().lookup([1]).item()
+    assert total == -2000 if write_back == "delta" else -2000 < total < 0
+
+
+@pytest.mark.parametrize(("write_back", "row", "sums"), [("delta", 3, 25), ("overwrite", 4, 16)])
+def test_two_workers_create_the_same_id(connect, write_back, row, sums):
+    adagrad = fused.adagrad(1.0, initial=0.0)
+    workers = [connect(600, write_back, initializer=5.0) for _ in range(2)]
+    for commit in [begin(w, [1], [g] * 600, adagrad) for w, g in zip(workers, (3, 4), strict=True)]:
+        commit()
+    same(workers[0].lookup([1]), np.full((1, 600), row))
+    same(workers[0].state([1])["accumulator"], np.full((1, 600), sums))
+
+
+def test_a_row_removed_meanwhile_stays_removed(connect):
+    worker, admin = connect(), connect()
+    admin.upsert([1, 2, 3], [[1], [2], [3]])
+    first_values(worker, [1, 2, 3, 4])
+    admin.remove([1])  # After the lookup.
+    commit = begin(worker, [1, 2, 3, 4], [1] * 4)
+    admin.remove([2])  # After the update has read it.
+    commit()
+    same(admin.keys(), [3, 4])
+    train(worker, [1])
+    assert 1 in admin
+
+
+def test_adam_is_stable_with_24_equally_stale_workers(connect):
+    workers, adam = (
+        [connect(4, initializer=1.0) for _ in range(24)],
+        fused.adam(0.002, 0.9, 0.999, eps=1e-8),
+    )
+    for _ in range(150):
+        for commit in [begin(w, [1], first_values(w, [1]), adam) for w in workers]:
+            commit()
+    state = workers[0].state([1])
+    assert np.abs(workers[0].lookup([1])).max() < 0.1
+    assert np.abs(state["m"]).max() < 1
+    assert (state["v"] > 0).all()
+
+
+def test_a_retry_after_a_lost_reply_applies_once(connect, monkeypatch):
+    table = connect()
+    train(table, [1])
+    commit, read, lost = begin(table, [1], [1]), redis.Connection.read_response, []
+
+    def lose_first_reply(connection, *arguments, **options):
+        reply = read(connection, *arguments, **options)
+        if not lost:
+            lost.append(reply)
+            raise redis.TimeoutError
+        return reply
+
+    monkeypatch.setattr(redis.Connection, "read_response", lose_first_reply)
+    commit()
+    assert (lost, table.lookup([1]), connect()._store.steps) == ([1], -2, 2)
+
+
+def test_a_large_batch_is_split(connect):
+    table, ids = connect(64), np.arange(10_000)
+    train(table, ids, ids[:, None].astype(np.float32))
+    same(table.lookup(ids)[:, -1], -ids)
+    assert connect(64)._store.steps == 1
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["hung", "dead"])
+def test_a_lost_server(tmp_path, fate):
+    with redis_server(tmp_path) as (address, server):
+        table = gp.RedisTable(address, "t", 1, timeout=0.3)
+        server.send_signal(fate)
+        time.sleep(0.1)
+        with pytest.raises(ConnectionError, match=f"cannot reach {address}.*Check the server"):
+            table.lookup([1])
+
+
+def test_workers_must_agree(connect):
+    train(connect(seed=1), [1], formula=fused.adagrad(1.0, initial=0.0))
+    with pytest.raises(ValueError, match="has dim 1, not 2"):
+        connect(2)
+    with pytest.raises(ValueError, match="has seed 1, not 2"):
+        connect(seed=2)
+    with pytest.raises(TypeError, match="table of int64 ids"):
+        connect().lookup(["a"])
+    with pytest.raises(ValueError, match="one kind of optimizer"):
+        train(connect(), [1], formula=fused.adam(1.0, 0.9, 0.9))
+
+
+def test_models_save_only_the_name(connect, tmp_path):
+    table = connect()
+    table.upsert([1], [[5]])
+    model = keras.Sequential([keras.Input((), dtype="int64"), gk.DynamicEmbedding(1, table=table)])
+    model.save(tmp_path / "model.keras")
+    static = gk.to_static(model)
+    table.upsert([1], [[6]])
+    same(keras.saving.load_model(tmp_path / "model.keras")(np.array([1])), [[6]])
+    same(static(np.array([1])), [[5]])
+    same(copy.deepcopy(make("torch", [], {"t": table}).model).t.table.lookup([1]), [[6]])
+
+
+@pytest.mark.parametrize(
+    ("own", "bp_v2", "row"), [("overwrite", True, -11), ("delta", False, -1), ("delta", None, -11)]
+)
+def test_bp_v2_chooses_the_write_back(connect, monkeypatch, own, bp_v2, row):
+    table, other = connect(1, own), connect()
+    rig, fetch = make("eager", [], {"t": table}), table._store.fetch
+    rig.optimizer = v1.DynamicEmbeddingOptimizer(keras.optimizers.SGD(1.0), bp_v2)
+    monkeypatch.setattr(table._store, "fetch", lambda *a: (fetch(*a), train(other, [1], 10.0))[0])
+    rig.step(t=([1], [1]))
+    close(other.lookup([1]), [[row]])
+    assert table._store.write_back == own

@@ -1,0 +1,96 @@
+"""Static copies give the live model's outputs where gradpipe cannot be imported."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from processes import python
+from rig import close, same
+
+import gradpipe as gp
+import gradpipe.tensorflow as gk
+import gradpipe.torch as gt
+
+KNOWN = [0, 5, -(2**63), 2**53 + 1]
+IDS = np.array([[5, 2**53 + 1], [2**63 - 1, 0], [-(2**63), 2**53]])
+WORDS = [["a", "?"], ["", "é"], ["", ""]]
+WITHOUT_GRADPIPE = "import sys, json; sys.modules['gradpipe'] = None\n"
+
+
+def table(keys):
+    result = gp.Table(2)
+    result.upsert(keys, np.arange(1, 2 * len(keys) + 1).reshape(-1, 2))
+    return result
+
+
+def embeddings(module):
+    shared = table(KNOWN)
+    return [
+        module.DynamicEmbedding(2, table=shared, max_norm=5, padding_id=0),
+        module.DynamicEmbeddingCollection(["x", "empty"], 2, tables={"x": shared}),
+        module.DynamicEmbeddingBag(2, table=table(["a", "é"]), combiner="sqrtn", padding_id=""),
+    ]
+
+
+class TorchModel(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.fields, self.words = embeddings(gt)
+        self.head = torch.nn.Linear(2, 1)
+
+    def forward(self, ids, words):
+        return self.head(self.rows(ids) + self.fields(ids) + self.words(words)[:, None])
+
+
+class KerasModel(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.rows, self.fields, self.words = embeddings(gk)
+        self.head = keras.layers.Dense(1)
+
+    def call(self, inputs):
+        ids, words = inputs
+        return self.head(self.rows(ids) + self.fields(ids) + self.words(words)[:, None])
+
+
+def test_torch_export(tmp_path):
+    model = TorchModel()
+    static = gt.to_static(model)
+    assert model.training
+    expected = model.eval()(torch.tensor(IDS), WORDS).detach()
+    words = torch.tensor([[static.words.vocabulary.get(w, -1) for w in bag] for bag in WORDS])
+    batch = {0: torch.export.Dim("batch")}
+    program = torch.export.export(
+        static, (torch.tensor(IDS[:2]), words[:2]), dynamic_shapes=[batch] * 2
+    )
+    torch.export.save(program, tmp_path / "model.pt2")
+    serve = f"""import torch
+model = torch.export.load(sys.argv[1]).module()
+print(model(torch.tensor({IDS.tolist()}), torch.tensor({words.tolist()})).tolist())"""
+    close(
+        json.loads(python("-c", WITHOUT_GRADPIPE + serve, tmp_path / "model.pt2").stdout), expected
+    )
+
+
+@pytest.mark.parametrize("kind", ["functional", "subclass"])
+def test_saved_model(tmp_path, kind):
+    inputs, model = [tf.constant(IDS), tf.constant(WORDS)], KerasModel()
+    if kind == "functional":
+        symbols = [keras.Input((2,), dtype="int64"), keras.Input((2,), dtype="string")]
+        model = keras.Model(symbols, model.call(symbols))
+    expected = model(inputs, training=False)
+    if kind == "subclass":  # Keras rebuilds it on float32 input.
+        model.save(tmp_path / "model.keras")
+        model = keras.saving.load_model(tmp_path / "model.keras", {"KerasModel": KerasModel})
+    signature = [[tf.TensorSpec([None, 2], x.dtype) for x in inputs]]
+    with pytest.raises(ValueError, match="to_static"):
+        model.export(tmp_path / "live", input_signature=signature, verbose=False)
+    gk.to_static(model).export(tmp_path / "static", input_signature=signature, verbose=False)
+    same(model(inputs, training=False), expected)
+    serve = f"""import tensorflow as tf
+model = tf.saved_model.load(sys.argv[1])
+print(model.serve([tf.constant({IDS.tolist()}), tf.constant({WORDS})]).numpy().tolist())"""
+    close(json.loads(python("-c", WITHOUT_GRADPIPE + serve, tmp_path / "static").stdout), expected)

@@ -1,0 +1,84 @@
+"""Several workers, as real processes. The checks themselves are in programs/."""
+
+import functools
+import json
+import signal
+
+import numpy as np
+import pytest
+from processes import PROGRAMS, python
+from rig import close, make, same
+
+import gradpipe as gp
+
+SHARED = (
+    "known_answers",
+    "one_workers_fault_stops_all",
+    "unused_parameters_and_empty_batches",
+    "compression",
+    "pieces_equal_the_whole",
+)
+TORCH = (
+    *SHARED,
+    "workers_start_alike_and_drift_raises",
+    "only_distinct_rows_are_sent_once_a_window",
+    "beside_ddp",
+    "sharded_pieces_equal_the_whole",
+    "sharded_policies_and_strings",
+    "another_ranks_state_raises",
+)
+JOBS = {
+    ("torch_worker", 2): TORCH,
+    ("torch_worker", 3): TORCH,
+    ("tf_worker", 2): (*SHARED, "eager_loop", "workers_start_alike_and_reduce_before_a_clip"),
+    ("mirrored", 1): ("fit_equals_one_replica", "zoo_averages_before_the_inner_optimizer"),
+}
+
+
+def launch(module, count, folder, *checks):
+    return python(
+        PROGRAMS / "ranks.py", module, count, folder, *checks, isolated=module == "tf_worker"
+    )
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Each job runs once, with all its checks."""
+
+    @functools.cache
+    def run(module, count):
+        folder = tmp_path_factory.mktemp(module)
+        return folder, launch(module, count, folder, *JOBS[module, count]).stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("module", "count", "check"), [(*key, c) for key, cs in JOBS.items() for c in cs]
+)
+def test_on_every_worker(job, module, count, check):
+    folder, errors = job(module, count)
+    if len(list(folder.glob(f"{check}-*.passed"))) != count:
+        pytest.fail(errors[-8000:], pytrace=False)
+
+
+def test_a_killed_rank_fails_the_others_and_the_job_resumes_on_other_ranks(tmp_path):
+    killed = launch("torch_worker", 3, tmp_path, "one_rank_dies")
+    codes = json.loads(killed.stdout)
+    assert codes[1] == -signal.SIGKILL
+    assert all(codes)
+    resumed = launch("torch_worker", 2, tmp_path, "resume")
+    assert json.loads(resumed.stdout) == [0, 0], resumed.stderr
+    alone = make("torch", [], {"t": gp.Table(2, seed=1, min_count=2)}, "Adam", 0.1)
+    for step in range(8):
+        ids = np.random.default_rng(step).integers(50, size=30)
+        alone.step(t=(ids, np.sin(ids[:, None] + [0, 1])))
+    table = gp.Table.load(tmp_path / "table")
+    same(table.keys(), alone["t"].keys())
+    close(table.lookup(range(50)), alone.rows("t", range(50)))
+
+
+def test_all_reduce_on_one_process_does_nothing(front):
+    rig = make(front, [gp.AllReduce("sum", "bf16")])
+    rig.step(3, w=[1.001])
+    same(rig["w"], np.float32([-1.001]))
