@@ -26,7 +26,7 @@ def filled(offset=0):
 
 
 def train(front, layer, call, upstream, extra=None, training=True):
-    """One SGD step of rate 1 on ``sum(call(layer, extra) * upstream)``: output, and extra's gradient."""
+    """SGD at rate 1 on ``sum(call(layer, extra) * upstream)``: the output and extra's gradient."""
     upstream = np.float32(upstream)
     if front == "torch":
         optimizer = gt.Optimizer(

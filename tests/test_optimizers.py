@@ -127,7 +127,7 @@ def filled_table(**options):
     ids=lambda value: getattr(value, "__name__", None),
 )
 def test_rows_train_as_a_dense_matrix_does(front, kind, options, all_rows):
-    """With some rows, the reference is the dense step with the other rows and their state put back."""
+    """With some rows, the reference is the dense step with the others and their state put back."""
     rng = np.random.default_rng(1)
     rig = make(front, [], {"t": filled_table(), "e": Stock(START)}, kind, 0.1, **options)
     step, tensors, assign = dense_optimizer(front, kind, options)

@@ -15,7 +15,7 @@ BATCHES = [([2, 2], [1.5, 1.5], 4.0), ([0, 2, 3], [1, -6, 2], -2.0), ([3], [3], 
 
 
 class Graph:
-    """A loss with a sparse gradient for ``rows``, a dense one for ``head/w``, and none for ``idle``."""
+    """A sparse gradient for ``rows``, a dense one for ``head/w``, and none for ``head/idle``."""
 
     def __init__(self, table=None, **variable_options):
         self.inputs = [

@@ -25,7 +25,8 @@ def number(
         bounds = [f" {'above' if above else 'of at least'} {low:g}"] if low > -math.inf else []
         bounds += [f" at most {high:g}"] if high < math.inf else []
         raise ValueError(
-            f"{name} is {value!r}, which is out of range. Pass a finite number{' and'.join(bounds)}."
+            f"{name} is {value!r}, which is out of range. "
+            f"Pass a finite number{' and'.join(bounds)}."
         )
 
 

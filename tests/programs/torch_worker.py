@@ -49,7 +49,7 @@ def workers_start_alike_and_drift_raises(folder):
     same(states[RANK], states[0])
     assert model[1].table.keys().tolist() == ["from 0"]
     model[1].table.upsert(["a"], [[RANK, 0]])
-    with pytest.raises(RuntimeError, match="copies of 1.weight differ"):
+    with pytest.raises(RuntimeError, match=r"copies of 1\.weight differ"):
         optimizer.step()
     with pytest.raises(RuntimeError, match=r"drift apart. List gp.AllReduce\(\)"):
         make([], {"t": zeros_table()}).step(t=([1], [1]))

@@ -214,10 +214,10 @@ def _agree(
         if parameter.store is not None:
             row[2, i] = parameter.store.fingerprint()
     rows = workers.agree(row.reshape(-1)).reshape(workers.size, *row.shape)
-    for i in np.flatnonzero((rows[:, 2] != rows[0, 2]).any(axis=0)):
+    if differing := np.flatnonzero((rows[:, 2] != rows[0, 2]).any(axis=0)).tolist():
         raise RuntimeError(
-            f"The workers' copies of {parameters[i].name} differ: it was changed, seeded or "
-            "loaded on only some of them. Make the same calls to the table on every worker."
+            f"The workers' copies of {parameters[differing[0]].name} differ: it was changed, "
+            "seeded or loaded on only some. Make the same calls to the table on every worker."
         )
     kinds, sure = rows[:, 0].max(axis=0), rows[:, 1].max(axis=0)
     result = {p: int(kind) for p, kind in zip(parameters, kinds, strict=True) if kind != _NONE}

@@ -103,7 +103,7 @@ class SkipNonFinite(FiniteCheck):
         faulty, blame = non_finite(grads)
         message = (
             f"Gradients were not finite in more than {self.max_consecutive} steps in a row, this "
-            "time in {}. Training has probably diverged: lower the learning rate, or check the data."
+            "time in {}. Training has probably diverged: lower the rate, or check the data."
         )
         hopeless = faulty & (context.state["consecutive"] >= self.max_consecutive)
         context._gates.append(Gate(faulty, NON_FINITE, blame))

@@ -208,8 +208,8 @@ class Run:
                 results.append(processor.process(grads, contexts[-1]))
                 if not isinstance(results[-1], Gradients):
                     raise TypeError(
-                        f"{type(processor).__name__}.process returned {type(results[-1]).__name__}. "
-                        "Return Gradients: the argument, or what its methods give."
+                        f"{type(processor).__name__}.process did not return Gradients. "
+                        "Return its argument, or what that one's methods give."
                     )
             ending = self._ending(stage, contexts)
             stop = False if ending is None else self.ops.known(ending > 0)

@@ -25,6 +25,10 @@ from .store import Commit, Scalars, Store
 from .threads import Pool
 
 
+def _checksum(array: Any, start: int = 0) -> int:
+    return zlib.crc32(array, start)
+
+
 class LocalStore(Store):
     """An index, the records, and the policies that decide which ids have one."""
 
@@ -270,19 +274,19 @@ class LocalStore(Store):
                 part = added[at : at + 4096]
                 self.records.write(part, self.dim, np.repeat(fresh, len(part), axis=0))
             self.records.write(slots, 0, rows)
-            self.edits = zlib.crc32(rows, zlib.crc32(handles, self.edits))
+            self.edits = _checksum(rows, _checksum(handles, self.edits))
 
     def remove(self, keys: ndarray) -> int:
         with self.lock:
             removed = self.index.remove(self.ids.handles(keys))
-            self.edits = zlib.crc32(removed, self.edits)
+            self.edits = _checksum(removed, self.edits)
             return self._left(removed, evicted=False)
 
     def restrict(self, rows: int) -> int:
         with self.lock:
             over = self.index.count > rows
             evicted = self.eviction.restrict(self.index, self.clock, rows) if over else NO_IDS
-            self.edits = zlib.crc32(evicted, self.edits)
+            self.edits = _checksum(evicted, self.edits)
             return self._left(evicted, evicted=True)
 
     # The whole
@@ -317,7 +321,7 @@ class LocalStore(Store):
 
     def fingerprint(self) -> int:
         marks = [self.seed or 0, self.clock, self.steps, self.index.count, self.edits]
-        return zlib.crc32(np.array(marks, np.int64))
+        return _checksum(np.array(marks, np.int64))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LocalStore:
         copy = object.__new__(type(self))

@@ -79,7 +79,7 @@ class Field:
             self.factors = NO_FACTORS if weights is None else weights
             return
         sizes = np.diff(self.offsets)
-        totals = sizes.astype(np.float64)
+        totals: ndarray = sizes.astype(np.float64)
         if weights is not None:
             bags = np.repeat(np.arange(self.bags), sizes)
             totals = np.bincount(bags, weights if combiner == "mean" else weights**2, self.bags)

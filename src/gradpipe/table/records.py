@@ -43,7 +43,7 @@ class Records:
         return out
 
     def write(self, slots: ndarray, column: int, values: ndarray) -> None:
-        matrix = np.require(values, np.float32, "CAW")
+        matrix = np.require(values, np.float32, ["C", "A"])
         kernels.copy(self.addresses, self.layout, slots, column, matrix, True)
 
     def with_slots(self, slots: tuple[Slot, ...], count: int) -> Records:

@@ -246,4 +246,4 @@ def _array(arrays: Arrays, name: str, dtype: Any, shape: tuple[int | None, ...])
             f"its array {name!r} is {array.dtype} of shape {array.shape}, "
             f"not {np.dtype(dtype)} of shape {shape}"
         )
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])

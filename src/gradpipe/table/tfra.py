@@ -73,8 +73,8 @@ def _blocks(files: list[Path], dim: int) -> Iterator[tuple[ndarray, ndarray]]:
 
 
 def _slot_tables(name: str, tables: set[str]) -> dict[Slot, str]:
-    """Slots are saved as ``<name>_<layer path>-shadow_<slot>``, or ``<name>_<optimizer>_<slot>``."""
-    by_slot = {}
+    """A slot is saved as ``<name>_<layer>-shadow_<slot>`` or ``<name>_<optimizer>_<slot>``."""
+    by_slot: dict[str, str] = {}
     for table in sorted(tables):
         rest = table.removeprefix(name + "_")
         if rest != table and ("shadow_" in rest or re.fullmatch(r"[A-Z][A-Za-z]*_\w+", rest)):

@@ -58,7 +58,8 @@ def row_gradients(
 
 def merge_on_host(pairs: Sequence[tuple[Tensor, Tensor]], dims: Sequence[int]) -> list[Any]:
     def merge(*arrays: Any) -> list[grouping.RowGradient]:
-        return [grouping.merge(*arrays[i : i + 2], POOL) for i in range(0, len(arrays), 2)]
+        given = zip(arrays[::2], arrays[1::2], strict=True)
+        return [grouping.merge(ids, rows, POOL) for ids, rows in given]
 
     return row_gradients(merge, [x for ids, rows in pairs for x in (ids, widened(rows))], dims)
 

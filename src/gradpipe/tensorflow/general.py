@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -88,7 +89,7 @@ class RowStepper:
                 tensors, scalars = self._step_block(tensors, grad, scalars)
             results.append(tensors[0][0].numpy().astype(np.float64))
             data[:, 1:] = data[:, 1:] ** 3 * -7
-        return not np.allclose(*results, rtol=1e-6, atol=1e-8)
+        return not np.allclose(results[0], results[1], rtol=1e-6, atol=1e-8)
 
     def _step_block(
         self, tensors: list[Tensor], grads: Tensor, scalars: Tensor
@@ -107,7 +108,7 @@ class RowStepper:
     ) -> tuple[list[Tensor], Tensor]:
         """The rows and each slot after one step, and the scalars after it."""
         self._clone.learning_rate = rate
-        return in_blocks(lambda *block: self._step_block(*block, scalars), tensors, grads, scalars)
+        return in_blocks(partial(self._step_block, scalars=scalars), tensors, grads, scalars)
 
 
 def block_rows(shape: Sequence[int]) -> int:

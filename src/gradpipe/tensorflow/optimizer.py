@@ -60,6 +60,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         loss_scaling: Whether `scale_loss` scales. By default it does under ``mixed_float16``.
     """
 
+    built: bool
+
     def __init__(
         self,
         optimizer: Any,

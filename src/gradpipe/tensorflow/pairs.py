@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ..pipeline.allreduce import check_towers, combine_towers
 from ..pipeline.alone import process_alone
-from ..pipeline.backend import Parameter, Workers
+from ..pipeline.backend import Backend, Parameter, Workers
 from ..pipeline.clipping import GlobalNormClip, NormClip, ValueClip
 from ..pipeline.gradients import ALONE, Entry, Gradients, settle
 from ..pipeline.processor import GradientProcessor
@@ -56,7 +56,7 @@ def describe(variables: Sequence[Any], names: Sequence[str] | None = None) -> li
 def to_gradients(
     grads: Sequence[Any],
     parameters: Sequence[Parameter],
-    ops: TensorFlowBackend,
+    ops: Backend,
     workers: Workers = ALONE,
 ) -> Gradients:
     """Check the gradients, and sum repeated ids."""

@@ -36,6 +36,8 @@ class SparseAdam(keras.optimizers.Adam):
             each row's own, so that a row's first step has the same size whenever it comes.
     """
 
+    loss_scale_factor: float | None
+
     def __init__(self, *args: Any, bias_correction: str = "global", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _checks.adam("SparseAdam", (self.beta_1, self.beta_2), bias_correction)

@@ -18,7 +18,7 @@ from .graph import POOL, callback
 
 
 class Update(NamedTuple):
-    """One table's update. ``prepare`` is called with the values of ``inputs`` when the graph runs."""
+    """One table's update. ``prepare`` gets the values of ``inputs`` when the graph runs."""
 
     entry: Entry
     inputs: list[Tensor]

@@ -45,9 +45,9 @@ def _formula(optimizer: Any, decay: float) -> Callable[[float], fused.Formula] |
     return None
 
 
-def _each_copy(variable: Any, change: Callable[[Any], Any]) -> None:
+def _on_each_copy(variable: Any, method: str, value: Any) -> None:
     for copy in tf.distribute.get_strategy().experimental_local_results(raw(variable)):
-        change(copy)
+        getattr(copy, method)(value)
 
 
 class Updater:
@@ -175,10 +175,7 @@ class Updater:
         rows = [tf.gather(raw(variable), entry.ids) for variable in variables]
         rows, after = stepper.step(rows, tf.cast(entry.value, entry.parameter.dtype), before, rate)
         for variable, new in zip(variables, rows, strict=True):
-            _each_copy(
-                variable,
-                lambda copy, new=new: copy.scatter_update(tf.IndexedSlices(new, entry.ids)),
-            )
+            _on_each_copy(variable, "scatter_update", tf.IndexedSlices(new, entry.ids))
         return after
 
     def _update_dense(
@@ -186,12 +183,10 @@ class Updater:
     ) -> None:
         optimizer = self.optimizer
         if not entries and scalars is None:
-            _each_copy(optimizer.iterations, lambda copy: copy.assign_add(1))
+            _on_each_copy(optimizer.iterations, "assign_add", 1)
         elif not entries:
             for number, variable in enumerate(self._scalars()):
-                _each_copy(
-                    variable, lambda copy, n=number: copy.assign(tf.cast(scalars[n], copy.dtype))
-                )
+                _on_each_copy(variable, "assign", tf.cast(scalars[number], variable.dtype))
         else:
             given = {entry.parameter for entry in entries}
             missing = [p for p in missing if p not in given and p.store is None]
@@ -208,5 +203,4 @@ class Updater:
         ]
         self._update_dense([*sure, *unsure], (), None)
         for present, variable, before in kept:
-            value = tf.where(present, raw(variable), before)
-            _each_copy(variable, lambda copy, value=value: copy.assign(value))
+            _on_each_copy(variable, "assign", tf.where(present, raw(variable), before))

@@ -84,7 +84,7 @@ class RowStepper:
                 self.shapes[key] = (-1,) if value.shape == rows.shape else tuple(value.shape[1:])
             elif _per_row(value) or not isinstance(value, Tensor | int | float | None):
                 self.refusal = f"its state {key!r} is neither a number nor kept for each row"
-        if not torch.allclose(*results, rtol=1e-6, atol=1e-8):
+        if not torch.allclose(results[0], results[1], rtol=1e-6, atol=1e-8):
             self.refusal = "its update of one row depends on the other rows"
 
     def _step(

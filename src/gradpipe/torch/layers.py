@@ -208,7 +208,7 @@ class DynamicEmbeddingBag(_TableLayer):
 
     @torch.compiler.disable
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
-        """``input`` is ``[bags, n]``, flat with ``offsets``, a jagged tensor, or a list of lists."""
+        """``input`` is ``[bags, n]``, flat with ``offsets``, jagged, or a list of lists."""
         with lookup.named(type(self).__name__):
             ids, bounds, weights = as_bags(
                 input, offsets, per_sample_weights, self.include_last_offset

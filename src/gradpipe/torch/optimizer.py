@@ -341,7 +341,7 @@ class Optimizer(optim.Optimizer):
             if not self.last_step.applied:
                 raise FloatingPointError(
                     f"A processor skipped ({self.last_step.reason}) in the middle of a step of "
-                    f"{type(self.inner_optimizer).__name__}, which cannot be undone. Lower its rate."
+                    f"{type(self.inner_optimizer).__name__}, which cannot be undone. Lower lr."
                 )
             return loss
 

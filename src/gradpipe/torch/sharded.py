@@ -148,7 +148,7 @@ class ShardedTable(Table):
         return super().restrict(_share(n, *self._store.shard or (0, 1)))
 
     def save(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
-        """Each rank writes its part to a folder that all can reach. Any number of ranks loads it."""
+        """Each rank writes its part to a folder that all share. Any number of ranks loads it."""
         if isinstance(self._store, ShardedStore):
             with self._store.lock:
                 self._store.save(path, incremental)

@@ -105,7 +105,7 @@ class TorchWorkers(Workers):
         ]
 
     def exchange(self, parts: Sequence[Tensor], counts: list[int] | None = None) -> list[Tensor]:
-        """Send ``parts[r]`` to rank ``r``, and return what each sent. ``counts`` are their lengths."""
+        """Send ``parts[r]`` to rank ``r``, and return what each sent, of lengths ``counts``."""
         like = parts[0]
         sent = [len(part) for part in parts]
         if counts is None:

@@ -20,7 +20,7 @@ def group(
     """List the distinct ids in order of first appearance, and count them.
 
     ``inverse[i]`` is where ``ids[i]`` is in that list, and ``starts[u + 1]`` is how many positions
-    belong to the ids before ``u``. ``scratch`` is int32, a power of two of at least ``2 * len(ids)``.
+    belong to the ids before ``u``. ``scratch``'s size is a power of two above ``len(ids)``.
     """
     for at in range(len(scratch)):
         scratch[at] = -1
@@ -44,7 +44,7 @@ def group(
         scratch[place] = u
         inverse[i] = u
         starts[u + np.uint64(1)] += 1
-        count -= held >> 63
+        count -= int(held >> 63)
     before = 0
     starts[0] = 0
     for k in range(1, count + 1):

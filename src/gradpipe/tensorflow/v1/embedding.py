@@ -63,9 +63,11 @@ class _TableTrainer(Proxy):
             tf.distribute.get_replica_context(), Reduced
         ):
             raise ValueError(
-                "Each replica would update the tables on its own. Wrap this optimizer in ZooOptimizer."
+                "Each replica would update the tables on its own. Wrap this in ZooOptimizer."
             )
-        ops, pairs, tabled = TensorFlowBackend(), [], []
+        ops = TensorFlowBackend()
+        pairs: list[Pair] = []
+        tabled: list[Pair] = []
         for grad, variable in grads_and_vars:
             link = link_of(variable)
             (pairs if link is None else tabled).append((grad, variable))

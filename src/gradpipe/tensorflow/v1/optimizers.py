@@ -41,7 +41,7 @@ class Proxy(tf.compat.v1.train.Optimizer):
     def _around(self, optimizer: Any) -> Self:
         """A copy of this wrapper around another optimizer."""
         twin = copy.copy(self)
-        vars(twin).update(_inner=optimizer, _memories=list(self._memories))
+        twin._inner, twin._memories = optimizer, list(self._memories)
         return twin
 
     def _new_memory(self, ops: TensorFlowBackend) -> VariableMemory:

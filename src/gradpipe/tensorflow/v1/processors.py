@@ -134,7 +134,7 @@ class OnPairs(core.GradientProcessor):
         pairs = self.processor.process(to_pairs(grads))
         result = to_gradients(
             [g for g, _ in pairs], [parameters[id(v)] for _, v in pairs], context._ops
-        )  # type: ignore[arg-type]
+        )
         for entry in result._entries:
             entry.present = present.get(entry.parameter, True)
         return result

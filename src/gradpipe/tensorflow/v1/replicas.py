@@ -52,7 +52,7 @@ class _Averaged(Reduced):
 
 
 class ZooOptimizer(Proxy):
-    """Averages gradients across replicas before ``optimizer`` sees them. Sparse ones stay sparse."""
+    """Averages gradients across replicas before ``optimizer`` sees them; sparse stays sparse."""
 
     def __init__(self, optimizer: Any, name: str | None = None) -> None:
         super().__init__(optimizer, name)

@@ -1,0 +1,39 @@
+"""Run all benchmarks, or those named, each in a process of its own. The output is Markdown."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SECTIONS = {
+    "peers": "embeddings",
+    "shapes": "embeddings",
+    "against_tfra": "in_keras",
+    "whole_model": "criteo",
+    "overheads": "embeddings",
+    "dense": "embeddings",
+    "table_size": "in_keras",
+    "growing": "growth",
+    "large": "growth",
+    "stream": "growth",
+    "checkpoints": "growth",
+    "startup": "growth",
+    "all_reduce": "workers",
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+chosen = parser.parse_args().sections or SECTIONS
+if unknown := set(chosen) - set(SECTIONS):
+    parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(SECTIONS)}")
+failed = []
+for section in chosen:
+    print(f"## {section}\n", flush=True)
+    program = f"import {SECTIONS[section]} as module; module.{section}()"
+    environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ}
+    if subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parent, env=environment
+    ).returncode:
+        failed.append(section)
+sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -1,0 +1,80 @@
+"""AllReduce against DistributedDataParallel, on two gloo ranks of one thread each."""
+
+import datetime
+import os
+import sys
+import tempfile
+
+import contestants as c
+import torch
+import torch.distributed as dist
+from measure import cycle, extra, ms, race, show
+from workloads import WORKLOADS, keys_of
+
+import gradpipe as gp
+from gradpipe.torch import DynamicEmbedding, Optimizer, ShardedTable
+
+
+def sent_by(optimizer, step):
+    before = optimizer._workers.bytes_sent
+    step()
+    return f"{(optimizer._workers.bytes_sent - before) / 1e6:.2f} MB"
+
+
+def dense(compression=None, ddp=False):
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(10)))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    if ddp:
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        optimizer = Optimizer(optimizer, [gp.AllReduce(compression=compression)], model=model)
+
+    def step(batch):
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return optimizer, cycle(step, [torch.randn(64, 1024)])
+
+
+def sparse(kind):
+    workload = WORKLOADS["sequence"]
+    layer = DynamicEmbedding(workload.dim, table=kind(workload.dim))
+    optimizer = Optimizer(torch.optim.Adagrad(layer.parameters()), [gp.AllReduce()], model=layer)
+    batches = keys_of(workload.batches(4))[dist.get_rank() :: 2]
+    return optimizer, cycle(c.stepper(layer, optimizer, workload), batches)
+
+
+def rank_main(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    limit = datetime.timedelta(seconds=120)
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=limit
+    )
+    jobs = {
+        "10.5 million dense parameters, DDP": dense(ddp=True),
+        "the same, `AllReduce()`": dense(),
+        'the same, `compression="bf16"`': dense("bf16"),
+        "`sequence`, copied `Table`": sparse(gp.Table),
+        "`sequence`, `ShardedTable`": sparse(ShardedTable),
+    }
+    t = race({name: step for name, (_, step) in jobs.items()})
+    ddp, *_ = t.values()
+    rows = [
+        [
+            name,
+            ms(t[name]),
+            extra(t[name], ddp) if "the same" in name else "",
+            "" if "DDP" in name else sent_by(*job),
+        ]
+        for name, job in jobs.items()
+    ]
+    if rank == 0:
+        show(["two ranks", "step", "against DDP", "payload per rank and step"], rows)
+    dist.destroy_process_group()
+
+
+def all_reduce():
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(rank_main, (folder,), 2)
