@@ -129,7 +129,8 @@ def dense():
             ),
             "checked": wrapped(gp.SkipNonFinite(), gp.GlobalNormClip(1)),
         },
-        31,
+        301,
+        1,
     )
     show(
         ["21 million dense parameters, fused AdamW", "gradpipe", "stock", "difference"],

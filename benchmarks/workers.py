@@ -16,9 +16,11 @@ from gradpipe.torch import DynamicEmbedding, Optimizer, ShardedTable
 
 
 def sent_by(optimizer, step):
-    before = optimizer._workers.bytes_sent
+    stores = [p.table._store for p in optimizer.param_groups[0]["params"] if hasattr(p, "table")]
+    senders = [optimizer._workers, *(store.workers for store in stores if store.sharded)]
+    before = sum(sender.bytes_sent for sender in senders)
     step()
-    return f"{(optimizer._workers.bytes_sent - before) / 1e6:.2f} MB"
+    return f"{(sum(sender.bytes_sent for sender in senders) - before) / 1e6:.2f} MB"
 
 
 def dense(compression=None, ddp=False):
@@ -41,8 +43,11 @@ def sparse(kind):
     workload = WORKLOADS["sequence"]
     layer = DynamicEmbedding(workload.dim, table=kind(workload.dim))
     optimizer = Optimizer(torch.optim.Adagrad(layer.parameters()), [gp.AllReduce()], model=layer)
-    batches = keys_of(workload.batches(4))[dist.get_rank() :: 2]
-    return optimizer, cycle(c.stepper(layer, optimizer, workload), batches)
+    batches = keys_of(workload.batches(16))[dist.get_rank() :: 2]
+    step = cycle(c.stepper(layer, optimizer, workload), batches)
+    for _ in batches:  # Create the rows.
+        step()
+    return optimizer, step
 
 
 def rank_main(rank, folder):

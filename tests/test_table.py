@@ -339,3 +339,11 @@ for name in ("torch", "tensorflow"):
     assert loaded == "[]"
     assert "gradpipe[torch]" in torch
     assert "gradpipe[tensorflow]" in tensorflow
+
+
+def test_many_rows_expire_at_once():
+    table = zeros_table(ttl=1)
+    for count in (2**17, 150_000):
+        train(table, np.arange(count))
+        train(table, [-1])
+        same(table.keys(), [-1])

@@ -348,3 +348,21 @@ def test_accelerate(tmp_path):
         accelerator.load_state(tmp_path)
 
     agrees_with_dense(loop)
+
+
+def test_a_fused_optimizer_applies_the_clip_and_step_hooks_run():
+    models, calls = (Model(dynamic=False), Model(dynamic=False)), []
+    ours, stock = (
+        torch.optim.AdamW(model.parameters(), 0.1, eps=0.1, fused=True) for model in models
+    )
+    ours = Optimizer(ours, [gp.GlobalNormClip(0.05)], model=models[0])
+    ours.register_step_post_hook(lambda *_: calls.append(ours.updates))
+    for ids in BATCHES:
+        for model in models:
+            model.zero_grad()
+            model(ids).backward()
+        nn.utils.clip_grad_norm_(models[1].parameters(), 0.05)
+        ours.step()
+        stock.step()
+    close(models[0].numbers(), models[1].numbers())
+    assert calls == [1, 2, 3, 4]

@@ -81,7 +81,7 @@ def check_towers(towers: Sequence[Sequence[tuple[Any, Any]]]) -> None:
             "(gradient, parameter), with the same parameters in the same order."
         )
     for position, pairs in enumerate(zip(*towers, strict=True)):
-        if len({tuple(parameter.shape) for _, parameter in pairs}) > 1:
+        if any(parameter.shape != pairs[0][1].shape for _, parameter in pairs):
             raise ValueError(
                 f"The towers' parameters at position {position} have different shapes. "
                 "List the parameters in the same order in every tower."

@@ -15,6 +15,7 @@ from .history import Trace
 TRANSIENT = "last/"  # Keys that describe this process's last step, and are not saved.
 _RECENT = 16
 _APPLIED = 1
+_NO_STEP = np.zeros(2)
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,6 @@ class Ledger:
             self._reasons.append(reason)
         return self._reasons.index(reason)
 
-    def _set(self, key: str, initial: Any, value: Tensor) -> None:
-        self.memory.read(key, initial)
-        self.memory.write(key, value)
-
     def _add(self, key: str, size: int, amounts: Tensor, ops: Backend) -> None:
         counts = self.memory.read(key, np.zeros(size))
         if counts.shape[0] < size:  # Parameters have been added.
@@ -55,7 +52,8 @@ class Ledger:
         self.memory.write(key, counts + amounts)
 
     def ended(self, code: Tensor, norm: Tensor, ops: Backend) -> None:
-        self._set("last/step", np.zeros(2), ops.stack([code, -1.0 if norm is None else norm]))
+        self.memory.read("last/step", _NO_STEP)
+        self.memory.write("last/step", ops.stack([code, -1.0 if norm is None else norm]))
 
     def applied(self, norm: Tensor, clips: list[Any], size: int, ops: Backend) -> None:
         self.ended(_APPLIED, norm, ops)

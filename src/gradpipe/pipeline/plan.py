@@ -26,31 +26,37 @@ class Stage(NamedTuple):
     builtin: bool
 
 
-class _OverflowGate(GradientProcessor):
+class ImplicitGate(GradientProcessor):
+    """A stage that every pipeline has, and that most steps can pass over."""
+
+    def idle(self, run: Any, lanes: Sequence[Any]) -> bool:
+        raise NotImplementedError
+
+
+class OverflowGate(ImplicitGate):
     """Discards a window in which the loss scale overflowed, at its normal end."""
 
+    def idle(self, run: Any, lanes: Sequence[Any]) -> bool:
+        return SPOILED not in run.memory
+
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        run = context._run
-        if SPOILED in run.memory:
-            blamed = run.memory.read(SPOILED, np.float64(-2))
-            context._gates.append(Gate(blamed > -2, "overflow", lambda: blamed))
+        blamed = context._run.memory.read(SPOILED, np.float64(-2))
+        context._gates.append(Gate(blamed > -2, "overflow", lambda: blamed))
         return grads
 
     def _stopped(self, context: Context) -> None:
         context._run.memory.write(SPOILED, -2.0)
 
 
-class _WeightGate(GradientProcessor):
+class _WeightGate(ImplicitGate):
     """Applies nothing if the total weight is 0."""
 
+    def idle(self, run: Any, lanes: Sequence[Any]) -> bool:
+        return run.ops.known(lanes[0].weight > 0) is True
+
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        if context._ops.known(context.weight > 0) is not True:
-            context._gates.append(Gate(context.weight <= 0, "zero weight", hold=True))
+        context._gates.append(Gate(context.weight <= 0, "zero weight", hold=True))
         return grads
-
-
-# After the reduction, workers see the same gradients, and only this gate can still differ.
-LOCAL_GATES = (_OverflowGate,)
 
 
 def check_processors(processors: Any) -> list[GradientProcessor]:
@@ -90,7 +96,7 @@ def stages(processors: Sequence[GradientProcessor], implicit: AllReduce | None) 
         )
         listed.insert(leading, implicit)
     listed.insert(_after_last(listed, Accumulate | AllReduce), _WeightGate())
-    listed.insert(_after_last(listed, Accumulate), _OverflowGate())
+    listed.insert(_after_last(listed, Accumulate), OverflowGate())
     seen: Counter[str] = Counter()
     result = []
     for processor in listed:

@@ -201,6 +201,8 @@ class Run:
                     lanes = [Piece(*processor._combine(lanes, self.parameters))]
                 self.reduced = True
                 continue
+            if isinstance(processor, plan.ImplicitGate) and processor.idle(self, lanes):
+                continue
             contexts, results = [], []
             for lane, (grads, weight) in enumerate(lanes):
                 prefix = f"{stage.prefix[:-1]}@{lane}/" if lane else stage.prefix
@@ -240,7 +242,8 @@ class Run:
                     closed = ops.stack([gate.predicate])[0] * number
                     ending = closed if ending is None else ops.maximum(ending, closed)
         if self.workers.size > 1 and (not stage.builtin or any(not gate.hold for gate in gates)):
-            local = isinstance(stage.processor, plan.LOCAL_GATES) or not stage.builtin
+            # After the reduction all see the same gradients, but an overflow is each one's own.
+            local = isinstance(stage.processor, plan.OverflowGate) or not stage.builtin
             if local or not self.reduced:
                 ending = self.workers.highest(ops.stack([0 if ending is None else ending])[0])
         return ending

@@ -210,6 +210,9 @@ def read_manifest(folder: Path) -> Json:
             header = part["header"]
             _checks.integer("its dim", header["dim"])
             _checks.integer("its row count", header["rows"], 0)
+            sketch = manifest["options"]["sketch_size"] * 32 * (header["sketch"] is not None)
+            if sketch > sum(chunk["bytes"] for chunk in part["chunks"]):
+                raise ValueError("its sketch_size is more than its chunks hold")
             if header["rows"] * (4 * header["dim"] + 16) > sum(c["bytes"] for c in part["chunks"]):
                 raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")
     return manifest

@@ -11,59 +11,69 @@ from .index import Index
 from .kernels import policy as kernels
 
 _ANY_PRIORITY = 2**62
-_BATCH = 2**14
+_BATCH = 2**16  # Of expired rows, whose number is not known in advance.
+
+
+def _sorted_hashes(ids: ndarray) -> ndarray:
+    ties = np.empty(len(ids), np.int64)
+    kernels.hash_ids(ids, ties)
+    ties.sort()
+    return ties
 
 
 class Queue:
     """Rows by priority, lowest first. It is built when first needed, and is never saved."""
 
     def __init__(self) -> None:
-        self._heap: ndarray | None = None
-        self._size = 0
+        self._built = False
+        self._line = self._heap = np.empty((0, 2), np.int64)
+        self._marks = np.zeros(3, np.int64)
+
+    def __len__(self) -> int:
+        head, tail, size = self._marks.tolist()
+        return tail - head + size
 
     def reserve(self, index: Index, scores: ndarray, clock: int, extra: int) -> None:
         """Build the queue, with room for ``extra`` more rows. No scores: order by last use."""
-        if self._heap is None or self._size > 2 * index.count + 1024:  # Mostly removed rows.
-            heap = memory.zeros((index.count + 2 * extra + 1, 2), np.int64)
-            self._size = kernels.build_queue(index.entries, scores, clock, heap)
-            self._heap = heap
-        self._heap = memory.grown(self._heap, self._size + extra)
+        if not self._built or len(self) > 2 * index.count + 1024:  # Or mostly removed rows.
+            ties, priorities = _sorted_hashes(index.ids()), np.empty(index.count, np.int64)
+            kernels.read_priorities(index.entries, index.salt, scores, clock, ties, priorities)
+            order = np.argsort(priorities, kind="stable")
+            self._line = np.stack([priorities[order], ties[order]], axis=1)
+            self._marks[:], self._built = (0, index.count, 0), True
+        self._make_room(extra)
+
+    def _make_room(self, extra: int) -> None:
+        head, tail, size = self._marks.tolist()
+        if tail + extra > len(self._line):
+            needed = 3 * (tail - head + extra) // 2
+            line = self._line if needed <= len(self._line) else memory.zeros((needed, 2), np.int64)
+            line.reshape(-1)[: 2 * (tail - head)] = self._line.reshape(-1)[2 * head : 2 * tail]
+            self._line, self._marks[:2] = line, (0, tail - head)
+        if tail - head + size + extra > len(self._heap):
+            heap = memory.zeros((2 * (tail - head + size + extra), 2), np.int64)
+            heap[:size], self._heap = self._heap[:size], heap
 
     def add(self, ids: ndarray, priority: int) -> None:
-        if self._heap is not None:
-            self._heap = memory.grown(self._heap, self._size + len(ids))
-            kernels.enqueue(self._heap, self._size, ids, priority)
-            self._size += len(ids)
+        if self._built:
+            self._make_room(len(ids))
+            kernels.enqueue(self._line, self._heap, self._marks, _sorted_hashes(ids), priority)
 
     def evict(
         self, index: Index, scores: ndarray, clock: int, most: int, ceiling: int = _ANY_PRIORITY
     ) -> tuple[ndarray, int]:
         """Remove up to ``most`` rows of priority up to ``ceiling``: their ids and last priority."""
-        self.reserve(index, scores, clock, 0)
-        evicted, highest = [NO_IDS], 0
-        while most > 0:
-            ids = np.empty(min(most, _BATCH), np.int64)
-            slots = np.empty(len(ids), np.int32)
-            self._size, count, last = kernels.evict(
-                self._heap,
-                self._size,
-                index.entries,
-                index.salt,
-                scores,
-                clock,
-                ceiling,
-                ids,
-                slots,
-            )
-            index.release(slots[:count])
-            evicted.append(ids[:count])
-            highest = max(highest, last)
-            most = most - count if count == len(ids) else 0
-        return np.concatenate(evicted), highest
+        if not self._built:
+            self.reserve(index, scores, clock, 0)
+        ids, slots = np.empty(most, np.int64), np.empty(most, np.int32)
+        queue, table = (self._line, self._heap, self._marks), (index.entries, index.salt, scores)
+        count, last = kernels.evict(*queue, *table, clock, ceiling, ids, slots)
+        index.release(slots[:count])
+        return ids[:count].copy() if count < most else ids, last
 
     @property
     def bytes(self) -> int:
-        return 16 * self._size
+        return self._line.nbytes + 16 * int(self._marks[2])
 
 
 class Eviction:
@@ -117,10 +127,14 @@ class Eviction:
     def enforce(self, index: Index, clock: int) -> ndarray:
         """Evict what has expired, and then what is over the limit. Returns the ids."""
         evicted = NO_IDS
-        if self.ttl is not None:
-            evicted, _ = self._by_use.evict(index, NO_IDS, clock, index.count, clock - self.ttl)
+        while self.ttl is not None and len(evicted) % _BATCH == 0:
+            expired, _ = self._by_use.evict(index, NO_IDS, clock, _BATCH, clock - self.ttl)
+            if not len(expired):
+                break
+            evicted = np.concatenate([evicted, expired])
         if self.max_rows is not None and index.count > self.max_rows:
-            evicted = np.concatenate([evicted, self.restrict(index, clock, self.max_rows)])
+            excess = self.restrict(index, clock, self.max_rows)
+            evicted = np.concatenate([evicted, excess]) if len(evicted) else excess
         return evicted
 
     def restrict(self, index: Index, clock: int, rows: int) -> ndarray:

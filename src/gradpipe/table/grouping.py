@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import secrets
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from numpy import ndarray
 
 from . import memory
 from .kernels import merge as kernels
+from .kernels.rows import width_tag
 from .threads import Pool
 
 NO_OFFSETS = np.empty(0, np.int64)
@@ -33,35 +35,41 @@ class RowGradient(NamedTuple):
 class Grouping:
     """The distinct ids of a batch, in order of first appearance, and where each occurs."""
 
-    def __init__(self, ids: ndarray) -> None:
+    def __init__(
+        self,
+        ids: ndarray,
+        offsets: ndarray = NO_OFFSETS,
+        factors: ndarray = NO_FACTORS,
+        kernel: Callable[..., int] | None = None,
+    ) -> None:
+        """``offsets`` and ``factors`` say which bag each position is in, and with what weight.
+
+        ``kernel`` may do the work along with its own: it fills the arrays, and counts the ids.
+        """
         count = len(ids)
         if count >= 2**30:
             raise ValueError(f"A batch has {count:,} ids; the most is 2**30 - 1. Split it.")
-        size = 2 << count.bit_length()
+        size = 1 << (3 * count // 2).bit_length()
         distinct = memory.empty((count,), np.int64)
-        scratch = memory.empty((size + 3 * count + 1,), np.int32)
-        self.inverse = scratch[size : size + count]
-        self._sources = scratch[size + count : size + 2 * count]
-        self._starts = scratch[size + 2 * count :]
-        self._factors = NO_FACTORS
-        found = kernels.group(ids, _SALT, scratch[:size], distinct, self.inverse, self._starts)
+        space = memory.empty((size + 3 * count + 1,), np.int32)
+        self.inverse = space[size : size + count]
+        self._sources = space[size + count : size + 2 * count]
+        self._starts = space[size + 2 * count :]
+        self._factors = np.empty_like(factors) if len(factors) else factors
+        scratch, routes = space[:size], (self._sources, self._factors)
+        if kernel is not None:
+            found = kernel(distinct, scratch, self.inverse, self._starts, *routes)
+        else:
+            found = kernels.group(ids, _SALT, scratch, distinct, self.inverse, self._starts)
+            kernels.sort_positions(self.inverse, self._starts, offsets, factors, *routes)
         self.ids = distinct[:found]
-
-    def route(self, offsets: ndarray = NO_OFFSETS, factors: ndarray = NO_FACTORS) -> Grouping:
-        """Say once which bag each position is in, and with what weight, before `sum`."""
-        if len(factors):
-            self._factors = np.empty_like(factors)
-        arguments = offsets, factors, self._sources, self._factors
-        kernels.sort_positions(self.inverse, self._starts, *arguments)
-        return self
 
     def sum(self, grads: ndarray, column: int, dim: int, pool: Pool) -> RowGradient:
         """Sum ``grads[:, column:column + dim]``, float32 with a row for each bag, by id."""
         count = len(self.ids)
         values = memory.empty((count, dim))
-        task = partial(
-            kernels.sum_rows, grads, column, self._starts, self._sources, self._factors, values
-        )
+        routes = self._starts, self._sources, self._factors
+        task = partial(kernels.sum_rows, width_tag(dim), grads, column, *routes, values)
         work = len(self.inverse) * dim
         if work <= _BLOCK:
             squares = task(0, count)
@@ -80,7 +88,7 @@ def merge(ids: ndarray, values: ndarray, pool: Pool) -> RowGradient:
             "It needs one row for each id."
         )
     values = np.ascontiguousarray(values, np.float32)
-    grouping = Grouping(np.ascontiguousarray(ids, np.int64)).route()
+    grouping = Grouping(np.ascontiguousarray(ids, np.int64))
     return grouping.sum(values, 0, values.shape[1], pool)
 
 

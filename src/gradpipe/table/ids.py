@@ -77,6 +77,8 @@ def refusal(dtype: str) -> TypeError:
 
 def parse(ids: Any) -> tuple[ndarray, str | None, tuple[int, ...]]:
     """Keys, their kind and their shape. An empty list has no kind."""
+    if type(ids) is ndarray and ids.dtype == NO_IDS.dtype and ids.size:
+        return ids.ravel(), "int64", ids.shape
     # Lists go through objects: NumPy would turn mixed values into floats or strings.
     array = np.asarray(ids) if hasattr(ids, "__array__") else np.array(ids, object)
     if array.size == 0:

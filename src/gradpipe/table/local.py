@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import zlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,10 @@ from . import fused, memory, snapshot
 from .admission import Sketch
 from .eviction import Eviction
 from .fused import Formula, Slot
-from .grouping import NO_FACTORS, NO_OFFSETS
+from .grouping import NO_FACTORS, NO_OFFSETS, Grouping
 from .ids import NO_IDS, hashes
 from .index import Index, owners
+from .kernels import combined
 from .kernels import rows as row_kernels
 from .kernels.update import update
 from .options import ZEROS, Options
@@ -48,39 +50,62 @@ class LocalStore(Store):
 
     # Reading
 
+    def _first(self, training: bool) -> tuple[ndarray, int]:
+        """What an absent id reads as, in the kernels' terms. A function is applied afterwards."""
+        return (self.options.first, self.settle_seed()) if training else (ZEROS, 0)
+
     def pool_into(
         self,
         handles: ndarray,
-        seeds: ndarray,
         offsets: ndarray,
         factors: ndarray,
         out: ndarray,
         column: int,
         training: bool,
         pool: Pool,
-        beside: Commit | None = None,
+        beside: Callable[[], object] | None = None,
     ) -> ndarray:
-        """Write bags of rows to ``out``, with the task ``beside`` running meanwhile.
-
-        First values come from ``seeds``, and never from a function. Returns the slots.
-        """
+        """Write bags of rows to ``out``, while ``beside`` runs, and return the ids' slots."""
         slots = memory.empty((len(handles),), np.int32)
-        first, seed = (self.options.first, self.settle_seed()) if training else (ZEROS, 0)
+        arguments = slots, handles, *self._first(training), offsets, factors, out, column
 
         def read(start: int, stop: int) -> int:
             span = (offsets[start], offsets[stop]) if len(offsets) else (start, stop)
             absent = self.index.probe(handles, slots, *span)
-            arguments = slots, seeds, first, seed, offsets, factors, out, column, start, stop
-            row_kernels.pool(self.records.addresses, self.records.layout, *arguments)
+            row_kernels.pool(*self.records.tagged, *arguments, start, stop)
             return absent
 
         work = len(handles) * (self.dim + 16)
         tasks: list[Any] = [partial(read, *span) for span in pool.ranges(len(out), work)]
         with self.lock:
-            absent = sum(filter(None, pool.run([beside, *tasks] if beside else tasks, work)))
-            self.misses += absent
-            self.hits += len(handles) - absent
+            results: list[Any] = pool.run([beside, *tasks] if beside else tasks, work)
+            self._count_lookups(len(handles), sum(results[-len(tasks) :]))
         return slots
+
+    def merge_and_pool(
+        self,
+        handles: ndarray,
+        offsets: ndarray,
+        factors: ndarray,
+        out: ndarray,
+        column: int,
+        training: bool,
+    ) -> Grouping:
+        """`pool_into` on one thread, where merging ids first saves probing the repeats."""
+
+        def kernel(*arrays: ndarray) -> int:
+            with self.lock:
+                table = *self.records.tagged, self.index.entries, self.index.salt
+                batch = handles, *self._first(training), offsets, factors, out, column
+                found, absent = combined.merge_and_pool(*table, *batch, *arrays)
+                self._count_lookups(len(handles), absent)
+            return found
+
+        return Grouping(handles, offsets, factors, kernel)
+
+    def _count_lookups(self, total: int, absent: int) -> None:
+        self.hits += total - absent
+        self.misses += absent
 
     def read(self, keys: ndarray, training: bool, pool: Pool) -> ndarray:
         rows = memory.empty((len(keys), self.dim))
@@ -88,7 +113,7 @@ class LocalStore(Store):
         with self.lock:
             handles = self.ids.handles(keys)
             slots = self.pool_into(
-                handles, handles, NO_OFFSETS, NO_FACTORS, rows, 0, training and not fill_later, pool
+                handles, NO_OFFSETS, NO_FACTORS, rows, 0, training and not fill_later, pool
             )
         if fill_later:
             rows[slots < 0] = self.first_rows(keys[slots < 0])
@@ -160,42 +185,35 @@ class LocalStore(Store):
             settings = np.array(formula.settings(self.steps + 1), np.float64)
         places = fused.places(formula.slots, self.dim)
         slots = np.empty(len(handles), np.int32)
-        work = len(handles) * (self.records.width + self.dim)
-
-        def step(where: ndarray, start: int, stop: int) -> None:
-            arguments = places, where, grads, formula.code, settings, scale * formula.sign
-            update(self.records.addresses, self.records.layout, *arguments, start, stop)
-
-        def step_present(start: int, stop: int) -> int:
-            absent = self.index.probe(handles, slots, start, stop, self.clock + 1)
-            step(slots, start, stop)
-            return absent
-
-        def step_new(positions: ndarray, added: ndarray) -> None:
-            ids = handles[positions]
-            slots[:] = -1
-            slots[positions] = added
-
-            def create_and_step(start: int, stop: int) -> None:
-                self._create(ids, added, start, stop)
-                step(slots, positions[start], positions[stop - 1] + 1)
-
-            new_work = 4 * len(ids) * self.records.width
-            size = max(2**17 // self.records.width, 1)  # Step them while they are in the cache.
-            spans = [(at, min(at + size, len(ids))) for at in range(0, len(ids), size)]
-            pool.run([partial(create_and_step, *span) for span in spans], new_work)
+        rule = places, slots, grads, formula.code, settings, scale * formula.sign
 
         def commit() -> None:
             with self.lock:
                 self.reserve(len(handles), formula.slots)  # Another thread may have taken the room.
-                spans = pool.ranges(len(handles), work)
-                absent = sum(pool.run([partial(step_present, *span) for span in spans], work))
+                index = self.index.entries, self.index.salt, handles, self.clock + 1
+                step = partial(combined.probe_and_update, *self.records.tagged, *rule, *index)
+                absent = sum(pool.over(step, len(handles), len(handles) * 2 * self.records.width))
                 self.eviction.touched(slots)
                 if absent or self.sketch is not None:
-                    step_new(*self._admit(handles, slots))
+                    self._step_new_rows(handles, slots, rule, pool)
                 self._finish_update()
 
         return commit
+
+    def _step_new_rows(self, handles: ndarray, slots: ndarray, rule: Any, pool: Pool) -> None:
+        """Create the rows that are admitted, and update each while it is in the cache."""
+        positions, added = self._admit(handles, slots)
+        ids, size = handles[positions], max(2**17 // self.records.width, 1)
+        slots[:] = -1
+        slots[positions] = added
+
+        def create_and_step(start: int) -> None:
+            stop = min(start + size, len(ids))
+            self._create(ids, added, start, stop)
+            update(*self.records.tagged, *rule, positions[start], positions[stop - 1] + 1)
+
+        tasks = [partial(create_and_step, start) for start in range(0, len(ids), size)]
+        pool.run(tasks, 4 * len(ids) * self.records.width)
 
     def prepare_write(
         self, handles: ndarray, slots: tuple[Slot, ...], records: ndarray, scalars: Scalars

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,14 +23,19 @@ from .threads import Pool
 T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def named(name: str) -> Iterator[None]:
-    """Say which layer or field an error about its input belongs to."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{name}: {error}") from None
+class named:
+    """A context that says which layer or field an error about its input belongs to."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TypeError | ValueError):
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{self._name}: {error}") from None
 
 
 class Field:
@@ -91,7 +95,7 @@ class Field:
 
     def grouping(self) -> Grouping:
         if self._grouping is None:
-            self._grouping = Grouping(self._ids).route(self.offsets, self.factors)
+            self._grouping = Grouping(self._ids, self.offsets, self.factors)
         return self._grouping
 
     def distinct(self) -> Field:
@@ -117,15 +121,17 @@ class Field:
             self._learnable()
         direct = self._strings is None and not callable(store.options.initializer)
         if direct and isinstance(store, LocalStore) and not store.sharded:
-            beside: Any = (lambda: self.grouping() and None) if track else None
-            store.pool_into(ids, ids, *bags, self.training, pool, beside)
+            if track and self._grouping is None and pool.threads(self.work) == 1:
+                self._grouping = store.merge_and_pool(ids, *bags, self.training)
+            else:
+                store.pool_into(ids, *bags, self.training, pool, self.grouping if track else None)
             return
         grouping = self.grouping()
         rows = store.read(self._keys(grouping.ids), self.training, pool)
         task = partial(
             row_kernels.pool, *addressed(rows, store.dim), grouping.inverse, ids, ZEROS, 0, *bags
         )
-        pool.run([partial(task, *span) for span in pool.ranges(self.bags, self.work)], self.work)
+        pool.over(task, self.bags, self.work)
 
     def _learnable(self) -> ndarray:
         """In evaluation, which distinct ids have a row. The others get no gradient."""
@@ -206,7 +212,7 @@ def split_fields(inputs: Any, names: Sequence[str]) -> list[Any]:
         return [inputs[name] for name in names]
     array = inputs if isinstance(inputs, ndarray) else np.array(inputs, object)
     check_columns(array.shape, names)
-    return list(np.moveaxis(array, -1, 0))
+    return list(np.ascontiguousarray(np.moveaxis(array, -1, 0)))
 
 
 def check_columns(shape: Sequence[int | None], names: Sequence[str]) -> None:

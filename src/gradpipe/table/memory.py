@@ -105,7 +105,7 @@ if hasattr(os, "register_at_fork"):
 
 def empty(shape: tuple[int, ...], dtype: Any = np.float32) -> ndarray:
     """An uninitialised array that the caller owns, on pages that are already mapped if it can."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < _POOLED_FROM:
+    count = math.prod(shape)
+    if 4 * count < _POOLED_FROM:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, _buffers.take(size))
+    return np.ndarray(shape, dtype, _buffers.take(count * np.dtype(dtype).itemsize))

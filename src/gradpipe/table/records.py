@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
@@ -38,6 +40,11 @@ class Records:
         self.addresses = np.array([chunk.ctypes.data for chunk in self._chunks], np.int64)
         self.capacity = len(self._chunks) << self._shift
 
+    @property
+    def tagged(self) -> tuple[Any, ndarray, ndarray]:
+        """The first arguments of the kernels that are compiled for each width."""
+        return kernels.width_tag(self.dim), self.addresses, self.layout
+
     def read(self, slots: ndarray, column: int, out: ndarray) -> ndarray:
         kernels.copy(self.addresses, self.layout, slots, column, out, False)
         return out
@@ -70,7 +77,7 @@ def rearrange(
         target[:, after[slot.name]] = source[:, before[slot.name]] if kept else slot.first
 
 
-def addressed(matrix: ndarray, dim: int) -> tuple[ndarray, ndarray]:
-    """A C-contiguous float32 matrix as the kernels' chunks and layout. Keep the matrix alive."""
+def addressed(matrix: ndarray, dim: int) -> tuple[Any, ndarray, ndarray]:
+    """`Records.tagged` for a C-contiguous float32 matrix, which the caller keeps alive."""
     chunks = np.array([matrix.ctypes.data], np.int64)
-    return chunks, np.array([62, 4 * matrix.shape[1], dim], np.int64)
+    return kernels.width_tag(dim), chunks, np.array([62, 4 * matrix.shape[1], dim], np.int64)

@@ -152,7 +152,7 @@ class Store:
             rows[:] = made
         elif count:
             row_kernels.create(
-                *addressed(rows, self.dim),
+                *addressed(rows, self.dim)[1:],
                 np.arange(count, dtype=np.int32),
                 hashes(keys),
                 self.options.first,

@@ -12,6 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -68,6 +69,12 @@ class Pool:
             return [(0, count)]
         pieces = 4 * threads
         return [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+
+    def over(self, task: Callable[[int, int], T], count: int, work: int) -> list[T]:
+        """Call ``task(start, stop)`` on ranges that cover ``range(count)``."""
+        if self.threads(work) == 1:
+            return [task(0, count)]
+        return self.run([partial(task, *span) for span in self.ranges(count, work)], work)
 
     def run(self, tasks: Sequence[Callable[[], T]], work: int) -> list[T]:
         """Run every task, and return the results in order. Tasks must not depend on each other."""

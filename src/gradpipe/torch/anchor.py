@@ -21,6 +21,7 @@ from .backend import POOL
 WRAPPERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 _NATIVE_GRAD: Any = Tensor.grad
+_ZERO = torch.zeros(1, device="cpu")
 _VALUE = 2.0**-14  # Not 0, so that a regulariser that reaches it shows in its gradient.
 _anchors: weakref.WeakValueDictionary[int, TableParameter] = weakref.WeakValueDictionary()
 
@@ -153,7 +154,7 @@ class TableParameter(nn.Parameter):
     def native_gradient(self, gradient: RowGradient) -> Tensor:
         """What autograd, and so DDP, sees. It carries an overflow to the other ranks."""
         if not several_ranks():
-            return self.new_zeros(1)
+            return _ZERO if self.is_cpu else self.new_zeros(1)
         largest = torch.finfo(self.dtype).max / 2
         return self.new_full((1,), min(gradient.norm, largest) + 0 * gradient.norm)
 

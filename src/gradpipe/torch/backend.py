@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -192,6 +193,8 @@ class TorchBackend:
         return np.asarray(x, dtype)[()]
 
     def sum(self, x: Any, axes: Sequence[int] | None = None) -> Any:
+        if type(x) is ndarray and axes is None:
+            return np.add.reduce(x, None)
         return x.sum() if axes is None else x.sum(tuple(axes), keepdims=True)
 
     def mean(self, x: Any, axes: Sequence[int] | None = None) -> Any:
@@ -215,6 +218,8 @@ class TorchBackend:
         return x.sqrt() if isinstance(x, Tensor) else np.sqrt(x)
 
     def isfinite(self, x: Any) -> Any:
+        if isinstance(x, float):
+            return np.True_ if math.isfinite(x) else np.False_
         return x.isfinite() if isinstance(x, Tensor) else np.isfinite(x)
 
     def stack(self, scalars: Sequence[Any]) -> ndarray:

@@ -110,7 +110,6 @@ def update_embedding(
         np.array(formula.settings(step), np.float64),
         formula.sign,
     )
-    work = grads.numel() * (2 + len(tensors))
-    POOL.run([partial(update, *arguments, *span) for span in POOL.ranges(len(ids), work)], work)
+    POOL.over(partial(update, *arguments), len(ids), grads.numel() * (2 + len(tensors)))
     torch.autograd.graph.increment_version(param)
     return True

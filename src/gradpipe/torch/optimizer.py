@@ -13,7 +13,7 @@ from torch import Tensor, nn, optim
 from .. import _checks
 from ..pipeline import plan
 from ..pipeline.accumulate import Accumulate
-from ..pipeline.allreduce import AllReduce, ShardExchange, dense_value
+from ..pipeline.allreduce import AllReduce, ShardExchange
 from ..pipeline.backend import Parameter, Workers
 from ..pipeline.checks import non_finite
 from ..pipeline.gradients import ALONE, Entry, Gradients, settle
@@ -22,6 +22,7 @@ from ..pipeline.ledger import TRANSIENT, Step
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import Piece, Pipeline, Run
 from ..table import snapshot
+from . import amp
 from .anchor import WRAPPERS, TableParameter, several_ranks
 from .backend import OPS, DictMemory, describe, entry_of, on_host
 from .model import ModelView, SyncWatch, sharded_error
@@ -31,24 +32,7 @@ from .workers import TorchWorkers
 _SHARD_EXCHANGE = ShardExchange()
 
 
-class _StepGuard:
-    """A hook on the wrapped optimizer, whose own ``step`` would bypass the pipeline."""
-
-    def __init__(self) -> None:
-        self.open = False
-
-    def __call__(self, optimizer: optim.Optimizer, *_: Any) -> None:
-        params = (p for group in optimizer.param_groups for p in group["params"])
-        if not self.open and any(
-            isinstance(p, TableParameter) and p.grad is not None for p in params
-        ):
-            raise RuntimeError(
-                f"step() was called on the wrapped {type(optimizer).__name__}, which cannot train "
-                "tables. Call it on the gradpipe.torch.Optimizer."
-            )
-
-
-class Optimizer(optim.Optimizer):
+class Optimizer(amp.SeesOverflows):
     """Runs gradient processors before any PyTorch optimizer, and lets it train tables.
 
     Args:
@@ -57,9 +41,6 @@ class Optimizer(optim.Optimizer):
         model: The module whose ``named_parameters()`` names the parameters.
         process_group: The workers for `AllReduce`; by default, all of ``torch.distributed``.
     """
-
-    # GradScaler then calls step() after an overflow too, and leaves unscaling to it.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -78,11 +59,10 @@ class Optimizer(optim.Optimizer):
             raise TypeError(f"model is a {type(model).__name__}. Pass the torch.nn.Module itself.")
         self._memory = DictMemory()
         self._pipeline = Pipeline(processors, self._memory)
-        self._guard, self._watch = _StepGuard(), SyncWatch()
+        self._watch = SyncWatch()
         self._group, self._aligned = process_group, False
         self.__setstate__({"inner_optimizer": optimizer, "_model": model})
         self._bind()
-        optimizer.register_step_pre_hook(self._guard)
         for module in model.modules():
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 module.register_forward_pre_hook(self._watch)
@@ -92,13 +72,10 @@ class Optimizer(optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("inner_optimizer", "_model", "_memory", "_pipeline", "_watch", "_group", "_aligned")
-        return {name: getattr(self, name) for name in kept} | {"_guard": None}
+        return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self._guard is None:  # A copy: PyTorch does not copy an optimizer's hooks.
-            self._guard = _StepGuard()
-            self.inner_optimizer.register_step_pre_hook(self._guard)
         self._updater = Updater(self.inner_optimizer)
         self._identities: list[int] = []
         self._parameters: list[Parameter] = []
@@ -267,6 +244,14 @@ class Optimizer(optim.Optimizer):
 
         ``weight`` is the number of examples or tokens that the gradients' mean loss is over.
         """
+        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks:
+            return optim.Optimizer.profile_hook_step(Optimizer._step)(self, closure, weight=weight)
+        return self._step(closure, weight=weight)
+
+    # Otherwise PyTorch wraps it in a profiler range, which costs a twentieth of a small step.
+    step.hooked = True
+
+    def _step(self, closure: Callable[[], Any] | None, *, weight: Any) -> Any:
         weight = weight.item() if isinstance(weight, Tensor | np.ndarray) else weight
         _checks.number("weight", weight, 0)
         self._bind()
@@ -281,20 +266,33 @@ class Optimizer(optim.Optimizer):
                 loss = closure()
         if several_ranks():
             self._check_ranks(weight)
+        if weight and self._has_nothing_to_do():
+            self.inner_optimizer.step()
+            self._pipeline.ledger.applied(None, [], 0, OPS)
+            return loss
         arguments = (self._replay(closure, loss),) if closure and self._reevaluates else ()
         with torch.no_grad():
             grads, overflow = self._gradients(), None
-            if hasattr(self, "found_inf"):
-                scale = getattr(self, "grad_scale", None)
-                grads = grads if scale is None else grads._times(1 / float(scale))
+            if scaling := self._loss_scaling():
+                factor, found = scaling
+                grads = grads if factor == 1 else grads._times(factor)
                 sparse = grads._with([e for e in grads._entries if e.ids is not None])
-                overflow = np.bool_(float(self.found_inf) > 0) | non_finite(sparse)[0]
+                overflow = found | non_finite(sparse)[0]
             self._run(*arguments).step([Piece(grads, float(weight))], overflow)
         held = self._pipeline.has(Accumulate)  # It has a copy, so none can count twice.
         for parameter in self._parameters:
             if held or parameter.store is not None:
                 parameter.native.grad = None
         return loss
+
+    def _has_nothing_to_do(self) -> bool:
+        """Whether the wrapped optimizer can take this step as it is."""
+        if self.processors or self._reevaluates or self._view.meant_sparse or self._loss_scaling():
+            return False
+        return not any(
+            p.store is not None or getattr(p.native.grad, "layout", torch.strided) != torch.strided
+            for p in self._parameters
+        )
 
     def flush(self) -> None:
         """Apply a partly filled accumulation window. All workers call it together."""
@@ -303,23 +301,8 @@ class Optimizer(optim.Optimizer):
             self._run().flush()
 
     def _run(self, *arguments: Any) -> Run:
-        def step_dense(needed: bool) -> None:
-            inner = self.inner_optimizer
-            plain = type(inner).__module__.startswith("torch.optim") and "step" not in vars(inner)
-            if (
-                needed
-                or not plain
-                or len(inner._optimizer_step_pre_hooks) > 1
-                or inner._optimizer_step_post_hooks
-            ):
-                self._guard.open = True
-                try:
-                    inner.step(*arguments)
-                finally:
-                    self._guard.open = False
-
         def apply(grads: Gradients) -> None:
-            self._updater.apply(grads._entries, self._parameters, self._groups, step_dense)
+            self._updater.apply(grads._entries, self._parameters, self._groups, arguments)
 
         return Run(self._pipeline, OPS, self._workers, apply)
 
@@ -329,7 +312,7 @@ class Optimizer(optim.Optimizer):
 
         def expose(grads: Gradients) -> None:
             settle(grads._entries, OPS)
-            show({e.parameter: dense_value(e, OPS) for e in grads._entries}, self._parameters)
+            show(grads._entries, self._parameters)
 
         def evaluate() -> Any:
             if losses:

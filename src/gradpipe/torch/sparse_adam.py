@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from . import formulas
+from . import amp, formulas
 from .anchor import TableParameter
 from .backend import describe, entry_of, widened
 
@@ -34,8 +34,7 @@ class SparseAdam(torch.optim.Adam):
         for group in self.param_groups:
             group.setdefault("bias_correction", bias_correction)
             _checks.adam("SparseAdam", group["betas"], group["bias_correction"])
-        # With fused=True, Adam offers to undo the loss scale itself, which the rows would miss.
-        vars(self).pop("_step_supports_amp_scaling", None)
+        amp.leave_unscaling_to_the_scaler(self)  # With fused=True, the rows would miss it.
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -3,27 +3,41 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, optim
 
+from ..pipeline.allreduce import dense_value
 from ..pipeline.backend import Parameter
 from ..pipeline.gradients import Entry, settle
 from ..table import lookup
 from ..table.fused import Formula
 from ..table.store import Commit
-from . import formulas
+from . import amp, formulas
+from .anchor import TableParameter
 from .backend import OPS, POOL, on_host
 from .formulas import Group
 from .general import RowStepper
 from .sparse_adam import SparseAdam
 
 
+def _refuse_bare_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    """A hook on the wrapped optimizer. In a proper step, tables' gradients have been taken."""
+    for group in optimizer.param_groups:
+        if any(type(p) is TableParameter and p.grad is not None for p in group["params"]):
+            raise RuntimeError(
+                f"step() was called on the wrapped {type(optimizer).__name__}, which cannot train "
+                "tables. Call it on the gradpipe.torch.Optimizer."
+            )
+
+
 class Updater:
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self.optimizer = optimizer
+        optimizer.register_step_pre_hook(_refuse_bare_step)
         self._steppers: dict[Parameter, RowStepper] = {}
 
     def _formula(self, group: Group) -> Formula | None:
@@ -56,37 +70,54 @@ class Updater:
         entries: Sequence[Entry],
         parameters: Sequence[Parameter],
         groups: Sequence[Group],
-        step_dense: Callable[[bool], None],
+        arguments: Sequence[Any],
     ) -> None:
-        """``groups`` has each parameter's group. Whatever can fail for a table comes first."""
-        entries = [entry for entry in entries if entry.present is not False]
-        tables = [entry for entry in entries if entry.parameter.store is not None]
-        stock = [entry for entry in entries if entry.parameter.store is None]
-        settle(stock, OPS)
-        commits = self._prepare_tables(tables, groups)
+        """``groups`` has each parameter's group, and ``arguments`` are for the optimizer's step.
 
-        dense: dict[Parameter, Tensor] = {}
-        lazy = []
-        for entry in stock:
-            parameter, native = entry.parameter, entry.parameter.native
-            if entry.ids is None:
-                dense[parameter] = entry.value.to(native.device, native.dtype)
-            elif self._can_be_lazy(parameter, groups[parameter.index]):
+        Whatever can fail for a table comes first.
+        """
+        tables, lazy, dense = [], [], []
+        for entry in entries:
+            parameter = entry.parameter
+            if entry.present is False:
+                continue
+            if parameter.store is not None:
+                tables.append(entry)
+            elif entry.ids is not None and self._can_be_lazy(parameter, groups[parameter.index]):
                 lazy.append(entry)
             else:
-                dense[parameter] = OPS.densify(entry.ids, entry.value, len(native)).to(native)
-        originals = show(dense, parameters)
-        try:
-            step_dense(bool(dense))
-        finally:
-            for native, grad in originals:
-                native.grad = grad
+                dense.append(entry)
+        commits = self._prepare_tables(tables, groups)
+        settle(lazy, OPS)
+        self._step_dense(dense, parameters, arguments)
         for entry in lazy:
             self._update_embedding(entry, groups[entry.parameter.index])
         work = sum(4 * entry.value.numel() for entry in tables)
         lookup.update_all(
             commits, [e.parameter.store for e in tables if e.parameter.store], work, POOL
         )
+
+    def _step_dense(
+        self, entries: list[Entry], parameters: Sequence[Parameter], arguments: Sequence[Any]
+    ) -> None:
+        optimizer = self.optimizer
+        factor = amp.foldable_factor(optimizer, entries)
+        if factor is None:
+            settle(entries, OPS)
+        originals = show(entries, parameters)
+        try:
+            if entries or self._step_is_observed():
+                amp.step(optimizer, arguments, factor)
+        finally:
+            for native, grad in originals:
+                native.grad = grad
+
+    def _step_is_observed(self) -> bool:
+        """Whether a step with no gradients could matter: to a subclass, a scheduler or a hook."""
+        optimizer = self.optimizer
+        hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+        stock = type(optimizer).__module__.startswith("torch.optim")
+        return not stock or "step" in vars(optimizer) or hooks > 1
 
     def _prepare_tables(self, entries: Sequence[Entry], groups: Sequence[Group]) -> list[Commit]:
         commits = []
@@ -134,11 +165,9 @@ class Updater:
             self._stepper(entry.parameter, group).update_embedding(group, param, ids, grads)
 
 
-def show(
-    dense: dict[Parameter, Tensor], parameters: Sequence[Parameter]
-) -> list[tuple[Tensor, Tensor | None]]:
-    """Let the wrapped optimizer see ``dense`` and no other gradient. Returns what was replaced."""
-    originals = []
+def show(entries: Sequence[Entry], parameters: Sequence[Parameter]) -> list[tuple[Tensor, Any]]:
+    """Let the wrapped optimizer see these gradients and no others. Returns what was replaced."""
+    originals, dense = [], {entry.parameter: dense_value(entry, OPS) for entry in entries}
     for parameter in parameters:
         native, grad = parameter.native, dense.get(parameter)
         if parameter.store is not None:
@@ -147,5 +176,5 @@ def show(
             originals.append((native, native.grad))
             if grad is not None and grad.stride() != native.stride():
                 grad = torch.empty_like(native).copy_(grad)  # Fused optimizers assume one layout.
-            native.grad = grad
+            native.grad = None if grad is None else grad.to(native)
     return originals

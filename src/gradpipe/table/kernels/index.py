@@ -7,6 +7,8 @@ last save (bit 31), and the low 32 bits of the last update that touched it.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
@@ -43,14 +45,26 @@ def home(key: int, salt: int, capacity: int) -> np.int64:
 
 
 @inline
+def _prefetch_run(index: ndarray, at: Any) -> None:
+    """An entry and the next few, since a search often runs on into the next cache line."""
+    address = np.int64(index.ctypes.data) + 16 * np.int64(at)
+    prefetch(address)
+    prefetch(address + 48)
+
+
+@inline
 def prefetch_entry(index: ndarray, salt: int, key: int) -> None:
-    prefetch(np.int64(index.ctypes.data) + 16 * home(key, salt, len(index)))
+    _prefetch_run(index, home(key, salt, len(index)))
 
 
 @inline
 def find(index: ndarray, salt: int, key: int) -> np.uint64:
     """The entry that holds ``key``, or the empty one that it would take."""
-    at = np.uint64(home(key, salt, len(index)))
+    return _search(index, np.uint64(home(key, salt, len(index))), key)
+
+
+@inline
+def _search(index: ndarray, at: np.uint64, key: int) -> np.uint64:
     while index[at, 0] != key and index[at, 1] != 0:
         at += np.uint64(1)
         if at == np.uint64(len(index)):
@@ -88,13 +102,16 @@ def probe(
 
     A ``stamp`` that is not negative marks the rows as changed and used in that update.
     """
-    absent = 0
-    for i in range(start, min(start + AHEAD, stop)):
-        prefetch_entry(index, salt, ids[i])
-    for i in range(start, stop):
-        if i + AHEAD < stop:
-            prefetch_entry(index, salt, ids[i + AHEAD])
-        at = find(index, salt, ids[i])
+    first, last = np.uint64(start), np.uint64(stop)
+    for i in range(first, last):  # A pass of its own, which is vectorised.
+        slots[i] = home(ids[i], salt, len(index))
+    absent, ahead = 0, np.uint64(4 * AHEAD)
+    for i in range(first, min(first + ahead, last)):
+        _prefetch_run(index, np.uint32(slots[i]))
+    for i in range(first, last):
+        if i + ahead < last:
+            _prefetch_run(index, np.uint32(slots[i + ahead]))
+        at = _search(index, np.uint64(np.uint32(slots[i])), ids[i])
         word = index[at, 1]
         slots[i] = (word & SLOT) - 1
         absent += word == 0

@@ -7,49 +7,52 @@ from numpy import ndarray
 
 from . import vector as v
 from .jit import inline, kernel
-from .rows import cell_at, prefetch_floats
+from .rows import add_to, cell_at, prefetch_floats, width_of
 
-AHEAD = 16
+AHEAD = 32
 _NORM_RUN = 2048  # Floats summed in float32 lanes before they move to a float64 total.
 
 
 @kernel
 def group(
     ids: ndarray, salt: int, scratch: ndarray, distinct: ndarray, inverse: ndarray, starts: ndarray
-) -> int:
+) -> np.int64:
     """List the distinct ids in order of first appearance, and count them.
 
     ``inverse[i]`` is where ``ids[i]`` is in that list, and ``starts[u + 1]`` is how many positions
     belong to the ids before ``u``. ``scratch``'s size is a power of two above ``len(ids)``.
     """
+    size, mask = np.uint64(len(ids)), np.uint64(len(scratch) - 1)
     for at in range(len(scratch)):
         scratch[at] = -1
-    mask = np.uint64(len(scratch) - 1)
-    count = 0
-    for i in range(len(ids)):
-        key = ids[i]
-        x = np.uint64(key ^ salt) * np.uint64(0x9E3779B97F4A7C15)
-        place = (
-            ((x ^ (x >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)) >> np.uint64(32)
-        ) & mask
-        # The id is listed in advance, so that a new and a repeated id take the same branch.
-        distinct[count] = key
-        starts[count + 1] = 0
+    for i in range(size):
+        x = np.uint64(ids[i] ^ salt) * np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+        inverse[i] = (x >> np.uint64(32)) & mask
+    # Each id's first position. A new id finds its own, so it takes the same branch as a repeat.
+    for i in range(size):
+        if i + np.uint64(AHEAD) < size:
+            v.prefetch(np.int64(scratch.ctypes.data) + 4 * inverse[i + np.uint64(AHEAD)])
+        place = np.uint64(inverse[i])
         while True:
             held = np.int64(scratch[place])
-            u = np.uint64(held + ((held >> 63) & (count + 1)))
-            if distinct[u] == key:
+            first = np.uint64(held + ((held >> 63) & np.int64(i + np.uint64(1))))
+            if ids[first] == ids[i]:
                 break
             place = (place + np.uint64(1)) & mask
-        scratch[place] = u
-        inverse[i] = u
-        starts[u + np.uint64(1)] += 1
-        count -= int(held >> 63)
+        scratch[place] = inverse[i] = first
+    count = np.uint64(0)
+    for i in range(size):
+        first = np.uint64(inverse[i])
+        distinct[count], inverse[i], starts[count + np.uint64(1)] = ids[i], count, 0
+        inverse[i] = u = inverse[first]
+        starts[np.uint64(u + 1)] += 1
+        count += np.uint64(first == i)
     before = 0
     starts[0] = 0
-    for k in range(1, count + 1):
+    for k in range(1, np.int64(count) + 1):
         before, starts[k] = before + starts[k], before
-    return count
+    return np.int64(count)
 
 
 @kernel
@@ -88,6 +91,7 @@ def _squares(address: int, count: int) -> float:
 
 @kernel
 def sum_rows(
+    tag: tuple[bool, ...],
     grads: ndarray,
     column: int,
     starts: ndarray,
@@ -101,23 +105,20 @@ def sum_rows(
 
     Returns the sum of the squares of ``out[start:stop]``, which may have overflowed.
     """
-    dim = out.shape[1]
-    end = starts[stop]
+    dim, ahead = width_of(tag, out.shape[1]), np.uint64(AHEAD)
+    end = np.uint64(starts[stop])
     result = 0.0
     lanes = v.splat(0.0)
     for u in range(start, stop):
         target = cell_at(out, u, 0, dim)
-        begin = starts[u]
-        for i in range(begin, starts[u + 1]):
-            if i + AHEAD < end:
-                prefetch_floats(cell_at(grads, sources[i + AHEAD], column, dim), dim)
+        begin = np.uint64(starts[np.uint64(u)])
+        for i in range(begin, np.uint64(starts[np.uint64(u + 1)])):
+            if i + ahead < end:
+                prefetch_floats(cell_at(grads, sources[i + ahead], column, dim), dim)
             source = cell_at(grads, sources[i], column, dim)
             factor = factors[i] if len(factors) else np.float32(1.0)
             for j in range(0, dim, v.LANES):
-                value = v.load(source + 4 * j, dim - j) * factor
-                if i > begin:
-                    value = value + v.load(target + 4 * j, dim - j)
-                v.store(target + 4 * j, dim - j, value)
+                add_to(target, j, dim, v.load(source + 4 * j, dim - j) * factor, i > begin)
         for j in range(0, dim, v.LANES):
             value = v.load(target + 4 * j, dim - j)
             lanes = lanes + value * value

@@ -1,8 +1,9 @@
 """Eviction queues and the admission sketch.
 
-A queue is a four-way min-heap, int64 ``[capacity, 2]``, of (priority, hash of the id). The hash
-breaks ties and can be turned back into the id. Touching a row leaves its entry behind its true
-priority, which only rises; the entry is corrected when it reaches the top.
+A queue's entries are int64 (priority, hash of the id). The hash breaks ties, and can be turned
+back into the id. Entries that arrive in order wait in a sorted *line*, and the others in a four-way
+min-heap; ``marks`` holds the line's head and tail, and the heap's size. Touching a row leaves its
+entry behind its true priority, which only rises; the entry is corrected when its turn comes.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
-from .index import SLOT, erase, find, last_used, mix, prefetch_entry, unmix
+from .index import AHEAD, SLOT, erase, find, last_used, mix, prefetch_entry, unmix
 from .jit import inline, kernel
 from .vector import prefetch
 
@@ -44,34 +45,50 @@ def _priority(word: int, scores: ndarray, clock: int) -> int:
     return scores[(word & SLOT) - 1] if len(scores) else last_used(word, clock)
 
 
-@kernel
-def build_queue(index: ndarray, scores: ndarray, clock: int, heap: ndarray) -> int:
-    """Queue every row by its score or, with no scores, by its last use. Returns the size."""
-    size = 0
-    for i in range(len(index)):
-        if index[i, 1] != 0:
-            heap[size, 0], heap[size, 1] = _priority(index[i, 1], scores, clock), mix(index[i, 0])
-            size += 1
-    for at in range((size - 2) // 4, -1, -1):
-        _sink(heap, size, at, heap[at, 0], heap[at, 1])
-    return size
+@inline
+def _push(heap: ndarray, at: int, priority: int, tie: int) -> None:
+    while at > 0 and _before(priority, tie, heap[(at - 1) // 4, 0], heap[(at - 1) // 4, 1]):
+        heap[at, 0], heap[at, 1] = heap[(at - 1) // 4, 0], heap[(at - 1) // 4, 1]
+        at = (at - 1) // 4
+    heap[at, 0], heap[at, 1] = priority, tie
 
 
 @kernel
-def enqueue(heap: ndarray, size: int, ids: ndarray, priority: int) -> None:
-    """Add new rows to a queue that has room for them."""
+def hash_ids(ids: ndarray, ties: ndarray) -> None:
     for i in range(len(ids)):
-        at, tie = size + i, mix(ids[i])
-        while at > 0 and _before(priority, tie, heap[(at - 1) // 4, 0], heap[(at - 1) // 4, 1]):
-            heap[at, 0], heap[at, 1] = heap[(at - 1) // 4, 0], heap[(at - 1) // 4, 1]
-            at = (at - 1) // 4
-        heap[at, 0], heap[at, 1] = priority, tie
+        ties[i] = mix(ids[i])
+
+
+@kernel
+def read_priorities(
+    index: ndarray, salt: int, scores: ndarray, clock: int, ties: ndarray, priorities: ndarray
+) -> None:
+    """Each row's score or, with no scores, its last use."""
+    for i in range(len(ties)):
+        if i + AHEAD < len(ties):
+            prefetch_entry(index, salt, unmix(ties[i + AHEAD]))
+        priorities[i] = _priority(index[find(index, salt, unmix(ties[i])), 1], scores, clock)
+
+
+@kernel
+def enqueue(line: ndarray, heap: ndarray, marks: ndarray, ties: ndarray, priority: int) -> None:
+    """Add new rows, in the order of their hashes. Both the line and the heap have room."""
+    head, tail, size = marks[0], marks[1], marks[2]
+    for tie in ties:
+        if head == tail or _before(line[tail - 1, 0], line[tail - 1, 1], priority, tie):
+            line[tail, 0], line[tail, 1] = priority, tie
+            tail += 1
+        else:
+            _push(heap, size, priority, tie)
+            size += 1
+    marks[1], marks[2] = tail, size
 
 
 @kernel
 def evict(
+    line: ndarray,
     heap: ndarray,
-    size: int,
+    marks: ndarray,
     index: ndarray,
     salt: int,
     scores: ndarray,
@@ -79,29 +96,41 @@ def evict(
     ceiling: int,
     ids: ndarray,
     slots: ndarray,
-) -> tuple[int, int, int]:
+) -> tuple[int, int]:
     """Remove up to ``len(ids)`` rows from the index, lowest first, none above ``ceiling``.
 
-    Returns the queue's size, the rows removed, and the priority of the last one.
+    The heap has room for all entries. Returns the rows removed, and the last one's priority.
     """
+    head, tail, size = marks[0], marks[1], marks[2]
     count = last = 0
-    while size > 0 and count < len(ids) and heap[0, 0] <= ceiling:
-        for near in range(1, min(5, size)):
-            prefetch_entry(index, salt, unmix(heap[near, 1]))
-        queued, tie = heap[0, 0], heap[0, 1]
+    for ahead in range(head, min(head + AHEAD, tail)):
+        prefetch_entry(index, salt, unmix(line[ahead, 1]))
+    while count < len(ids) and (head < tail or size > 0):
+        lined = size == 0 or (
+            head < tail and _before(line[head, 0], line[head, 1], heap[0, 0], heap[0, 1])
+        )
+        queued, tie = (line[head, 0], line[head, 1]) if lined else (heap[0, 0], heap[0, 1])
+        if queued > ceiling:
+            break
+        if lined:
+            prefetch_entry(index, salt, unmix(line[min(head + AHEAD, tail - 1), 1]))
+            head += 1
+        else:
+            prefetch_entry(index, salt, unmix(tie))
+            size -= 1
+            _sink(heap, size, 0, heap[size, 0], heap[size, 1])
         at = find(index, salt, unmix(tie))
         word = index[at, 1]
         priority = _priority(word, scores, clock) if word != 0 else -1
         if priority > queued:
-            _sink(heap, size, 0, priority, tie)
-            continue
-        if priority == queued:
+            _push(heap, size, priority, tie)
+            size += 1
+        elif priority == queued:
             ids[count], slots[count], last = index[at, 0], (word & SLOT) - 1, priority
             count += 1
             erase(index, salt, at)
-        size -= 1
-        _sink(heap, size, 0, heap[size, 0], heap[size, 1])
-    return size, count, last
+    marks[0], marks[2] = head, size
+    return count, last
 
 
 @inline

@@ -7,6 +7,7 @@ of ``stride`` bytes. ``first`` is float32 ``[kind, a, b]``, the distribution of 
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,20 @@ from .jit import CHECKED, inline, kernel
 
 CONSTANT, UNIFORM, NORMAL = 0, 1, 2
 AHEAD = 12
+STREAM_BYTES = 16 << 20  # An output this large would only push the hot rows out of the cache.
+
+
+@functools.cache
+def width_tag(dim: int) -> tuple[bool, ...]:
+    """An argument whose type tells the compiler a common width, so that it unrolls the loops."""
+    return (True,) * (dim // 8 if dim in (8, 16, 32, 64, 128) else 0)
+
+
+@inline
+def width_of(tag: tuple[bool, ...], dim: int) -> int:
+    if CHECKED and len(tag) and 8 * len(tag) != dim:
+        raise IndexError("wrong width")
+    return 8 * len(tag) if len(tag) else dim
 
 
 @inline
@@ -37,8 +52,18 @@ def cell_at(matrix: ndarray, row: int, column: int, width: int) -> np.int64:
 
 @inline
 def prefetch_floats(address: int, count: int) -> None:
-    for line in range(address & -64, address + 4 * count, 64):
-        v.prefetch(line)
+    for j in range(0, count, v.LANES):
+        v.prefetch(address + 4 * j)
+    if address & 63:
+        v.prefetch(address + 4 * count - 1)
+
+
+@inline
+def add_to(row: int, column: int, dim: int, value: Any, started: bool) -> None:
+    """Add to a sum in memory, or start it."""
+    if started:
+        value = value + v.load(row + 4 * column, dim - column)
+    v.store(row + 4 * column, dim - column, value)
 
 
 @inline
@@ -71,6 +96,7 @@ def row_key(seed: int, key: int) -> int:
 
 @kernel
 def pool(
+    tag: tuple[bool, ...],
     chunks: ndarray,
     layout: ndarray,
     slots: ndarray,
@@ -89,32 +115,38 @@ def pool(
     Bag ``b`` is positions ``offsets[b]`` to ``offsets[b + 1]``; with no offsets, position ``b``.
     ``factors`` weighs the positions, if it is not empty. Slot -1 reads as the id's first value.
     """
-    shift, stride, dim = layout[0], layout[1], layout[2]
+    shift, stride, dim = layout[0], layout[1], width_of(tag, layout[2])
     kind, a, b = first[0], first[1], first[2]
-    bags = len(offsets) > 0
-    end = offsets[stop] if bags else stop
+    bags, ahead = len(offsets) > 0, np.uint64(3 * AHEAD)
+    end = np.uint64(offsets[stop] if bags else stop)
+    aligned = (cell_at(out, 0, column, dim) if len(out) else 0) % 64 == dim % v.LANES == 0
+    streaming = aligned and not bags and 4 * out.size >= STREAM_BYTES
     for bag in range(start, stop):
         target = cell_at(out, bag, column, dim)
-        begin, finish = (offsets[bag], offsets[bag + 1]) if bags else (bag, bag + 1)
+        begin, finish = np.uint64(bag), np.uint64(bag + 1)
+        if bags:
+            begin, finish = np.uint64(offsets[begin]), np.uint64(offsets[finish])
         if begin == finish:
             for j in range(0, dim, v.LANES):
                 v.store(target + 4 * j, dim - j, v.splat(0.0))
         for i in range(begin, finish):
-            if i + 2 * AHEAD < end and slots[i + 2 * AHEAD] >= 0:
-                prefetch_floats(record_at(chunks, shift, stride, slots[i + 2 * AHEAD]), dim)
+            if i + ahead < end and slots[i + ahead] >= 0:
+                prefetch_floats(record_at(chunks, shift, stride, slots[i + ahead]), dim)
             factor = factors[i] if len(factors) else np.float32(1.0)
-            present = slots[i] >= 0
-            source = (
-                record_at(chunks, shift, stride, slots[i]) if present else row_key(seed, ids[i])
-            )
+            if slots[i] < 0:
+                key = row_key(seed, ids[i])
+                for j in range(0, dim, v.LANES):
+                    add_to(target, j, dim, first_values(kind, a, b, key, j) * factor, i > begin)
+                continue
+            source = record_at(chunks, shift, stride, slots[i])
             for j in range(0, dim, v.LANES):
-                if present:
-                    value = v.load(source + 4 * j, dim - j) * factor
+                value = v.load(source + 4 * j, dim - j) * factor
+                if streaming:
+                    v.stream(target + 4 * j, value)
                 else:
-                    value = first_values(kind, a, b, source, j) * factor
-                if i > begin:
-                    value = value + v.load(target + 4 * j, dim - j)
-                v.store(target + 4 * j, dim - j, value)
+                    add_to(target, j, dim, value, i > begin)
+    if streaming:
+        v.fence()
 
 
 @kernel

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from . import vector as v
 from .jit import kernel
-from .rows import cell_at, prefetch_floats, record_at
+from .rows import cell_at, prefetch_floats, record_at, width_of
 
 SGD, MOMENTUM, ADAGRAD, ADAM, AMSGRAD, ROWWISE_ADAGRAD, FTRL = range(7)
 AHEAD = 12
@@ -17,6 +17,7 @@ AHEAD = 12
 
 @kernel
 def update(
+    tag: tuple[bool, ...],
     chunks: ndarray,
     layout: ndarray,
     places: ndarray,
@@ -34,7 +35,7 @@ def update(
     one single number (a step count, or row-wise Adagrad's sum); 0 stands for none.
     ``settings`` is float64 ``[rate, l2, shrink, a, b, c, d]``.
     """
-    shift, stride, dim = layout[0], layout[1], layout[2]
+    shift, stride, dim = layout[0], layout[1], width_of(tag, layout[2])
     one, two, three, single = places[0], places[1], places[2], places[3]
     factor = np.float32(scale)
     rate, l2, shrink = np.float32(settings[0]), np.float32(settings[1]), np.float32(settings[2])
@@ -44,9 +45,11 @@ def update(
         if i + AHEAD < stop and slots[i + AHEAD] >= 0:
             ahead = record_at(chunks, shift, stride, slots[i + AHEAD])
             prefetch_floats(ahead, dim)
-            for k in range(4):
-                if places[k] != 0:
-                    prefetch_floats(ahead + places[k], dim if k < 3 else 1)
+            for place in (one, two, three):
+                if place != 0:
+                    prefetch_floats(ahead + place, dim)
+            v.prefetch(ahead + single)
+            prefetch_floats(cell_at(grads, i + AHEAD, 0, dim), dim)
         if slots[i] < 0:
             continue
         row = record_at(chunks, shift, stride, slots[i])

@@ -46,6 +46,7 @@ def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
             return signature, lambda context, builder, _, arguments: emit(builder, *arguments)
 
         typers: dict[int, Callable[..., Any]] = {
+            0: lambda context: typed(),
             1: lambda context, a: typed(),
             2: lambda context, a, b: typed(),
             3: lambda context, a, b, c: typed(),
@@ -103,6 +104,18 @@ def store(builder: Any, address: Any, count: Any, value: Any) -> None:
         with partial:
             arguments = value, pointer, _I32(4), _mask(builder, count)
             _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *arguments)
+
+
+@_instruction(types.void(types.int64, _VECTOR))
+def stream(builder: Any, address: Any, value: Any) -> None:
+    """Store a whole, aligned vector past the cache. `fence` must follow."""
+    instruction = builder.store(value, builder.inttoptr(address, _FLOATS.as_pointer()), align=64)
+    instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+@_instruction(types.void())
+def fence(builder: Any) -> None:
+    builder.fence("seq_cst")
 
 
 @_instruction(types.void(types.int64))
