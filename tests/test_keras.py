@@ -330,3 +330,36 @@ def test_config_and_deepcopy_of_the_optimizer():
     for each, variable in ((copy.deepcopy(optimizer), second), (optimizer, first)):
         each.apply([tf.constant([1.0, 3.0])], [variable])
     same([first.numpy(), second.numpy()], [[5, -5]] * 2)
+
+
+@pytest.mark.parametrize("loop", [range, tf.range], ids=["unrolled", "while"])
+def test_each_lookup_in_a_function_sees_the_update_before_it(loop):
+    layer = DynamicEmbedding(1, initializer=1.0)
+    optimizer = Optimizer(keras.optimizers.SGD(1.0), [gp.SkipNonFinite()])
+
+    @tf.function
+    def double_often():
+        for _ in loop(8):
+            with tf.GradientTape() as tape:
+                loss = -tf.reduce_sum(layer(tf.constant([1])) ** 2) / 2
+            optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+        return layer(tf.constant([1]))
+
+    assert double_often().numpy() == 256
+
+
+def test_a_gradient_passes_through_a_function_but_not_through_a_loop():
+    layer = DynamicEmbedding(1, initializer=0.0)
+    optimizer = Optimizer(keras.optimizers.SGD(1.0))
+
+    def train(forward):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(
+                tf.function(forward)(tf.constant([[2**40, -3], [2**40, 7]], "int64"))
+            )
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+    train(lambda ids: layer(ids))
+    with pytest.raises(ValueError, match="Look all ids up before the loop"):
+        train(lambda ids: tf.map_fn(layer, ids, fn_output_signature=tf.float32))
+    same(layer.table.lookup(layer.table.keys()), [[-1], [-1], [-2]])

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from processes import python
 from rig import close, same, zeros_table
 
 import gradpipe as gp
@@ -244,3 +245,9 @@ def test_zoo_on_one_replica(graph_mode):
     close(graph.weights(), -sum(map(dense, BATCHES)))
     with pytest.raises(ValueError, match="No gradient for head/idle"):
         v1.get_gradients_for_keras(None, graph.loss, [graph.w, graph.idle])
+
+
+def test_all_of_this_after_disable_v2_behavior():
+    chosen = ["-k", "not disable_v2 and not for_keras_leaves", "--tb=short"]
+    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, *chosen]
+    assert "passed" in python(*arguments, env={"DISABLE_V2_BEHAVIOR": "1"}).stdout

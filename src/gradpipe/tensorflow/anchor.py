@@ -135,8 +135,8 @@ class Anchor(keras.Variable):
 
     @property
     def shape(self) -> Any:
-        """The shape of `numpy`."""
-        return tf.TensorShape((1, self.link.table.dim))
+        """The shape of `numpy`, but the true one for an optimizer that makes slots."""
+        return tf.TensorShape((0 if WRAPPED.get() else 1, self.link.table.dim))
 
     @property
     def overwrite_with_gradient(self) -> bool:

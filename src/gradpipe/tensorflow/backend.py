@@ -48,7 +48,7 @@ def row_gradients(
     def flat(*arrays: Any) -> list[Any]:
         return [x for ids, rows, norm in function(*arrays) for x in (ids, rows, np.float64(norm))]
 
-    results = callback(flat, inputs, [tf.int64, tf.float32, tf.float64] * len(dims))
+    results = callback(flat, inputs, [tf.int64, tf.float32, tf.float64] * len(dims), ordered=False)
     for result, shape in zip(
         results, [s for d in dims for s in ([None], [None, d], [])], strict=True
     ):
@@ -246,6 +246,17 @@ def _cond_list(
     """``tf.cond`` for lists of any length. It would unpack a list of one, so two are added."""
     spare = [tf.constant(0)] * 2
     return tf.cond(predicate, lambda: spare + yes(), lambda: spare + no())[2:]
+
+
+def set_rows(variable: Any, ids: Tensor, rows: Tensor) -> None:
+    """Write rows in place.
+
+    After a scatter, TensorFlow copies the whole variable for each dense read, which is how Keras's
+    ``Embedding`` reads it. That is switched off again, or a step would cost as much as the table.
+    """
+    variable.scatter_update(tf.IndexedSlices(rows, ids))
+    if not in_xla():
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
 
 def raw(variable: Any) -> Any:

@@ -122,8 +122,9 @@ def in_blocks(
     scalars: Tensor,
 ) -> tuple[list[Tensor], Tensor]:
     """Pass any number of rows through a ``step`` that takes exactly `block_rows`, at least once."""
-    count, size = tf.shape(grads)[0], block_rows(grads.shape[1:])
-    spare = tf.zeros([1, *grads.shape[1:]], grads.dtype)  # It fills up the last block.
+    shape = grads.shape.as_list()[1:]
+    count, size = tf.shape(grads)[0], block_rows(shape)
+    spare = tf.zeros([1, *shape], grads.dtype)  # It fills up the last block.
     grads, *tensors = (tf.concat([x, spare], 0) for x in (grads, *tensors))
 
     def body(at: Tensor, results: list[Tensor], _: Tensor) -> tuple[Any, ...]:

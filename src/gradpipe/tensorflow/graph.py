@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -34,9 +35,12 @@ def outside(function: Callable[[], T]) -> T:
 
 
 def callback(
-    function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any]
+    function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any], ordered: bool = True
 ) -> list[Any]:
-    """Call a NumPy function that returns a list. It must neither keep nor change its inputs."""
+    """Call a NumPy function that returns a list. It must neither keep nor change its inputs.
+
+    One that is not ``ordered`` waits only for its inputs, and can be part of a gradient.
+    """
 
     def run(*arrays: Any) -> Any:
         results = function(*arrays)
@@ -49,7 +53,23 @@ def callback(
         results = function(*(x.numpy() if x.dtype == tf.string else np.asarray(x) for x in arrays))
         return [tf.convert_to_tensor(r, d) for r, d in zip(results or (), dtypes, strict=True)]
     with tf.device("CPU:0"):
-        return tf.numpy_function(run, list(inputs), list(dtypes) or [tf.bool])
+        if in_session_graph() or not ordered:
+            return tf.numpy_function(run, list(inputs), list(dtypes) or [tf.bool])
+        with tf.control_dependencies([_turn().read_value()]):
+            results = tf.numpy_function(run, list(inputs), list(dtypes) or [tf.bool])
+        with tf.control_dependencies(results[:1]):
+            _turn().assign(True, read_value=False)
+    return results
+
+
+@functools.cache
+def _turn() -> Any:
+    """A variable that callbacks use, so that they run in program order.
+
+    A ``tf.function`` orders a branch or a loop only by the variables in it, so a lookup could
+    otherwise overtake an update that is inside one.
+    """
+    return outside(lambda: tf.Variable(True, trainable=False, name="gradpipe/turn"))
 
 
 class Effects:

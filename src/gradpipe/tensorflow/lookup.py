@@ -113,6 +113,11 @@ def read(
     @tf.custom_gradient
     def rows_with_gradient(*anchors: Tensor) -> tuple[Tensor, Any]:
         def gradient(upstream: Any) -> list[Any]:
+            if "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__:
+                raise ValueError(
+                    f"{sources[0].name} is called inside a TensorFlow loop, whose gradient is made "
+                    "dense and so loses the ids. Look all ids up before the loop."
+                )
             arguments = [tf.convert_to_tensor(upstream), *inputs]
             merged = row_gradients(backward, arguments, [dim] * len(wanted))
             return [distinct_slices(ids, values, (0, dim), norm) for ids, values, norm in merged]

@@ -72,6 +72,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         loss_scaling: bool | None = None,
         name: str | None = None,
     ) -> None:
+        optimizer = keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
         scaler = optimizer if type(optimizer) is keras.optimizers.LossScaleOptimizer else None
         optimizer = optimizer if scaler is None else scaler.inner_optimizer
         _check_inner(optimizer)

@@ -44,7 +44,7 @@ def describe(variables: Sequence[Any], names: Sequence[str] | None = None) -> li
             str(index),
             index,
             variable,
-            tuple(raw(variable).shape),
+            tuple(raw(variable).shape.as_list()),
             tf.as_dtype(variable.dtype).base_dtype.name,
             store_of(variable),
             units_first=is_embedding(variable),

@@ -11,7 +11,7 @@ import tensorflow as tf
 from .. import _checks
 from ..pipeline.backend import Tensor
 from ..pipeline.selection import ScaleGradient
-from .backend import known_distinct, merge_natively, raw
+from .backend import known_distinct, merge_natively, raw, set_rows
 from .graph import plain_python
 from .pairs import clips_of, is_embedding, path_of, process_pairs
 
@@ -106,7 +106,7 @@ class SparseAdam(keras.optimizers.Adam):
             if ids is None:
                 target.assign(new)
             else:
-                target.scatter_update(tf.IndexedSlices(new, ids))
+                set_rows(target, ids, new)
             return new
 
         gradient, rate = tf.cast(gradient, dtype), tf.cast(learning_rate, dtype)

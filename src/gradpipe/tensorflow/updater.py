@@ -14,7 +14,7 @@ from ..pipeline.gradients import Entry, Gradients, settle
 from ..table import fused
 from . import tables
 from .anchor import WRAPPED, setting
-from .backend import TensorFlowBackend, raw
+from .backend import TensorFlowBackend, raw, set_rows
 from .general import RowStepper
 from .pairs import is_embedding, native, path_of
 from .sparse_adam import SparseAdam, refuse_constraint, warn_dense
@@ -45,9 +45,14 @@ def _formula(optimizer: Any, decay: float) -> Callable[[float], fused.Formula] |
     return None
 
 
-def _on_each_copy(variable: Any, method: str, value: Any) -> None:
-    for copy in tf.distribute.get_strategy().experimental_local_results(raw(variable)):
-        getattr(copy, method)(value)
+def _copies(variable: Any) -> Sequence[Any]:
+    """Under a strategy, one for each of this process's replicas."""
+    return tf.distribute.get_strategy().experimental_local_results(raw(variable))
+
+
+def _assign(variable: Any, value: Tensor) -> None:
+    for copy in _copies(variable):
+        copy.assign(tf.cast(value, copy.dtype))
 
 
 class Updater:
@@ -175,7 +180,8 @@ class Updater:
         rows = [tf.gather(raw(variable), entry.ids) for variable in variables]
         rows, after = stepper.step(rows, tf.cast(entry.value, entry.parameter.dtype), before, rate)
         for variable, new in zip(variables, rows, strict=True):
-            _on_each_copy(variable, "scatter_update", tf.IndexedSlices(new, entry.ids))
+            for copy in _copies(variable):
+                set_rows(copy, entry.ids, new)
         return after
 
     def _update_dense(
@@ -183,10 +189,10 @@ class Updater:
     ) -> None:
         optimizer = self.optimizer
         if not entries and scalars is None:
-            _on_each_copy(optimizer.iterations, "assign_add", 1)
+            _assign(optimizer.iterations, raw(optimizer.iterations) + 1)
         elif not entries:
             for number, variable in enumerate(self._scalars()):
-                _on_each_copy(variable, "assign", tf.cast(scalars[number], variable.dtype))
+                _assign(variable, scalars[number])
         else:
             given = {entry.parameter for entry in entries}
             missing = [p for p in missing if p not in given and p.store is None]
@@ -203,4 +209,4 @@ class Updater:
         ]
         self._update_dense([*sure, *unsure], (), None)
         for present, variable, before in kept:
-            _on_each_copy(variable, "assign", tf.where(present, raw(variable), before))
+            _assign(variable, tf.where(present, raw(variable), before))
