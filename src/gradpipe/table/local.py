@@ -183,13 +183,15 @@ class LocalStore(Store):
             if self.ids.kind == "string" or callable(self.options.initializer):
                 return super().prepare(handles, grads, formula, scale, pool)
             settings = np.array(formula.settings(self.steps + 1), np.float64)
+            reserved = self.records, self.index.count
         places = fused.places(formula.slots, self.dim)
         slots = np.empty(len(handles), np.int32)
         rule = places, slots, grads, formula.code, settings, scale * formula.sign
 
         def commit() -> None:
             with self.lock:
-                self.reserve(len(handles), formula.slots)  # Another thread may have taken the room.
+                if reserved != (self.records, self.index.count):  # Another thread came between.
+                    self.reserve(len(handles), formula.slots)
                 index = self.index.entries, self.index.salt, handles, self.clock + 1
                 step = partial(combined.probe_and_update, *self.records.tagged, *rule, *index)
                 absent = sum(pool.over(step, len(handles), len(handles) * 2 * self.records.width))

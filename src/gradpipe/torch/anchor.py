@@ -21,13 +21,14 @@ from .backend import POOL
 WRAPPERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 _NATIVE_GRAD: Any = Tensor.grad
+_DISTRIBUTED = dist.is_available()
 _ZERO = torch.zeros(1, device="cpu")
 _VALUE = 2.0**-14  # Not 0, so that a regulariser that reaches it shows in its gradient.
 _anchors: weakref.WeakValueDictionary[int, TableParameter] = weakref.WeakValueDictionary()
 
 
 def several_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return _DISTRIBUTED and dist.is_initialized() and dist.get_world_size() > 1
 
 
 class TableParameter(nn.Parameter):
