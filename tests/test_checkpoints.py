@@ -288,3 +288,12 @@ def test_bad_tfra_files_are_refused(tmp_path):
         file.unlink()
     with pytest.raises(ValueError, match=r"shadow_v_mht_2of2_rank0_size1-keys is missing"):
         gp.Table.from_tfra(folder, "users-parameter", 4)
+
+
+def test_a_tfra_table_does_not_take_the_slots_of_one_with_a_longer_name(tmp_path):
+    for file in (DATA / "tfra").glob("users*"):
+        shutil.copy(file, tmp_path / file.name.replace("users-parameter", "users_1"))
+        if "shadow" not in file.name:
+            shutil.copy(file, tmp_path / file.name.replace("users-parameter", "users"))
+    assert list(gp.Table.from_tfra(tmp_path, "users", 4).state([0])) == []
+    assert list(gp.Table.from_tfra(tmp_path, "users_1", 4).state([0])) == ["m", "v"]

@@ -222,6 +222,8 @@ def test_bad_layer_input(framework):
         module.DynamicEmbedding(2, table=filled())
     with pytest.raises(ValueError, match="max_rows cannot be combined with table="):
         module.DynamicEmbedding(3, table=filled(), max_rows=5)
+    with pytest.raises(TypeError, match=r"maxrows is not an argument.* max_rows"):
+        module.DynamicEmbedding(3, maxrows=5)
     with pytest.raises(ValueError, match="max_norm is -1"):
         module.DynamicEmbedding(3, max_norm=-1)
     with pytest.raises(ValueError, match="distinct names"):
@@ -253,3 +255,13 @@ def test_average_gradients(framework):
     assert means[3][0] is None
     with pytest.raises(ValueError, match="same parameters"):
         names(framework).average_gradients([means, means[:1]])
+
+
+def test_a_batch_of_no_bags_or_no_examples(front):
+    bag, fields = (
+        names(front).DynamicEmbeddingBag(2),
+        names(front).DynamicEmbeddingCollection(["a"], 2),
+    )
+    for layer, shape in ((bag, (0, 2)), (fields, (0, 1, 2))):
+        out, _ = train(front, layer, lambda f, _: f(np.zeros((0, 1), np.int64)), np.zeros(shape))
+        assert out.shape == shape

@@ -347,3 +347,20 @@ def test_many_rows_expire_at_once():
         train(table, np.arange(count))
         train(table, [-1])
         same(table.keys(), [-1])
+
+
+def test_a_queue_does_not_keep_rows_that_expired():
+    table = zeros_table(max_rows=500, eviction="lfu", ttl=2)
+    train(table, np.arange(600))  # The limit binds once, and then never again.
+    for start in range(1000, 200_000, 100):
+        train(table, np.arange(start, start + 100))
+    assert len(table) == 200
+    assert table.stats().bytes < 200_000
+
+
+@pytest.mark.parametrize("dim", [64, 72])
+def test_an_output_larger_than_the_cache(dim):
+    table, ids = gp.Table(dim), np.random.default_rng(0).integers(1200, size=70_000)
+    rows = np.random.default_rng(1).normal(size=(1200, dim)).astype(np.float32)
+    table.upsert(range(1000), rows[:1000])
+    same(table.lookup(ids), rows[ids] * (ids < 1000)[:, None])

@@ -179,7 +179,7 @@ class AllReduce(GradientProcessor):
                 result.append(_merged(parameter, *own, ops))
                 result[-1].partial = True
                 continue
-            ids = entry.ids if store is None else ops.host(store.ids.pack, [entry.ids], "int64")[0]
+            ids = entry.ids if store is None else ops.host(store.send, [entry.ids], "int64")[0]
             copied.append(parameter)
             messages += [ids, rows]
         gathered = workers.gather(messages) if messages else []

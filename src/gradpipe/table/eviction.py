@@ -29,13 +29,14 @@ class Queue:
         self._line = self._heap = np.empty((0, 2), np.int64)
         self._marks = np.zeros(3, np.int64)
 
-    def __len__(self) -> int:
+    def is_stale(self, rows: int) -> bool:
+        """Whether most entries are of rows that have left some other way."""
         head, tail, size = self._marks.tolist()
-        return tail - head + size
+        return tail - head + size > 2 * rows + 1024
 
     def reserve(self, index: Index, scores: ndarray, clock: int, extra: int) -> None:
         """Build the queue, with room for ``extra`` more rows. No scores: order by last use."""
-        if not self._built or len(self) > 2 * index.count + 1024:  # Or mostly removed rows.
+        if not self._built:
             ties, priorities = _sorted_hashes(index.ids()), np.empty(index.count, np.int64)
             kernels.read_priorities(index.entries, index.salt, scores, clock, ties, priorities)
             order = np.argsort(priorities, kind="stable")
@@ -91,11 +92,18 @@ class Eviction:
         self.lfu = policy == "lfu"
         self.scores = np.zeros(int(self.lfu), np.int64)
         self.floor = 0
+        self._new_queues()
+
+    def _new_queues(self) -> None:
         self._by_use = Queue()
         self._by_policy = Queue() if self.lfu else self._by_use
 
     def reserve(self, index: Index, clock: int, extra: int) -> None:
         """Allocate what adding ``extra`` rows and then evicting will need."""
+        if self._by_use.is_stale(index.count) or (
+            self.lfu and self._by_policy.is_stale(index.count)
+        ):
+            self._new_queues()
         if self.lfu:
             self.scores = memory.grown(self.scores, index.extent + extra)
         if self.ttl is not None:

@@ -134,8 +134,12 @@ class Store:
         with self.lock:
             return self.ids.handles(keys, remember=True)
 
+    def send(self, handles: ndarray) -> ndarray:
+        """Ids as a message for other workers."""
+        return self.ids.pack(handles)
+
     def receive(self, messages: ndarray) -> ndarray:
-        """The handles of the ids that other workers packed with ``ids.pack``."""
+        """The handles of the ids in messages that follow one another."""
         return self.remember(self.ids.unpack(messages))
 
     def first_rows(self, keys: ndarray) -> ndarray:

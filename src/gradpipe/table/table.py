@@ -236,6 +236,12 @@ class Table(BaseTable):
 
 def resolve(dim: int, table: BaseTable | None, options: dict[str, Any]) -> BaseTable:
     """A layer's table: the one given, or a new one with ``options``."""
+    known = [field.name for field in fields(Options)][1:] + ["seed"]
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(
+            f"{', '.join(unknown)} is not an argument of the layer or of its table, which takes "
+            f"{', '.join(known)}. A table needs no vocabulary size."
+        )
     if table is None:
         return Table(dim, **options)
     if not isinstance(table, BaseTable):

@@ -74,10 +74,12 @@ def _blocks(files: list[Path], dim: int) -> Iterator[tuple[ndarray, ndarray]]:
 
 def _slot_tables(name: str, tables: set[str]) -> dict[Slot, str]:
     """A slot is saved as ``<name>_<layer>-shadow_<slot>`` or ``<name>_<optimizer>_<slot>``."""
+    longer = {t: t.removeprefix(name + "_") for t in sorted(tables) if t.startswith(name + "_")}
+    slotted = {t: r for t, r in longer.items() if "shadow_" in r or re.match(r"[A-Z][A-Za-z]*_", r)}
+    others = tuple(table + "_" for table in longer if table not in slotted)  # Such as <name>_1.
     by_slot: dict[str, str] = {}
-    for table in sorted(tables):
-        rest = table.removeprefix(name + "_")
-        if rest != table and ("shadow_" in rest or re.fullmatch(r"[A-Z][A-Za-z]*_\w+", rest)):
+    for table, rest in slotted.items():
+        if not table.startswith(others):
             slot = rest.split("shadow_")[-1] if "shadow_" in rest else rest.split("_", 1)[1]
             if slot in by_slot:
                 raise ValueError(f"both {by_slot[slot]!r} and {table!r} hold its slot {slot!r}")
