@@ -218,6 +218,23 @@ def test_a_table_trains_as_a_dense_variable(graph_mode, make):
     assert len(layer.table.state([0])) >= len(inner.get_slot_names())
 
 
+def test_a_users_graph_optimizer_must_keep_its_state_in_slots(graph_mode):
+    class Plain(tf1.train.MomentumOptimizer):
+        pass
+
+    class Counting(tf1.train.AdamOptimizer):
+        pass
+
+    graph = Graph(zeros_table())
+    with pytest.raises(TypeError, match=r"Counting cannot train .* rule="):
+        trainer(Counting).minimize(graph.loss)
+    with pytest.warns(UserWarning, match="Plain will see only the touched rows"):
+        train = trainer(Plain, 1.0, 0.5).minimize(graph.loss)
+    for _ in range(2):
+        graph.run(train)
+    close(graph.weights(), -2.5 * dense(BATCHES[0]))
+
+
 def test_a_stock_graph_optimizer_on_a_table_fails_clearly(graph_mode):
     graph = Graph(zeros_table())
     with pytest.raises(tf.errors.OpError, match="DynamicEmbeddingOptimizer"):

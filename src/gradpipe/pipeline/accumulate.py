@@ -60,37 +60,39 @@ class Window:
             now = ops.cast(counts, "float64") * ops.cast(entry.present, "float64")
             memory.write(seen, memory.read(seen, _ZERO) + now)
             factor = weight if entry.factor is None else weight * entry.factor
-            if ids is None and self._has(parameter, "ids"):
-                ids = np.arange(parameter.shape[0])
-                ids = ops.adopt(ids, self._sparse(parameter)[0])
-            if ids is None or ops.fixed_shapes or self._has(parameter, "sum"):
-                if ids is not None:
-                    value = ops.densify(ids, value, parameter.shape[0])
-                if self._has(parameter, "marks") or (
-                    ids is not None and not self._has(parameter, "sum")
-                ):
-                    marks = (
-                        1.0
-                        if ids is None
-                        else ops.densify(ids, ops.cast(ids >= 0, "float32"), parameter.shape[0])
-                    )
-                    memory.write(self._key(parameter, "marks"), self._marks(parameter) + marks)
-                dense.append((parameter, value, factor))
-                continue
-            (rows,) = ops.add_scaled([None], [value], [factor])
-            held_ids, held = self._sparse(parameter)
-            if held is None:
-                ids = ops.adopt(ids, ids)
+            starts_sparse = not (ids is None or ops.fixed_shapes or self._has(parameter, "sum"))
+            if starts_sparse or self._has(parameter, "ids"):
+                self._add_rows(parameter, ids, ops.add_scaled([None], [value], [factor])[0])
             else:
-                joined = ops.concat([held_ids, ids]), ops.concat([held, rows])
-                ids, rows, _ = ops.merge(*joined, parameter)
-            memory.write(self._key(parameter, "ids"), ids)
-            memory.write(self._key(parameter, "rows"), rows)
+                dense.append((parameter, self._marked_dense(parameter, ids, value), factor))
         if dense:
             parameters, values, factors = zip(*dense, strict=True)
             totals = ops.add_scaled([self._dense(p) for p in parameters], values, factors)
             for parameter, total in zip(parameters, totals, strict=True):
                 memory.write(self._key(parameter, "sum"), total)
+
+    def _add_rows(self, parameter: Parameter, ids: Tensor, rows: Tensor) -> None:
+        """Add to a sparse buffer. A dense gradient, with no ids, counts as all rows."""
+        ops, (held_ids, held) = self.ops, self._sparse(parameter)
+        if held is None:
+            ids = ops.adopt(ids, ids)
+        else:
+            ids = ops.adopt(np.arange(parameter.shape[0]), held_ids) if ids is None else ids
+            ids, rows, _ = ops.merge(
+                ops.concat([held_ids, ids]), ops.concat([held, rows]), parameter
+            )
+        self.memory.write(self._key(parameter, "ids"), ids)
+        self.memory.write(self._key(parameter, "rows"), rows)
+
+    def _marked_dense(self, parameter: Parameter, ids: Tensor, value: Tensor) -> Tensor:
+        """A gradient for a dense buffer, whose touched rows are marked if it began sparse."""
+        ops, shape = self.ops, parameter.shape
+        if self._has(parameter, "marks") or (ids is not None and not self._has(parameter, "sum")):
+            marks = (
+                1.0 if ids is None else ops.densify(ids, ops.cast(ids >= 0, "float32"), shape[0])
+            )
+            self.memory.write(self._key(parameter, "marks"), self._marks(parameter) + marks)
+        return value if ids is None else ops.densify(ids, value, shape[0])
 
     def expect(self, parameters: Sequence[Parameter]) -> None:
         """Make buffers for gradients that this graph lacks, but that another graph may add."""

@@ -236,7 +236,7 @@ class Table(BaseTable):
 
 def resolve(dim: int, table: BaseTable | None, options: dict[str, Any]) -> BaseTable:
     """A layer's table: the one given, or a new one with ``options``."""
-    known = [field.name for field in fields(Options)][1:] + ["seed"]
+    known = ["seed", *(field.name for field in fields(Options) if field.name != "dim")]
     if unknown := [name for name in options if name not in known]:
         raise TypeError(
             f"{', '.join(unknown)} is not an argument of the layer or of its table, which takes "

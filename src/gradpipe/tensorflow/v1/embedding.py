@@ -88,37 +88,35 @@ class _TableTrainer(Proxy):
             ops.effects.add(lambda: tf.compat.v1.assign_add(global_step, 1))
         return tf.group(ops.effects.pending, name=name)
 
+    def _check_custom(self, table: str) -> None:
+        """A user's optimizer runs once for each block of rows, so it must count nothing."""
+        kind, names = type(self._inner).__name__, self.get_slot_names()
+        slots = {id(self.get_slot(v, n)) for v in tf.compat.v1.global_variables() for n in names}
+        if not hasattr(self._inner, "get_slot") or any(
+            id(v) not in slots for v in self.variables()
+        ):
+            raise TypeError(
+                f"{kind} cannot train the table {table} in graph mode: it keeps state outside "
+                "its slots. Give the table its own rule, such as rule=gp.rules.Adam(1e-3)."
+            )
+        warnings.warn(
+            f"{kind} will see only the touched rows of {table}. That is right if it works "
+            "element by element, which graph mode cannot check.",
+            stacklevel=2,
+        )
+
     def _by_steps(self, entry: Entry, ops: TensorFlowBackend) -> tables.Update:
         """Run the optimizer itself on a scratch variable, through which the rows pass."""
         optimizer, kind = self._inner, type(self._inner)
         with tf.init_scope():
             shape = block_rows(entry.parameter.shape[1:]), entry.parameter.shape[1]
             scratch = tf.Variable(tf.zeros(shape), trainable=False, name="gradpipe_rows")
-            optimizer.apply_gradients(
-                [(tf.zeros(scratch.shape), scratch)]
-            )  # Never run: it makes slots.
-        slots = {
-            n: s for n in self.get_slot_names() if (s := self.get_slot(scratch, n)) is not None
-        }
-        own = {
-            id(slot)
-            for name in self.get_slot_names()
-            for v in tf.compat.v1.global_variables()
-            for slot in [self.get_slot(v, name)]
-        }
+            # This operation is never run. Building it makes the slots.
+            optimizer.apply_gradients([(tf.zeros(shape), scratch)])
+        slots = {name: self.get_slot(scratch, name) for name in self.get_slot_names()}
+        slots = {name: slot for name, slot in slots.items() if slot is not None}
         if getattr(train, kind.__name__, None) is not kind:
-            counters = [v.name for v in self.variables() if id(v) not in own]
-            if counters or not hasattr(optimizer, "get_slot"):
-                raise TypeError(
-                    f"{kind.__name__} cannot train the table {entry.parameter.name} in graph mode: "
-                    "it keeps state outside its slots. Give the table its own rule, such as "
-                    "rule=gp.rules.Adam(1e-3)."
-                )
-            warnings.warn(
-                f"{kind.__name__} will see only the touched rows of {entry.parameter.name}. That "
-                "is right if it works element by element, which graph mode cannot check.",
-                stacklevel=2,
-            )
+            self._check_custom(entry.parameter.name)
         variables = [scratch, *slots.values()]
 
         def step_block(tensors: list[Tensor], grads: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -126,9 +124,8 @@ class _TableTrainer(Proxy):
             for variable, value in zip(variables, tensors, strict=True):
                 order.add(partial(variable.assign, value, read_value=False))
             order.add(lambda: as_op(optimizer.apply_gradients([(grads, scratch)])))
-            return [order.add(variable.read_value) for variable in variables], tf.zeros(
-                1, tf.float64
-            )
+            results = [order.add(variable.read_value) for variable in variables]
+            return results, tf.zeros(1, tf.float64)
 
         def step(tensors: list[Tensor], grads: Tensor, scalars: Tensor, new: Tensor) -> Any:
             pairs = zip(slots.values(), tensors[1:], strict=True)
