@@ -9,7 +9,7 @@ from . import memory
 from .kernels import policy as kernels
 
 GENERATION_UPDATES = 10_000
-_COUNTERS_PER_SIGHTING = 16
+COUNTERS_PER_SIGHTING = 16
 
 
 class Sketch:
@@ -21,7 +21,7 @@ class Sketch:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        blocks = -(-size * _COUNTERS_PER_SIGHTING // kernels.BLOCK)
+        blocks = -(-size * COUNTERS_PER_SIGHTING // kernels.BLOCK)
         self.current = memory.zeros((blocks * kernels.BLOCK,), np.uint8)
         self.previous = memory.zeros((blocks * kernels.BLOCK,), np.uint8)
         self.sightings = 0

@@ -11,7 +11,7 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,10 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-from numpy import ndarray
 
 from .. import _checks
 from . import snapshot
-from .ids import hashes
-from .index import owners
+from .admission import COUNTERS_PER_SIGHTING
 from .local import LocalStore
 from .options import Options
 from .snapshot import Arrays
@@ -66,9 +64,9 @@ def _sync_folder(folder: Path) -> None:
 class Save:
     """One save, in steps that several shards can take together: write parts, then commit."""
 
-    def __init__(self, path: str | os.PathLike[str], save_id: str | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = Path(path)
-        self.id = save_id or secrets.token_hex(8)
+        self.id = secrets.token_hex(8)
         self.previous: Json | None = None
         self.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(ValueError, FileNotFoundError):
@@ -210,10 +208,11 @@ def read_manifest(folder: Path) -> Json:
             header = part["header"]
             _checks.integer("its dim", header["dim"])
             _checks.integer("its row count", header["rows"], 0)
-            sketch = manifest["options"]["sketch_size"] * 32 * (header["sketch"] is not None)
-            if sketch > sum(chunk["bytes"] for chunk in part["chunks"]):
+            size = sum(chunk["bytes"] for chunk in part["chunks"])
+            sketch = manifest["options"]["sketch_size"] * 2 * COUNTERS_PER_SIGHTING
+            if header["sketch"] is not None and sketch > size:
                 raise ValueError("its sketch_size is more than its chunks hold")
-            if header["rows"] * (4 * header["dim"] + 16) > sum(c["bytes"] for c in part["chunks"]):
+            if header["rows"] * (4 * header["dim"] + 16) > size:
                 raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")
     return manifest
 
@@ -260,11 +259,8 @@ def load(
     store = LocalStore(options, None)
     same_split = len(manifest["parts"]) == shards
     parts = manifest["parts"][shard : shard + 1] if same_split else manifest["parts"]
-
-    def mine(keys: ndarray) -> ndarray:
-        return owners(hashes(keys), shards) == shard
-
-    keep: Callable[[ndarray], ndarray] | None = None if same_split or shards == 1 else mine
+    if not same_split and shards > 1:
+        store.shard = [shard, shards]  # So that it takes only the rows that it owns.
     for part in parts:
         for chunk in part["chunks"]:
             _check_size(folder, chunk)
@@ -276,19 +272,19 @@ def load(
         for name in ("admissions", "evictions"):
             merged[name] = sum(header[name] for header in headers) * (same_split or shard == 0)
         snapshot.begin(store, merged)
-    store.index.reserve(rows if keep is None else rows // shards)
+    store.index.reserve(rows if store.shard is None else rows // shards)
     for part in parts:
         for chunk, arrays in read_chunks(folder, part):
             with snapshot.reading(folder / chunk["file"]):
                 if chunk["content"] == "rows":
-                    snapshot.add_rows(store, arrays, keep, part["header"]["floor"])
+                    snapshot.add_rows(store, arrays, part["header"]["floor"])
                 elif chunk["content"] == "removed":
                     keys = snapshot.keys_of(arrays, store.ids.kind)
                     store.ids.forget(store.index.remove(store.ids.handles(keys)))
                 else:
                     snapshot.add_counts(store, part["header"], arrays)
     with snapshot.reading(folder / MANIFEST):
-        if keep is None and store.index.count != rows:
+        if store.shard is None and store.index.count != rows:
             raise ValueError(f"it lists {rows:,} rows, but its chunks hold {store.index.count:,}")
     store.index.mark_saved()
     store.journal.start(manifest["save_id"] if same_split else None)

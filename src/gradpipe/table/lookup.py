@@ -234,8 +234,10 @@ def check_layer(padding_id: Any, max_norm: float | None, combiner: str = "sum") 
 
 def update_all(commits: Sequence[Commit], stores: Sequence[Store], work: int, pool: Pool) -> None:
     """Finish prepared updates. Those on a server go first, since only they can still fail."""
-    local = [c for c, store in zip(commits, stores, strict=True) if isinstance(store, LocalStore)]
-    for commit in commits:
-        if commit not in local:
+    local = []
+    for commit, store in zip(commits, stores, strict=True):
+        if isinstance(store, LocalStore):
+            local.append(commit)
+        else:
             commit()
     run_by_store(local, (), work, pool)

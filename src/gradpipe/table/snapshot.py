@@ -192,8 +192,8 @@ def begin(store: LocalStore, saved: dict[str, Any]) -> None:
     store.eviction.floor = saved["floor"]
 
 
-def add_rows(store: LocalStore, arrays: Arrays, keep: Any = None, floor: int | None = None) -> None:
-    """Add or replace rows: those whose keys ``keep`` accepts. ``floor`` is their scores' floor."""
+def add_rows(store: LocalStore, arrays: Arrays, floor: int | None = None) -> None:
+    """Add or replace the rows that the store owns. ``floor`` is their scores' floor."""
     keys = keys_of(arrays, store.ids.kind)
     count = len(keys)
     rows = _array(arrays, "rows", np.float32, (count, store.dim))
@@ -204,10 +204,9 @@ def add_rows(store: LocalStore, arrays: Arrays, keep: Any = None, floor: int | N
     scores = _array(arrays, "scores", np.int64, (count if len(arrays["scores"]) else 0,))
     if count and (used.min() < 0 or used.max() > store.clock or (scores >> 61).any()):
         raise ValueError("its rows' ages or scores are out of range")
-    if keep is not None:
-        mine = keep(keys)
-        keys, rows, state, used = keys[mine], rows[mine], state[mine], used[mine]
-        scores = scores[mine] if len(scores) else scores
+    mine = store.owns(keys)
+    keys, rows, state, used = keys[mine], rows[mine], state[mine], used[mine]
+    scores = scores[mine] if len(scores) else scores
     handles = store.ids.handles(keys, remember=True)
     if len(Grouping(handles).ids) < len(handles):
         raise ValueError("it lists an id twice")
