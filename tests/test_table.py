@@ -3,6 +3,7 @@
 import copy
 import re
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -140,6 +141,38 @@ def test_kernels_match_numpy_on_any_number_of_threads(dim):
     close(results[0]["after"], expected, rtol=1e-4, atol=2e-3)
     same(results[1], results[0])
     same(results[2], results[0])
+
+
+@pytest.mark.parametrize("dim", range(1, 34))
+def test_rows_that_end_inside_a_vector_match_numpy(dim):
+    rng = np.random.default_rng(dim)
+    table, rows = gp.Table(dim), rng.normal(size=(300, dim)).astype(np.float32)
+    table.upsert(np.arange(300), rows)
+    rows, squares = rows.astype(np.float64), np.full(rows.shape, 0.5)
+    for _ in range(2):
+        ids, grads = rng.integers(300, size=400), rng.normal(size=(400, dim)).astype(np.float32)
+        close(train(table, ids, grads, fused.adagrad(0.1, initial=0.5)), rows[ids])
+        sums = np.zeros(rows.shape)
+        np.add.at(sums, ids, grads)
+        squares += sums**2
+        rows -= 0.1 * sums / np.sqrt(squares)
+    close(first_values(table, np.arange(300)), rows)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_a_pool_runs_each_task_once_though_a_thread_is_held_up(threads):
+    ran, rest_done = [], threading.Event()
+
+    def task(number):
+        if number == 0:
+            assert rest_done.wait(30)
+        ran.append(number)
+        if len(ran) == 19:
+            rest_done.set()
+        return number
+
+    tasks = [lambda n=n: task(n) for n in range(20)]
+    assert Pool(lambda: threads).run(tasks, 10**9) == sorted(ran) == list(range(20))
 
 
 def test_the_kernels_with_bounds_checks_on():

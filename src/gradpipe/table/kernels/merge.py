@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from . import vector as v
 from .jit import inline, kernel
-from .rows import add_to, cell_at, prefetch_floats, width_of
+from .rows import add_to, cell_at, prefetch_floats, rows_ahead, width_of
 
 AHEAD = 32
 _NORM_RUN = 2048  # Floats summed in float32 lanes before they move to a float64 total.
@@ -105,7 +105,8 @@ def sum_rows(
 
     Returns the sum of the squares of ``out[start:stop]``, which may have overflowed.
     """
-    dim, ahead = width_of(tag, out.shape[1]), np.uint64(AHEAD)
+    dim = width_of(tag, out.shape[1])
+    ahead = np.uint64(max(rows_ahead(dim), AHEAD))
     end = np.uint64(starts[stop])
     result = 0.0
     lanes = v.splat(0.0)

@@ -59,6 +59,12 @@ def prefetch_floats(address: int, count: int) -> None:
 
 
 @inline
+def rows_ahead(floats: int) -> int:
+    """How early to prefetch rows of this width: memory is busy with about 96 lines on their way."""
+    return max(96 // ((floats + v.LANES - 1) // v.LANES), AHEAD)
+
+
+@inline
 def add_to(row: int, column: int, dim: int, value: Any, started: bool) -> None:
     """Add to a sum in memory, or start it."""
     if started:
@@ -117,7 +123,7 @@ def pool(
     """
     shift, stride, dim = layout[0], layout[1], width_of(tag, layout[2])
     kind, a, b = first[0], first[1], first[2]
-    bags, ahead = len(offsets) > 0, np.uint64(3 * AHEAD)
+    bags, ahead = len(offsets) > 0, np.uint64(3 * rows_ahead(2 * dim))
     end = np.uint64(offsets[stop] if bags else stop)
     aligned = (cell_at(out, 0, column, dim) if len(out) else 0) % 64 == dim % v.LANES == 0
     streaming = aligned and not bags and 4 * out.size >= STREAM_BYTES

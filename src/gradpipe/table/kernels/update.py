@@ -9,10 +9,9 @@ from numpy import ndarray
 
 from . import vector as v
 from .jit import kernel
-from .rows import cell_at, prefetch_floats, record_at, width_of
+from .rows import cell_at, prefetch_floats, record_at, rows_ahead, width_of
 
 SGD, MOMENTUM, ADAGRAD, ADAM, AMSGRAD, ROWWISE_ADAGRAD, FTRL = range(7)
-AHEAD = 12
 
 
 @kernel
@@ -41,16 +40,17 @@ def update(
     rate, l2, shrink = np.float32(settings[0]), np.float32(settings[1]), np.float32(settings[2])
     a, b = np.float32(settings[3]), np.float32(settings[4])
     c, d = np.float32(settings[5]), np.float32(settings[6])
-    for i in range(start, stop):
-        if i + AHEAD < stop and slots[i + AHEAD] >= 0:
-            ahead = record_at(chunks, shift, stride, slots[i + AHEAD])
+    lead = rows_ahead(dim * (1 + (one != 0) + (two != 0) + (three != 0)))
+    for i in range(start - lead, stop):
+        if i + lead < stop and slots[i + lead] >= 0:
+            ahead = record_at(chunks, shift, stride, slots[i + lead])
             prefetch_floats(ahead, dim)
             for place in (one, two, three):
                 if place != 0:
                     prefetch_floats(ahead + place, dim)
             v.prefetch(ahead + single)
-            prefetch_floats(cell_at(grads, i + AHEAD, 0, dim), dim)
-        if slots[i] < 0:
+            prefetch_floats(cell_at(grads, i + lead, 0, dim), dim)
+        if i < start or slots[i] < 0:
             continue
         row = record_at(chunks, shift, stride, slots[i])
         grad = cell_at(grads, i, 0, dim)

@@ -75,41 +75,61 @@ def _floats(value: float) -> Any:
     return ir.Constant(_FLOATS, [value] * LANES)
 
 
-def _mask(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", _LANE_NUMBERS, _spread(builder, builder.trunc(count, _I32)))
+def _by_count(builder: Any, count: Any, access: Callable[[int], None]) -> None:
+    """Emit ``access(size)`` for each size, and run the one for ``count``.
+
+    One masked access would do, but is slow when its unused lanes overlap a recent store or reach
+    into the next cache line.
+    """
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (full, partial):
+        with full:
+            access(LANES)
+        with partial:
+            end = builder.append_basic_block()
+            switch = builder.switch(count, end)
+            for size in range(1, LANES):
+                builder.position_at_end(builder.append_basic_block())
+                switch.add_case(size, builder.block)
+                access(size)
+                builder.branch(end)
+            builder.position_at_end(end)
+
+
+def _resized(builder: Any, value: Any, size: int) -> Any:
+    """The first ``size`` lanes, with zeros for those that ``value`` lacks."""
+    lanes = [min(lane, value.type.count) for lane in range(size)]
+    order = ir.Constant(ir.VectorType(_I32, size), lanes)
+    return builder.shuffle_vector(value, ir.Constant(value.type, None), order)
+
+
+def _pointer(builder: Any, address: Any, size: int = LANES) -> Any:
+    return builder.inttoptr(address, ir.VectorType(ir.FloatType(), size).as_pointer())
 
 
 @_instruction(_VECTOR(types.int64, types.int64))
 def load(builder: Any, address: Any, count: Any) -> Any:
-    pointer = builder.inttoptr(address, _FLOATS.as_pointer())
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (full, partial):
-        with full:
-            whole, whole_block = builder.load(pointer, align=4), builder.block
-        with partial:
-            arguments = pointer, _I32(4), _mask(builder, count), _floats(0.0)
-            part = _call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, *arguments)
-            part_block = builder.block
-    result = builder.phi(_FLOATS)
-    result.add_incoming(whole, whole_block)
-    result.add_incoming(part, part_block)
-    return result
+    result = cgutils.alloca_once_value(builder, _floats(0.0))
+
+    def access(size: int) -> None:
+        part = builder.load(_pointer(builder, address, size), align=4)
+        builder.store(_resized(builder, part, LANES), result)
+
+    _by_count(builder, count, access)
+    return builder.load(result)
 
 
 @_instruction(types.void(types.int64, types.int64, _VECTOR))
 def store(builder: Any, address: Any, count: Any, value: Any) -> None:
-    pointer = builder.inttoptr(address, _FLOATS.as_pointer())
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (full, partial):
-        with full:
-            builder.store(value, pointer, align=4)
-        with partial:
-            arguments = value, pointer, _I32(4), _mask(builder, count)
-            _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *arguments)
+    def access(size: int) -> None:
+        builder.store(_resized(builder, value, size), _pointer(builder, address, size), align=4)
+
+    _by_count(builder, count, access)
 
 
 @_instruction(types.void(types.int64, _VECTOR))
 def stream(builder: Any, address: Any, value: Any) -> None:
     """Store a whole, aligned vector past the cache. `fence` must follow."""
-    instruction = builder.store(value, builder.inttoptr(address, _FLOATS.as_pointer()), align=64)
+    instruction = builder.store(value, _pointer(builder, address), align=64)
     instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
