@@ -26,6 +26,8 @@ from .records import Records
 from .store import Commit, Scalars, Store
 from .threads import Pool
 
+_PROBE_WORK = 16  # Finding an id costs as much as moving this many floats.
+
 
 def _checksum(array: Any, start: int = 0) -> int:
     return zlib.crc32(array, start)
@@ -75,7 +77,7 @@ class LocalStore(Store):
             row_kernels.pool(*self.records.tagged, *arguments, start, stop)
             return absent
 
-        work = len(handles) * (self.dim + 16)
+        work = len(handles) * (self.dim + _PROBE_WORK)
         tasks: list[Any] = [partial(read, *span) for span in pool.ranges(len(out), work)]
         with self.lock:
             results: list[Any] = pool.run([beside, *tasks] if beside else tasks, work)
@@ -194,7 +196,9 @@ class LocalStore(Store):
                     self.reserve(len(handles), formula.slots)
                 index = self.index.entries, self.index.salt, handles, self.clock + 1
                 step = partial(combined.probe_and_update, *self.records.tagged, *rule, *index)
-                absent = sum(pool.over(step, len(handles), len(handles) * 2 * self.records.width))
+                # Halved, since the lookup has left the rows in this thread's cache.
+                work = len(handles) * (self.records.width // 2 + _PROBE_WORK)
+                absent = sum(pool.over(step, len(handles), work))
                 self.eviction.touched(slots)
                 if absent or self.sketch is not None:
                     self._step_new_rows(handles, slots, rule, pool)

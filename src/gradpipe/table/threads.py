@@ -8,6 +8,7 @@ will do, and where the framework has an OpenMP team the work runs on that team.
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.py_object)
 _executor = ThreadPoolExecutor(256, "gradpipe")  # Threads start only when they are needed.
 _forked = False
 _local = threading.local()
+_states_to_keep = iter(range(256))  # One is lost if its thread ends, so their number is limited.
 
 
 def _after_fork() -> None:
@@ -36,7 +38,12 @@ if hasattr(os, "register_at_fork"):
 
 
 @_CALLBACK
-def _enter(work: Callable[[], None]) -> None:
+def _enter(job: tuple[Callable[[], None], int]) -> None:
+    work, caller = job
+    # ctypes makes a thread state for each call on a foreign thread, unless the last one is held.
+    foreign = not hasattr(_local, "busy") and threading.get_ident() != caller
+    if foreign and next(_states_to_keep, None) is not None:
+        ctypes.pythonapi.PyGILState_Ensure()
     work()
 
 
@@ -44,6 +51,10 @@ def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def _spans(count: int, pieces: int) -> list[tuple[int, int]]:
+    return [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
 
 
 class Pool:
@@ -67,8 +78,8 @@ class Pool:
         threads = self.threads(work)
         if threads == 1:
             return [(0, count)]
-        pieces = 4 * threads
-        return [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
+        pieces = threads * min(-(-work // (threads * MIN_PARALLEL_WORK)), 4)
+        return _spans(count, pieces)
 
     def over(self, task: Callable[[int, int], T], count: int, work: int) -> list[T]:
         """Call ``task(start, stop)`` on ranges that cover ``range(count)``."""
@@ -83,19 +94,22 @@ class Pool:
             return [task() for task in tasks]
         results: list[Any] = [None] * len(tasks)
         errors: list[BaseException] = []
-        queue = iter(list(enumerate(tasks)))
+        # Neighbouring tasks often write to neighbouring memory, so each thread starts far apart.
+        shares = [iter(range(*span)) for span in _spans(len(tasks), threads)]
+        arrivals = itertools.count()
 
         def drain() -> None:
             _local.busy = True
-            for number, task in queue:
+            first = next(arrivals) % threads
+            for number in itertools.chain(*shares[first:], *shares[:first]):
                 try:
-                    results[number] = task()
+                    results[number] = tasks[number]()
                 except BaseException as error:
                     errors.append(error)
             _local.busy = False
 
         if self._team is not None:
-            self._team(_enter, drain, self._count(), 0)
+            self._team(_enter, (drain, threading.get_ident()), self._count(), 0)
         else:
             helpers = [_executor.submit(drain) for _ in range(threads - 1)]
             drain()
