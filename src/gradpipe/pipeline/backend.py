@@ -86,6 +86,9 @@ class Backend(Ops, Protocol):
     def peaks(self, values: Sequence[Tensor]) -> Tensor:
         """Each value's largest magnitude, as a float64 vector."""
 
+    def hypot(self, scalars: Sequence[Any]) -> Tensor:
+        """The L2 norm of scalars, in float64."""
+
     def add_scaled(
         self, totals: Sequence[Tensor], values: Sequence[Tensor], factors: Sequence[Any]
     ) -> list[Tensor]:

@@ -24,14 +24,15 @@ def non_finite(grads: Gradients) -> tuple[Tensor, Callable[[], Tensor]]:
 
     The last such parameter is named: the backward pass spreads a fault towards the first.
     """
-    ops, norms = grads._ops, grads.norms()
+    ops, norms = grads._ops, grads._each_norm()
 
     def blame() -> Tensor:
         indices = ops.stack([entry.parameter.index for entry in grads._entries])
-        faulty = ops.concat([ops.stack([-1]), ops.where(ops.isfinite(norms), -1.0, indices)])
+        finite = ops.isfinite(ops.stack(norms))
+        faulty = ops.concat([ops.stack([-1]), ops.where(finite, -1.0, indices)])
         return ops.take(faulty, ops.argmax(faulty))
 
-    return ~ops.isfinite(ops.sum(norms)), blame
+    return ~ops.isfinite(ops.hypot(norms)), blame
 
 
 @register
@@ -105,7 +106,9 @@ class SkipNonFinite(FiniteCheck):
             f"Gradients were not finite in more than {self.max_consecutive} steps in a row, this "
             "time in {}. Training has probably diverged: lower the rate, or check the data."
         )
-        hopeless = faulty & (context.state["consecutive"] >= self.max_consecutive)
+        hopeless = faulty
+        if context._ops.known(faulty) is not False:
+            hopeless = faulty & (context.state["consecutive"] >= self.max_consecutive)
         context._gates.append(Gate(faulty, NON_FINITE, blame))
         context._gates.append(Gate(hopeless, message, blame, FloatingPointError))
         return grads

@@ -33,8 +33,7 @@ def _shrink(ops: Backend, over: Tensor, norm: Tensor, limit: Any) -> Tensor:
 
 
 def _global_norm(grads: Gradients, context: Context) -> Tensor:
-    norms = grads.norms()
-    norm = context.ops.sqrt(context.ops.sum(norms * norms))
+    norm = context._ops.hypot(grads._each_norm())
     if context._run.global_norm is None:
         context._run.global_norm = norm
     return norm

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from .backend import Backend, Parameter, Tensor, Workers
 
 ALONE = Workers()
@@ -113,16 +111,19 @@ class Gradients:
 
     def norms(self) -> Any:
         """Each gradient's L2 norm, as a float64 vector. A sharded table's covers all shards."""
+        return self._ops.stack(self._each_norm())
+
+    def _each_norm(self) -> list[Tensor]:
         ops, entries = self._ops, self._entries
         unknown = [entry for entry in entries if entry.norm is None]
         if unknown:
             found = ops.norms([entry.value for entry in unknown])
             for number, entry in enumerate(unknown):
                 entry.norm = found[number]
-        norms = ops.stack([e.norm if e.factor is None else e.norm * abs(e.factor) for e in entries])
+        norms = [e.norm if e.factor is None else e.norm * abs(e.factor) for e in entries]
         if self._workers.size > 1 and any(entry.partial for entry in entries):
-            partial = np.array([entry.partial for entry in entries])
-            norms = ops.where(partial, ops.sqrt(self._workers.total(norms * norms)), norms)
+            whole = ops.sqrt(self._workers.total(ops.stack(norms) ** 2))
+            norms = [whole[i] if entry.partial else norms[i] for i, entry in enumerate(entries)]
         return norms
 
     def with_values(self, values: Iterable[Any]) -> Gradients:

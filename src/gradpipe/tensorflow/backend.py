@@ -224,6 +224,9 @@ class TensorFlowBackend:
             return tf.constant(np.array(scalars, np.float64))
         return tf.stack([as_tensor(scalar, tf.float64) for scalar in scalars])
 
+    def hypot(self, scalars: Sequence[Any]) -> Tensor:
+        return tf.sqrt(tf.reduce_sum(tf.square(self.stack(scalars))))
+
     def concat(self, tensors: Sequence[Any]) -> Tensor:
         return tf.concat(list(tensors), 0)
 

@@ -193,8 +193,6 @@ class TorchBackend:
         return np.asarray(x, dtype)[()]
 
     def sum(self, x: Any, axes: Sequence[int] | None = None) -> Any:
-        if type(x) is ndarray and axes is None:
-            return np.add.reduce(x, None)
         return x.sum() if axes is None else x.sum(tuple(axes), keepdims=True)
 
     def mean(self, x: Any, axes: Sequence[int] | None = None) -> Any:
@@ -224,6 +222,9 @@ class TorchBackend:
 
     def stack(self, scalars: Sequence[Any]) -> ndarray:
         return np.array(list(map(float, scalars)))
+
+    def hypot(self, scalars: Sequence[Any]) -> np.float64:
+        return np.float64(math.hypot(*scalars))
 
     def concat(self, tensors: Sequence[Any]) -> Any:
         if isinstance(tensors[-1], Tensor):
