@@ -18,7 +18,7 @@ def number(
     above: bool = False,
 ) -> None:
     """Require a finite number in ``[low, high]``, or in ``(low, high]`` with ``above``."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} is {value!r}, which is not a number. Pass an int or a float.")
     real = float(value)
     if not (math.isfinite(real) and low <= real <= high) or (above and real == low):

@@ -31,6 +31,8 @@ class Queue:
 
     def is_stale(self, rows: int) -> bool:
         """Whether most entries are of rows that have left some other way."""
+        if not self._built:
+            return False
         head, tail, size = self._marks.tolist()
         return tail - head + size > 2 * rows + 1024
 

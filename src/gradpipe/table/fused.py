@@ -27,6 +27,7 @@ class Slot(NamedTuple):
 
 
 ROW_STEPS = Slot("steps", wide=False)
+_MOMENTS = Slot("m"), Slot("v"), Slot("v_max")
 
 
 class Formula(NamedTuple):
@@ -128,7 +129,7 @@ def adam(
         root = math.sqrt(1 - beta2**step)
         return lr * root / (1 - beta1**step), *rest, raw_eps + eps * root, 0
 
-    slots = (Slot("m"), Slot("v")) + (Slot("v_max"),) * amsgrad + (ROW_STEPS,) * per_row
+    slots = _MOMENTS[: 3 if amsgrad else 2] + (ROW_STEPS,) * per_row
     return Formula(k.AMSGRAD if amsgrad else k.ADAM, slots, settings)
 
 

@@ -185,10 +185,13 @@ def run_by_store(
 def read(fields: Sequence[Field], track: bool, pool: Pool) -> ndarray:
     """The fields' rows side by side, as a new float32 ``[bags, fields * dim]``."""
     bags, dim = fields[0].bags, fields[0].store.dim
+    out = memory.empty((bags, len(fields) * dim))
+    if len(fields) == 1:
+        fields[0].read(out, 0, track, pool)
+        return out
     if any(field.bags != bags for field in fields):
         sizes = sorted({field.bags for field in fields})
         raise ValueError(f"The fields have {sizes} ids. Give every field one id for each example.")
-    out = memory.empty((bags, len(fields) * dim))
     tasks = [partial(f.read, out, i * dim, track, pool) for i, f in enumerate(fields)]
     run_by_store(tasks, [field.store for field in fields], sum(f.work for f in fields), pool)
     return out
@@ -200,6 +203,8 @@ def gradients(
     """The merged gradients of the fields at ``wanted``, from that of what `read` returned."""
     bags, dim = fields[0].bags, fields[0].store.dim
     grads = np.ascontiguousarray(grads, np.float32).reshape(bags, len(fields) * dim)
+    if len(wanted) == 1:
+        return [fields[wanted[0]].gradient(grads, wanted[0] * dim, pool)]
     tasks = [partial(fields[i].gradient, grads, i * dim, pool) for i in wanted]
     return run_by_store(tasks, [field.store for field in fields], sum(f.work for f in fields), pool)
 
@@ -234,6 +239,9 @@ def check_layer(padding_id: Any, max_norm: float | None, combiner: str = "sum") 
 
 def update_all(commits: Sequence[Commit], stores: Sequence[Store], work: int, pool: Pool) -> None:
     """Finish prepared updates. Those on a server go first, since only they can still fail."""
+    if len(commits) == 1:
+        commits[0]()
+        return
     local = []
     for commit, store in zip(commits, stores, strict=True):
         if isinstance(store, LocalStore):

@@ -271,7 +271,7 @@ class Optimizer(amp.SeesOverflows):
             self._pipeline.ledger.applied(None, [], 0, OPS)
             return loss
         arguments = (self._replay(closure, loss),) if closure and self._reevaluates else ()
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             grads, overflow = self._gradients(), None
             if scaling := self._loss_scaling():
                 factor, found = scaling
