@@ -173,27 +173,28 @@ def _checked_offsets(offsets: ndarray, count: int) -> ndarray:
     return offsets
 
 
-def run_by_store(
-    tasks: Sequence[Callable[[], T]], stores: Sequence[Store], work: int, pool: Pool
-) -> list[T]:
+def _run_tasks(tasks: Sequence[Callable[[], T]], work: int, pool: Pool) -> list[T]:
     """One task for each store. Many small ones run side by side; a large one uses the threads."""
-    if len(tasks) < 2 * pool.threads(work) or not all(store.copied for store in stores):
-        return [task() for task in tasks]  # Other stores talk to peers, in a fixed order.
+    if len(tasks) < 2 * pool.threads(work):
+        return [task() for task in tasks]
     return pool.run(tasks, work)
+
+
+def _run_for(fields: Sequence[Field], tasks: Sequence[Callable[[], T]], pool: Pool) -> list[T]:
+    """Stores that are not copies talk to peers, so their tasks keep a fixed order."""
+    spread = len(tasks) > 1 and all(field.store.copied for field in fields)
+    return _run_tasks(tasks, sum(field.work for field in fields) if spread else 0, pool)
 
 
 def read(fields: Sequence[Field], track: bool, pool: Pool) -> ndarray:
     """The fields' rows side by side, as a new float32 ``[bags, fields * dim]``."""
     bags, dim = fields[0].bags, fields[0].store.dim
-    out = memory.empty((bags, len(fields) * dim))
-    if len(fields) == 1:
-        fields[0].read(out, 0, track, pool)
-        return out
     if any(field.bags != bags for field in fields):
         sizes = sorted({field.bags for field in fields})
         raise ValueError(f"The fields have {sizes} ids. Give every field one id for each example.")
+    out = memory.empty((bags, len(fields) * dim))
     tasks = [partial(f.read, out, i * dim, track, pool) for i, f in enumerate(fields)]
-    run_by_store(tasks, [field.store for field in fields], sum(f.work for f in fields), pool)
+    _run_for(fields, tasks, pool)
     return out
 
 
@@ -203,10 +204,8 @@ def gradients(
     """The merged gradients of the fields at ``wanted``, from that of what `read` returned."""
     bags, dim = fields[0].bags, fields[0].store.dim
     grads = np.ascontiguousarray(grads, np.float32).reshape(bags, len(fields) * dim)
-    if len(wanted) == 1:
-        return [fields[wanted[0]].gradient(grads, wanted[0] * dim, pool)]
     tasks = [partial(fields[i].gradient, grads, i * dim, pool) for i in wanted]
-    return run_by_store(tasks, [field.store for field in fields], sum(f.work for f in fields), pool)
+    return _run_for(fields, tasks, pool)
 
 
 def split_fields(inputs: Any, names: Sequence[str]) -> list[Any]:
@@ -239,13 +238,10 @@ def check_layer(padding_id: Any, max_norm: float | None, combiner: str = "sum") 
 
 def update_all(commits: Sequence[Commit], stores: Sequence[Store], work: int, pool: Pool) -> None:
     """Finish prepared updates. Those on a server go first, since only they can still fail."""
-    if len(commits) == 1:
-        commits[0]()
-        return
     local = []
     for commit, store in zip(commits, stores, strict=True):
         if isinstance(store, LocalStore):
             local.append(commit)
         else:
             commit()
-    run_by_store(local, (), work, pool)
+    _run_tasks(local, work, pool)

@@ -135,7 +135,7 @@ class Store:
             return self.ids.handles(keys, remember=True)
 
     def send(self, handles: ndarray) -> ndarray:
-        """Ids as a message for other workers."""
+        """Ids as a message for other workers. A graph keeps this, as `restore` replaces `ids`."""
         return self.ids.pack(handles)
 
     def receive(self, messages: ndarray) -> ndarray:
