@@ -129,6 +129,26 @@ def test_processors_on_pairs(graph_mode, capsys):
         graph.run(fetches["check"][1], ([1], [np.inf], 1))
 
 
+@pytest.mark.parametrize(
+    ("processor", "reference"),
+    [
+        (lambda: v1.FilterNoneGrad(verbose=False), lambda g: g),
+        (lambda: v1.GlobalNormClip(6), lambda g: g * min(1, 6 / np.linalg.norm(g))),
+        (lambda: v1.MapGradient(tf.square), np.square),
+        (lambda: v1.ScaleGradient(("rows", 2)), lambda g: g * [2, 2, 2, 2, 1]),
+        (v1.CheckGradient, lambda g: g),
+        (v1.PrintGradient, lambda g: g),
+        (v1.SummaryGradient, lambda g: g),
+    ],
+)
+def test_each_processor_over_several_minibatches(graph_mode, processor, reference):
+    graph = Graph()
+    train = v1.apply_grad_processors(SGD(1.0), [processor()]).minimize(graph.loss)
+    for batch in BATCHES:
+        graph.run(train, batch)
+    close(graph.weights(), -sum(reference(dense(batch)) for batch in BATCHES))
+
+
 def test_clip_optimizer(graph):
     optimizer = v1.ClipOptimizer(trainer, True, None, SGD, 0.5)
     pairs = optimizer.compute_gradients(graph.loss)

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 from rig import Stock, close, same, zeros_table
-from test_promises import KEYS, random_batch, random_parts, random_processors
+from test_promises import random_batch, random_parts, random_processors, weights_of
 
 import gradpipe as gp
 
@@ -89,7 +89,7 @@ def pieces_equal_the_whole(make, table=gp.Table):
         parts = random_parts(rng) | {"t": table(3, initializer=gp.init.Normal(1.0), seed=1)}
         head = [gp.Accumulate(2), gp.AllReduce("mean")][:: 1 if seed else -1]
         rig = make([*head, gp.SkipNonFinite(), *processors], parts, lr=0.5)
-        expected = {"w": rig["w"], "e": rig["e"], "t": rig.read("t", KEYS, True)}
+        expected = weights_of(rig)
         for pieces in (2, 2, 1):
             counts, joined = rng.integers(1, 9, (pieces, SIZE)), dict.fromkeys("wet", 0)
             for (_, rank), count in np.ndenumerate(counts):
@@ -103,7 +103,7 @@ def pieces_equal_the_whole(make, table=gp.Table):
             for reference in references:
                 joined = reference(joined, expected)
             expected = {name: expected[name] - 0.5 * joined[name] for name in expected}
-        for name, actual in {"w": rig["w"], "e": rig["e"], "t": rig.read("t", KEYS, True)}.items():
+        for name, actual in weights_of(rig).items():
             close(actual, expected[name], rtol=1e-4, atol=1e-5)
 
 
