@@ -226,6 +226,22 @@ def test_lazy_rows_refuse_a_constraint_and_warn_of_a_regulariser(optimizer):
         fit(embeddings_regularizer="l2")
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [SparseAdam, lambda: Optimizer(keras.optimizers.Adam(), [gp.AdaptiveClip(1)], lazy=True)],
+)
+def test_a_lazy_step_has_no_sparse_read_that_makes_tensorflow_copy_the_matrix(optimizer):
+    model = keras.Sequential([keras.Input((), dtype="int64"), keras.layers.Embedding(8, 1)])
+    model.compile(optimizer(), "mse")
+    batch = tf.constant(IDS), tf.constant(TARGETS, "float32")
+    step = tf.function(lambda: model.train_step(batch)).get_concrete_function()
+    graph = step.graph.as_graph_def()
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    kinds = {node.op for node in nodes}
+    assert "ResourceScatterUpdate" in kinds
+    assert "ResourceGather" not in kinds
+
+
 def test_under_xla_a_failed_check_skips_and_raises_afterwards():
     model = build([gp.CheckGradient()], stock=True, jit_compile=True)
     before = predictions(model)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from ..pipeline.backend import Parameter, Tensor
 from ..pipeline.gradients import wide
 from ..table import grouping
-from .graph import POOL, Effects, callback, in_xla
+from .graph import POOL, Effects, callback, in_session_graph, in_xla
 from .memory import as_tensor
 
 TINY = 1e-30  # TensorFlow flushes denormal float32 to zero, so smaller factors need float64.
@@ -182,7 +182,7 @@ class TensorFlowBackend:
         if store is not None:
             (rows,) = self.host(lambda handles: store.weights(handles, POOL), [ids], "float32")
             return tf.reshape(rows, [-1, store.dim])
-        return parameter.native if ids is None else tf.gather(raw(parameter.native), ids)
+        return parameter.native if ids is None else get_rows(parameter.native, ids)
 
     def adopt(self, value: Any, like: Tensor) -> Tensor:
         return as_tensor(value, like.dtype)
@@ -251,15 +251,34 @@ def _cond_list(
     return tf.cond(predicate, lambda: spare + yes(), lambda: spare + no())[2:]
 
 
-def set_rows(variable: Any, ids: Tensor, rows: Tensor) -> None:
-    """Write rows in place.
-
-    After a scatter, TensorFlow copies the whole variable for each dense read, which is how Keras's
-    ``Embedding`` reads it. That is switched off again, or a step would cost as much as the table.
-    """
-    variable.scatter_update(tf.IndexedSlices(rows, ids))
+def _share_reads(variable: Any) -> None:
+    """After a sparse access, TensorFlow copies the whole variable for each dense read, which is how
+    Keras's ``Embedding`` reads it. Switch that off, or a step would cost as much as the table."""
     if not in_xla():
         tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+
+
+def get_rows(variable: Any, ids: Tensor) -> Tensor:
+    """Rows, by a dense read: a sparse one could overtake the model's, which would then copy."""
+    variable = copies(variable)[0]
+    if in_session_graph():
+        return tf.gather(variable, ids)
+    _share_reads(variable)
+    rows = tf.gather(tf.convert_to_tensor(variable), ids)
+    with tf.control_dependencies([rows]):  # A later write would copy while the read is in use.
+        _share_reads(variable)
+    return rows
+
+
+def set_rows(variable: Any, ids: Tensor, rows: Tensor) -> None:
+    """Write rows in place."""
+    variable.scatter_update(tf.IndexedSlices(rows, ids))
+    _share_reads(variable)
+
+
+def copies(variable: Any) -> Sequence[Any]:
+    """Under a strategy, one for each of this process's replicas."""
+    return tf.distribute.get_strategy().experimental_local_results(raw(variable))
 
 
 def raw(variable: Any) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from .. import _checks
 from ..pipeline.backend import Tensor
 from ..pipeline.selection import ScaleGradient
-from .backend import known_distinct, merge_natively, raw, set_rows
+from .backend import get_rows, known_distinct, merge_natively, raw, set_rows
 from .graph import plain_python
 from .pairs import clips_of, is_embedding, path_of, process_pairs
 
@@ -102,7 +102,7 @@ class SparseAdam(keras.optimizers.Adam):
             return next((copy for copy in copies if copy.device == variable.device), copies[0])
 
         def change(target: Any, function: Any) -> Tensor:
-            new = function(tf.convert_to_tensor(target) if ids is None else tf.gather(target, ids))
+            new = function(tf.convert_to_tensor(target) if ids is None else get_rows(target, ids))
             if ids is None:
                 target.assign(new)
             else:

@@ -14,7 +14,7 @@ from ..pipeline.gradients import Entry, Gradients, settle
 from ..table import fused
 from . import tables
 from .anchor import WRAPPED, setting
-from .backend import TensorFlowBackend, raw, set_rows
+from .backend import TensorFlowBackend, copies, get_rows, raw, set_rows
 from .general import RowStepper
 from .pairs import is_embedding, native, path_of
 from .sparse_adam import SparseAdam, refuse_constraint, warn_dense
@@ -45,13 +45,8 @@ def _formula(optimizer: Any, decay: float) -> Callable[[float], fused.Formula] |
     return None
 
 
-def _copies(variable: Any) -> Sequence[Any]:
-    """Under a strategy, one for each of this process's replicas."""
-    return tf.distribute.get_strategy().experimental_local_results(raw(variable))
-
-
 def _assign(variable: Any, value: Tensor) -> None:
-    for copy in _copies(variable):
+    for copy in copies(variable):
         copy.assign(tf.cast(value, copy.dtype))
 
 
@@ -177,10 +172,10 @@ class Updater:
                 "cannot be found. Create it with add_variable_from_reference, or pass lazy=False."
             )
         before = tf.stack([tf.cast(raw(variable), tf.float64) for variable in scalars])
-        rows = [tf.gather(raw(variable), entry.ids) for variable in variables]
+        rows = [get_rows(variable, entry.ids) for variable in variables]
         rows, after = stepper.step(rows, tf.cast(entry.value, entry.parameter.dtype), before, rate)
         for variable, new in zip(variables, rows, strict=True):
-            for copy in _copies(variable):
+            for copy in copies(variable):
                 set_rows(copy, entry.ids, new)
         return after
 
