@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 PANELS = {  # The table's first heading, and which of a row's ratios.
-    "Adagrad against FBGEMM": ("workload", 0),
-    "Adam against torch.optim.SparseAdam": ("workload", 1),
+    "Row-wise Adagrad against FBGEMM": ("Row-wise Adagrad", 0),
+    "Adam against torch.optim.SparseAdam": ("Adam", 0),
     "Keras Adam against TFRA": ("Keras Adam", 0),
 }
 

@@ -5,6 +5,7 @@ import torch
 from measure import THREADS, cycle
 from workloads import fill, keys_of
 
+from gradpipe import rules
 from gradpipe.torch import (
     DynamicEmbedding,
     DynamicEmbeddingBag,
@@ -52,6 +53,10 @@ def gradpipe(workload, batches, optimizer=torch.optim.Adagrad, processors=(), **
     return cycle(step, torch.from_numpy(keys_of(batches)))
 
 
+def rowwise(workload, batches):
+    return gradpipe(workload, batches, torch.optim.SGD, rule=rules.RowwiseAdagrad(0.01))
+
+
 def sparse_adam(workload, batches):
     kind, options = (
         (torch.nn.EmbeddingBag, {"mode": "sum"}) if workload.pooled else (torch.nn.Embedding, {})
@@ -70,12 +75,19 @@ def sparse_adam(workload, batches):
 
 
 def fbgemm(workload, batches):
-    """Its update is fused into its backward pass. Its input is laid out for it beforehand."""
+    """Row-wise Adagrad, the one rule for which FBGEMM generates vector code.
+
+    Its update is fused into its backward pass, its input is laid out for it beforehand, and its
+    bounds checks are off.
+    """
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     spec = workload.rows, workload.dim, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
     layer = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [spec] * workload.tables, optimizer=ops.OptimType.EXACT_ADAGRAD, learning_rate=0.01
+        [spec] * workload.tables,
+        optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.01,
+        bounds_check_mode=ops.BoundsCheckMode.NONE,
     )
     by_table = batches.transpose(0, 2, 1) if workload.tables > 1 else batches
     indices = torch.from_numpy(np.ascontiguousarray(by_table).reshape(len(batches), -1))

@@ -5,63 +5,78 @@ import dataclasses
 import contestants as c
 import numpy as np
 import torch
-from measure import extra, ms, race, show, spread, timed
+from measure import THREADS, extra, ms, race, show, spread, timed
 from workloads import WORKLOADS
 
 import gradpipe as gp
 
-
-def bandwidth():
-    """Bytes read and written in a second, by a copy far larger than the cache."""
-    source, target = torch.ones(1 << 27), torch.ones(1 << 27)
-    return 2 * source.nbytes / min(timed(lambda: target.copy_(source)) for _ in range(5))
+ROUNDS = 9
 
 
 def steps_for(workload):
     return 5 if np.prod(workload.shape) > 10_000 else 60
 
 
-def against_peers(workload):
+def pair(workload, ours, peer):
+    """Both times, and how many times as fast gradpipe is."""
+    t = race({"ours": ours, "peer": peer}, ROUNDS, steps_for(workload))
+    return ms(t["ours"]), ms(t["peer"]), spread(t["peer"] / t["ours"], "{:.1f}")
+
+
+def rowwise_pair(workload, batches):
+    """FBGEMM's table cannot grow, so there a new id takes one of the rows that it has."""
+    return pair(workload, c.rowwise(workload, batches), c.fbgemm(workload, batches % workload.rows))
+
+
+def adam_pair(workload):
     batches = workload.batches()
-    contestants = {
-        "adagrad": c.gradpipe(workload, batches),
-        "fbgemm": c.fbgemm(workload, batches),
-        "adam": c.gradpipe(workload, batches, torch.optim.Adam),
-        "sparse_adam": c.sparse_adam(workload, batches),
-    }
-    t = race(contestants, steps=steps_for(workload))
-    adagrad = ms(t["adagrad"]), ms(t["fbgemm"]), spread(t["fbgemm"] / t["adagrad"], "{:.1f}")
-    adam = ms(t["adam"]), ms(t["sparse_adam"]), spread(t["sparse_adam"] / t["adam"], "{:.1f}")
-    return [*adagrad, *adam], np.median(t["adagrad"])
+    ours = c.gradpipe(workload, batches, torch.optim.Adam)
+    return pair(workload, ours, c.sparse_adam(workload, batches))
 
 
-PEER_COLUMNS = ["Adagrad", "FBGEMM", "times as fast", "Adam", "`SparseAdam`", "times as fast"]
-
-
-def peers():
-    limit = bandwidth()
-    print(f"A copy moves {limit / 1e9:.0f} GB/s.\n")
-
+def against_fbgemm():
     def rows():
         for name, workload in WORKLOADS.items():
-            cells, seconds = against_peers(workload)
-            yield [f"`{name}`", *cells, f"{workload.adagrad_bytes() / limit / seconds:.0%}"]
+            usual = rowwise_pair(workload, workload.batches())
+            growing = workload.batches_with_new_ids(3 + ROUNDS * (steps_for(workload) + 1))
+            with_new_ids = rowwise_pair(workload, growing)[2]
+            torch.set_num_threads(1)
+            alone = rowwise_pair(workload, workload.batches())[2]
+            torch.set_num_threads(THREADS)
+            yield [f"`{name}`", *usual, alone, with_new_ids]
 
-    show(["workload", *PEER_COLUMNS, "Adagrad's share of the memory limit"], rows())
+    header = ["Row-wise Adagrad", "gradpipe", "FBGEMM", "times as fast"]
+    show([*header, "on one thread", "with a tenth of the ids new"], rows())
+
+
+def against_sparse_adam():
+    show(
+        ["Adam", "gradpipe", "`torch.optim.SparseAdam`", "times as fast"],
+        ([f"`{name}`", *adam_pair(workload)] for name, workload in WORKLOADS.items()),
+    )
 
 
 def shapes():
-    changes = [{"dim": 8}, {"dim": 256, "rows": 500_000}, {"skew": 0.0}, {"skew": 1.2}]
-    show(
-        ["`sequence` with", *PEER_COLUMNS],
-        (
-            [
-                ", ".join(f"{key} {value:,}" for key, value in change.items()),
-                *against_peers(dataclasses.replace(WORKLOADS["sequence"], **change))[0],
-            ]
-            for change in changes
-        ),
-    )
+    changes = [
+        ("sequence", {"dim": 8}),
+        ("sequence", {"dim": 36}),
+        ("sequence", {"dim": 256, "rows": 500_000}),
+        ("sequence", {"skew": 0.0}),
+        ("sequence", {"skew": 1.5}),
+        ("bags", {"dim": 16}),
+        ("bags", {"dim": 128, "rows": 1_000_000}),
+        ("bags", {"skew": 0.0}),
+        ("fields", {"dim": 64}),
+        ("fields", {"rows": 1000}),
+    ]
+
+    def rows():
+        for name, change in changes:
+            workload = dataclasses.replace(WORKLOADS[name], **change)
+            label = ", ".join(f"{key} {value:,}" for key, value in change.items())
+            yield [f"`{name}` with {label}", *rowwise_pair(workload, workload.batches())]
+
+    show(["Other shapes", "gradpipe", "FBGEMM", "times as fast"], rows())
 
 
 def overheads():

@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # For PyTorch's tensors. gradpipe asks for its own.
 SECTIONS = {
-    "peers": "embeddings",
+    "against_fbgemm": "embeddings",
+    "against_sparse_adam": "embeddings",
     "shapes": "embeddings",
     "against_tfra": "in_keras",
     "whole_model": "criteo",
@@ -31,7 +33,7 @@ failed = []
 for section in chosen:
     print(f"## {section}\n", flush=True)
     program = f"import {SECTIONS[section]} as module; module.{section}()"
-    environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ}
+    environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **HUGE_PAGES, **os.environ}
     if subprocess.run(
         [sys.executable, "-c", program], cwd=Path(__file__).parent, env=environment
     ).returncode:

@@ -39,12 +39,12 @@ class Workload:
         shape = self.shape[:1] if self.pooled else self.shape
         return np.random.default_rng(2).standard_normal((*shape, self.dim), np.float32)
 
-    def adagrad_bytes(self):
-        """What must move: the output, its gradient, and each distinct row read once to look it up
-        and then read and written with its state."""
-        batch = self.batches(1)[0].reshape(-1, self.tables)
-        distinct = sum(len(np.unique(column)) for column in batch.T)
-        return 2 * self.gradient().nbytes + 5 * 4 * self.dim * distinct
+    def batches_with_new_ids(self, count):
+        """A tenth of the positions hold ids that no earlier batch had, from ``rows`` upwards."""
+        batches = self.batches(count)
+        new = np.random.default_rng(4).random(batches.shape) < 0.1
+        batches[new] = self.rows + np.random.default_rng(5).permutation(new.sum())
+        return batches
 
 
 WORKLOADS = {
@@ -52,6 +52,7 @@ WORKLOADS = {
     "bags": Workload((4096, 40), pooled=True),
     "fields": Workload((4096, 26), tables=26, rows=100_000, dim=16),
     "small": Workload((2048,)),
+    "few examples": Workload((256, 26), tables=26, rows=100_000, dim=16),
 }
 
 
