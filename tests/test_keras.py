@@ -324,6 +324,14 @@ def test_shared_tables_and_collections_survive_saving(tmp_path):
     assert len(loaded.get_layer("fields").tables["b"]) == 0
 
 
+def test_a_checkpoint_holds_the_tables_of_a_collection(tmp_path):
+    saved, loaded = (DynamicEmbeddingCollection(["a", "b"], 1) for _ in range(2))
+    saved.tables["b"].upsert([1], [[2]])
+    tf.train.Checkpoint(layer=saved).write(tmp_path / "saved")
+    tf.train.Checkpoint(layer=loaded).read(tmp_path / "saved").assert_consumed()
+    same(contents(loaded.tables["b"]), contents(saved.tables["b"]))
+
+
 def test_functions_must_be_supplied_again(tmp_path):
     build([gp.MapGradient(lambda g: -g)]).save(tmp_path / "model.keras")
     with pytest.raises(ValueError, match=r"custom_objects=\{'processors\[0\].func'"):

@@ -286,6 +286,13 @@ class DynamicEmbeddingCollection(_IdLayer):
             lookup.check_symbolic(self.name, column.dtype)
         return keras.KerasTensor((*shape, len(self.fields), self.dim), self.compute_dtype)
 
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+        """``tf.train.Checkpoint`` does not look into a Keras layer's lists."""
+        children = super()._trackable_children(save_type, **kwargs)
+        if save_type != "savedmodel":
+            children |= {f"field_{layer.name}": layer for layer in self.field_layers}
+        return children
+
     def get_config(self) -> dict[str, Any]:
         first = self.field_layers[0].get_config()
         links = {
