@@ -150,3 +150,18 @@ def test_an_overflow_discards_its_window_at_the_normal_end(scaled):
     reasons = [rig.step(t=([1], [g]), w=[1]).reason for g in (1, INF, 1, 1, 2, 3)]
     assert reasons == ["accumulating"] * 2 + ["overflow"] + ["accumulating"] * 2 + [None]
     close([rig.rows("t", [1])[0], rig["w"]], [[-2], [-1]])
+
+
+@pytest.mark.parametrize("front", ["eager", "traced"])
+def test_the_keras_loss_scale_doubles_after_a_run_without_overflow(front):
+    import keras
+
+    import gradpipe.tensorflow as gk
+
+    rig, scales = make(front), []
+    inner = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0), 8.0, 3)
+    rig.optimizer = gk.Optimizer(inner)
+    for gradient in (1, 1, 1, 1, INF, 1, 1, 1):
+        rig.step(w=[gradient])
+        scales.append(rig.loss_scale())
+    assert (scales, rig["w"]) == ([8, 8, 16, 16, 8, 8, 8, 16], -7)

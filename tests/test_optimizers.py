@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from rig import Stock, close, make, same, zeros_table
+from rig import Stock, close, contents, make, same, zeros_table
 
 import gradpipe as gp
 import gradpipe.tensorflow as gk
@@ -348,3 +348,57 @@ def test_keras_sparse_adam_on_its_own_merges_ids_before_clipping(clip, jit):
         dense.apply([tf.constant(rows.sum(axis=0, keepdims=True))], [theirs])
     close(ours.numpy()[:1], theirs.numpy(), rtol=1e-4)
     same(ours.numpy()[1:], START[1:])
+
+
+def test_each_table_follows_its_own_parameter_group():
+    fields = gt.DynamicEmbeddingCollection(["a", "b", "c"], 1, initializer=0.0)
+    a, b, c = fields.parameters()
+    groups = [{"params": [a, c]}, {"params": [b], "lr": 3, "maximize": True}]
+    optimizer = gt.Optimizer(torch.optim.SGD(groups, lr=1), model=fields)
+    for moved in (1, 2):
+        fields([[7, 7, 7]]).sum().backward()
+        optimizer.step()
+        assert [t.lookup(7).item() / moved for t in fields.tables.values()] == [-1, 3, -1]
+    groups = optimizer.param_groups
+    groups[1]["params"].append(groups[0]["params"].pop())
+    fields([[8, 8, 8]]).sum().backward()
+    optimizer.step()
+    assert [t.lookup(8).item() for t in fields.tables.values()] == [-1, 3, 3]
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "RMSprop", "SparseAdam"])
+@pytest.mark.parametrize("front", ["eager", "traced"])
+def test_what_is_excluded_from_weight_decay_does_not_decay(front, kind):
+    parts = {name: gp.Table(1, initializer=1.0) for name in "tu"}
+    parts |= {name: Stock([[1]]) for name in "ef"}
+    rig = make(front, [], parts, kind, 0.1, weight_decay=0.5)
+    rig.optimizer.exclude_from_weight_decay([rig.layers[name].embeddings for name in "te"])
+    rig.step(**dict.fromkeys(parts, ([0], [0])))
+    close([rig.rows(name, [0]).item() for name in "tuef"], [1, 0.95, 1, 0.95])
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_sparse_adam_decays_rows_as_adam_does_without_the_kernel(decoupled):
+    ours, theirs = (torch.nn.Parameter(torch.tensor(START, dtype=torch.float64)) for _ in range(2))
+    options = {"lr": 0.1, "eps": 0.1, "weight_decay": 0.5, "decoupled_weight_decay": decoupled}
+    optimizers = gt.SparseAdam([ours], **options), torch.optim.Adam([theirs], **options)
+    for _ in range(3):
+        for weight, optimizer in zip((ours, theirs), optimizers, strict=True):
+            rows = torch.nn.functional.embedding(torch.arange(ROWS), weight, sparse=weight is ours)
+            rows.sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    close(ours.detach(), theirs.detach())
+
+
+def test_another_optimizer_starts_its_step_count_again_and_the_next_save_is_whole(tmp_path):
+    table = filled_table()
+    rig = make("torch", [], {"t": table}, "Adagrad", 0.0)
+    for _ in range(3):
+        rig.step(t=([0], START[:1]))
+    table.save(tmp_path)
+    with pytest.warns(UserWarning, match="another optimizer's state"):
+        make("torch", [], {"t": table}, "Adam", 0.1).step(t=([1], np.ones(DIM)))
+    close(table.lookup([1]), START[1:2] - 0.1)  # Adam's first step is as long as its rate.
+    table.save(tmp_path, incremental=True)
+    same(contents(gp.Table.load(tmp_path)), contents(table))

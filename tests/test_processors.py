@@ -211,6 +211,14 @@ def test_auto_clip_follows_numpy_percentile_over_its_window(front):
         close(rig["w"], [expected])
 
 
+@pytest.mark.parametrize("bad", [NAN, INF])
+def test_auto_clip_does_not_record_a_norm_that_is_not_finite(front, bad):
+    rig = make(front, [gp.AutoClip(50, window=3)], {"w": [0], "lost": [0]})
+    for grads in ({"w": [2]}, {"lost": [bad]}, {"lost": [bad]}, {"w": [6]}):
+        rig.step(**grads)
+    close(rig["w"], [-2 - 4])  # The median of 2 and 6.
+
+
 def test_print_gradient(front, capsys):
     rig = make(front, [gp.PrintGradient("w.*", every=2)], {"w": np.zeros(25), "b": [0]})
     for _ in range(3):
