@@ -15,6 +15,7 @@ from measure import cycle, ms, race, show, spread, timed
 from workloads import WORKLOADS, Workload, keys_of
 
 import gradpipe as gp
+from gradpipe.kernels import memory
 
 SEQUENCE = WORKLOADS["sequence"]
 BATCH = SEQUENCE.shape[0]
@@ -52,7 +53,7 @@ def growing():
         )
         old.append(timed(lambda known=known: step(known)))
     peak = (1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / len(layer.table)
-    pages = gp.table.memory.zeros((BATCH, 3 * 64), np.float32)
+    pages = memory.zeros((BATCH, 3 * 64), np.float32)
     show(
         ["growing to 2 million Adam rows of width 64", ""],
         [
@@ -72,7 +73,7 @@ def growing():
 
 
 def large():
-    contestants, memory = {}, {}
+    contestants, sizes = {}, {}
     for rows in (2_000_000, 20_000_000):
         workload = Workload(SEQUENCE.shape, rows=rows, dim=16)
         batches = torch.from_numpy(keys_of(workload.batches()))
@@ -80,7 +81,7 @@ def large():
         before = resident()
         for ids in new_ids(0, rows):
             step(ids)
-        memory[rows], contestants[rows] = (
+        sizes[rows], contestants[rows] = (
             (resident() - before) / len(layer.table),
             cycle(step, batches),
         )
@@ -93,7 +94,7 @@ def large():
             "relative",
         ],
         (
-            [f"{rows:,}", f"{memory[rows]:.0f}", ms(t[rows]), spread(t[rows] / t[2_000_000])]
+            [f"{rows:,}", f"{sizes[rows]:.0f}", ms(t[rows]), spread(t[rows] / t[2_000_000])]
             for rows in t
         ),
     )

@@ -15,7 +15,8 @@ from test_table import first_values, train
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.table import checkpoint, fused
+from gradpipe.io import checkpoint
+from gradpipe.update import formulas as fused
 
 DATA = Path(__file__).parent / "data"
 ADAM = fused.adam(0.1, 0.9, 0.99, eps=1e-8)

@@ -33,7 +33,7 @@ def wheel(tmp_path_factory):
         shutil.copy(ROOT / name, folder / "source")
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", folder, folder / "source")
     (built,) = folder.glob("gradpipe-*-py3-none-any.whl")
-    assert {"gradpipe/py.typed", "gradpipe/table/redis_write.lua"} <= set(
+    assert {"gradpipe/py.typed", "gradpipe/stores/redis_write.lua"} <= set(
         zipfile.ZipFile(built).namelist()
     )
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", folder / "site", built)

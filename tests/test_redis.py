@@ -16,9 +16,9 @@ from test_table import first_values, train
 
 import gradpipe as gp
 import gradpipe.tensorflow as gk
-from gradpipe.table import fused
-from gradpipe.table.threads import DEFAULT_POOL
+from gradpipe.kernels.threads import DEFAULT_POOL
 from gradpipe.tensorflow import v1
+from gradpipe.update import formulas as fused
 
 SGD = fused.sgd(1.0)
 

@@ -16,9 +16,10 @@ from processes import python
 from rig import close, contents, same, zeros_table
 
 import gradpipe as gp
-from gradpipe.table import fused, lookup
-from gradpipe.table import ids as id_module
-from gradpipe.table.threads import DEFAULT_POOL, Pool
+from gradpipe.ids import keys as id_module
+from gradpipe.kernels.threads import DEFAULT_POOL, Pool
+from gradpipe.stores import lookup
+from gradpipe.update import formulas as fused
 
 
 def train(table, ids, grads=1.0, formula=None, pool=DEFAULT_POOL, offsets=None):
@@ -349,7 +350,7 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 400_000)
 def test_an_install_with_nowhere_to_cache_still_works(tmp_path):
     package = tmp_path / "gradpipe"
     shutil.copytree(Path(gp.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    blocked = package / "table" / "kernels" / "__pycache__"
+    blocked = package / "kernels" / "__pycache__"
     blocked.touch()  # A file in its place stops root too.
     program = "import gradpipe as gp; print(gp.__file__, gp.Table(2).lookup([1]))"
     environment = {name: str(blocked) for name in ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR")}

@@ -6,6 +6,7 @@ in `gradpipe.torch` and `gradpipe.tensorflow`.
 
 from . import init, rules
 from ._config import register
+from ._moved import register_earlier_paths as _register_earlier_paths
 from .pipeline.accumulate import Accumulate
 from .pipeline.allreduce import AllReduce
 from .pipeline.checks import CheckGradient, FilterNoneGrad, RequireGradients, SkipNonFinite
@@ -16,8 +17,10 @@ from .pipeline.ledger import Step
 from .pipeline.monitoring import PrintGradient, SummaryGradient
 from .pipeline.processor import Context, GradientProcessor
 from .pipeline.selection import Freeze, MapGradient, ScaleGradient, TrainOnly
-from .table.redis import RedisTable
-from .table.table import Table
+from .redis_table import RedisTable
+from .table import Table
+
+_register_earlier_paths()
 
 __version__ = "0.1.0"
 

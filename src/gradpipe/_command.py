@@ -12,10 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .table import checkpoint, snapshot
-from .table.ids import IdSpace
-from .table.options import Options
-from .table.table import Table
+from .ids.keys import IdSpace
+from .io import checkpoint
+from .stores import snapshot
+from .stores.options import Options
+from .table import Table
 
 
 def _inspect(path: Path) -> None:

@@ -13,7 +13,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 
 from . import _checks
 from ._config import register
-from .table import fused
+from .update import formulas as fused
 
 __all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowwiseAdagrad"]
 

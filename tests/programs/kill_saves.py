@@ -12,7 +12,7 @@ from rig import contents
 from test_checkpoints import advance, busy_table
 
 import gradpipe as gp
-from gradpipe.table import checkpoint
+from gradpipe.io import checkpoint
 
 checkpoint.CHUNK_BYTES = 1024
 

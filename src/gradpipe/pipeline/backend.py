@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from numpy import ndarray
 
-from ..table.store import Store
+from ..stores.protocol import Store
 
 Tensor = Any
 

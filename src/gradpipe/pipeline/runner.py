@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from . import plan
+from . import stages as plan
 from .accumulate import Accumulate
 from .allreduce import AllReduce
 from .backend import Backend, Memory, Parameter, Tensor, Workers

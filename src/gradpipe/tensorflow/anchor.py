@@ -18,9 +18,9 @@ import safetensors.numpy
 import tensorflow as tf
 
 from .._config import from_config
-from ..table.redis import RedisTable
-from ..table.store import Store
-from ..table.table import BaseTable, Table
+from ..redis_table import RedisTable
+from ..stores.protocol import Store
+from ..table import BaseTable, Table
 from .graph import in_session_graph
 
 WRAPPED = contextvars.ContextVar("wrapped", default=False)  # An optimizer may see anchors.

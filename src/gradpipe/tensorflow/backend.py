@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ..pipeline.backend import Parameter, Tensor
 from ..pipeline.gradients import wide
-from ..table import grouping
+from ..update import gradients as grouping
 from .graph import POOL, Effects, callback, in_session_graph, in_xla
 from .memory import as_tensor
 

@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from .. import _checks
-from ..pipeline import plan
+from ..pipeline import stages as plan
 from ..pipeline.allreduce import AllReduce
 from ..pipeline.backend import Parameter, Tensor, Workers
 from ..pipeline.checks import non_finite
 from ..pipeline.gradients import ALONE
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import Piece, Pipeline, Run
-from ..table import snapshot
+from ..stores import snapshot
 from .anchor import store_of
 from .backend import TensorFlowBackend, raw
 from .graph import Effects, outside

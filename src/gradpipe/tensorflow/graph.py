@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from ..table.threads import Pool, available_cores
+from ..kernels.threads import Pool, available_cores
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from ..pipeline.backend import Tensor
-from ..table import lookup as core
-from ..table.table import BaseTable, resolve, resolve_fields
+from ..stores import lookup as core
+from ..table import BaseTable, resolve, resolve_fields
 from . import lookup, pooling
 from .anchor import Anchor, Saved, draw_seed
 from .graph import plain_python

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from ..ids.keys import parse, refusal
 from ..pipeline.backend import Tensor
-from ..table import lookup
-from ..table.ids import parse, refusal
-from ..table.lookup import Field
+from ..stores import lookup
+from ..stores.lookup import Field
 from .anchor import Anchor
 from .backend import distinct_slices, row_gradients
 from .graph import POOL, callback, in_session_graph, in_xla

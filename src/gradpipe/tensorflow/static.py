@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ..io import static
 from ..pipeline.backend import Tensor
-from ..table import static
-from ..table.store import Store
+from ..stores.protocol import Store
 from .anchor import EMPTY_TABLES, Anchor, setting
 from .layers import _TableLayer
 

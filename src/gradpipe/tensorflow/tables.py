@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from ..pipeline.backend import Tensor
 from ..pipeline.gradients import Entry, settle
-from ..table import fused, lookup
-from ..table.fused import Formula, Slot
-from ..table.store import Commit, Store
+from ..stores import lookup
+from ..stores.protocol import Commit, Store
+from ..update import formulas as fused
+from ..update.formulas import Formula, Slot
 from .backend import TINY, TensorFlowBackend
 from .graph import POOL, callback
 

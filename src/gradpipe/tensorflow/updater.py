@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ..pipeline.backend import Parameter, Tensor
 from ..pipeline.gradients import Entry, Gradients, settle
-from ..table import fused
+from ..update import formulas as fused
 from . import tables
 from .anchor import WRAPPED, setting
 from .backend import TensorFlowBackend, copies, get_rows, raw, set_rows

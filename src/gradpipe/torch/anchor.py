@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..table import grouping
-from ..table.grouping import RowGradient
-from ..table.table import BaseTable
+from ..table import BaseTable
+from ..update import gradients as grouping
+from ..update.gradients import RowGradient
 from .backend import POOL
 
 WRAPPERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()

@@ -14,10 +14,10 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from ..kernels.threads import Pool
 from ..pipeline.backend import Parameter
 from ..pipeline.gradients import Entry, wide
-from ..table import grouping
-from ..table.threads import Pool
+from ..update import gradients as grouping
 
 
 def _openmp() -> ctypes.CDLL | None:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from ..table import fused
-from ..table.fused import Formula
-from ..table.kernels.update import update
-from ..table.records import addressed
+from ..kernels.update import update
+from ..stores.rows import addressed
+from ..update import formulas as fused
+from ..update.formulas import Formula
 from .backend import POOL, fits_kernels, on_host
 
 Group = dict[str, Any]

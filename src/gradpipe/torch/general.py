@@ -11,9 +11,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor, optim
 
-from ..table import fused
-from ..table.fused import Slot
-from ..table.store import Commit, Store
+from ..stores.protocol import Commit, Store
+from ..update import formulas as fused
+from ..update.formulas import Slot
 from .backend import dtype_name, on_host
 from .formulas import STATE_KEYS, Group
 

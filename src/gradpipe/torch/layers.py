@@ -11,10 +11,10 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from ..table import lookup, snapshot
-from ..table.ids import refusal
-from ..table.lookup import Field
-from ..table.table import BaseTable, resolve, resolve_fields
+from ..ids.keys import refusal
+from ..stores import lookup, snapshot
+from ..stores.lookup import Field
+from ..table import BaseTable, resolve, resolve_fields
 from . import pooling
 from .anchor import TableParameter
 from .backend import POOL, dtype_name, on_host

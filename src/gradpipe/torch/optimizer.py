@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from .. import _checks
-from ..pipeline import plan
+from ..pipeline import stages as plan
 from ..pipeline.accumulate import Accumulate
 from ..pipeline.allreduce import AllReduce, ShardExchange
 from ..pipeline.backend import Parameter, Workers
@@ -21,7 +21,7 @@ from ..pipeline.health import Health
 from ..pipeline.ledger import TRANSIENT, Step
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import Piece, Pipeline, Run
-from ..table import snapshot
+from ..stores import snapshot
 from . import amp
 from .anchor import WRAPPERS, TableParameter, several_ranks
 from .backend import OPS, DictMemory, describe, entry_of, on_host

@@ -15,13 +15,14 @@ from numpy import ndarray
 from torch import Tensor
 
 from .. import _checks
-from ..table import checkpoint, snapshot
-from ..table.ids import KINDS, hashes, pack_keys
-from ..table.index import owners
-from ..table.local import LocalStore
-from ..table.options import Options
-from ..table.table import Table
-from ..table.threads import Pool
+from ..ids.keys import KINDS, hashes, pack_keys
+from ..io import checkpoint
+from ..kernels.threads import Pool
+from ..stores import snapshot
+from ..stores.index import owners
+from ..stores.local import LocalStore
+from ..stores.options import Options
+from ..table import Table
 from .anchor import several_ranks
 from .backend import on_host
 from .layers import draw_seed

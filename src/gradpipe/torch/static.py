@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..table import static
-from ..table.ids import parse, refusal
+from ..ids.keys import parse, refusal
+from ..io import static
 from . import pooling
 from .backend import dtype_name
 from .layers import DynamicEmbedding, DynamicEmbeddingBag, DynamicEmbeddingCollection

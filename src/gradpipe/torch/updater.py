@@ -13,9 +13,9 @@ from torch import Tensor, optim
 from ..pipeline.allreduce import dense_value
 from ..pipeline.backend import Parameter
 from ..pipeline.gradients import Entry, settle
-from ..table import lookup
-from ..table.fused import Formula
-from ..table.store import Commit
+from ..stores import lookup
+from ..stores.protocol import Commit
+from ..update.formulas import Formula
 from . import amp, formulas
 from .anchor import TableParameter
 from .backend import OPS, POOL, on_host

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ..pipeline.allreduce import COMPRESSED, buckets
 from ..pipeline.backend import Parameter, Workers
 from ..pipeline.gradients import wide
-from ..table import snapshot
-from ..table.store import Store
+from ..stores import snapshot
+from ..stores.protocol import Store
 from .anchor import TableParameter
 from .backend import dtype_name, on_host
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from ... import _checks
 from ...pipeline.backend import Tensor
 from ...pipeline.gradients import Entry
-from ...table import fused
+from ...update import formulas as fused
 from .. import tables
 from ..anchor import link_of
 from ..backend import TensorFlowBackend

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ... import _checks
-from ...pipeline import plan
+from ...pipeline import stages as plan
 from ...pipeline.accumulate import Window
 from ...pipeline.allreduce import AllReduce, combine_towers
 from ...pipeline.checks import FilterNoneGrad

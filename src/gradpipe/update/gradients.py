@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from . import memory
-from .kernels import merge as kernels
-from .kernels.rows import width_tag
-from .threads import Pool
+from ..kernels import memory
+from ..kernels import merge as kernels
+from ..kernels.rows import width_tag
+from ..kernels.threads import Pool
 
 NO_OFFSETS = np.empty(0, np.int64)
 NO_FACTORS = np.empty(0, np.float32)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
-from . import memory
-from .ids import NO_IDS
+from ..ids.keys import NO_IDS
+from ..kernels import memory
+from ..kernels import policy as kernels
 from .index import Index
-from .kernels import policy as kernels
 
 _ANY_PRIORITY = 2**62
 _BATCH = 2**16  # Of expired rows, whose number is not known in advance.

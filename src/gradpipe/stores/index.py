@@ -7,8 +7,8 @@ import secrets
 import numpy as np
 from numpy import ndarray
 
-from . import memory
-from .kernels import index as kernels
+from ..kernels import index as kernels
+from ..kernels import memory
 
 MAX_ROWS = kernels.SLOT - 1
 _MAX_LOAD = 0.65

@@ -10,16 +10,18 @@ from typing import Any, Self
 import numpy as np
 from numpy import ndarray
 
-from .. import _checks
-from .._config import from_config
-from ..rules import _Rule
-from . import checkpoint, fused, snapshot, tfra
-from .grouping import Grouping
-from .ids import convert, parse, string_hash
-from .local import LocalStore
-from .options import DEFAULT_INITIALIZER, DEFAULT_SKETCH_SIZE, Initializer, Options
-from .store import Store
-from .threads import DEFAULT_POOL
+from . import _checks
+from ._config import from_config
+from .ids.keys import convert, parse, string_hash
+from .io import checkpoint, tfra
+from .kernels.threads import DEFAULT_POOL
+from .rules import _Rule
+from .stores import snapshot
+from .stores.local import LocalStore
+from .stores.options import DEFAULT_INITIALIZER, DEFAULT_SKETCH_SIZE, Initializer, Options
+from .stores.protocol import Store
+from .update import formulas as fused
+from .update.gradients import Grouping
 
 
 @dataclass(frozen=True)

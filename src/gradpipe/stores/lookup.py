@@ -10,15 +10,15 @@ import numpy as np
 from numpy import ndarray
 
 from .. import _checks
-from . import memory
-from .grouping import NO_FACTORS, NO_OFFSETS, Grouping, RowGradient, merge
-from .ids import convert, objects, parse
-from .kernels import rows as row_kernels
+from ..ids.keys import convert, objects, parse
+from ..kernels import memory
+from ..kernels import rows as row_kernels
+from ..kernels.threads import Pool
+from ..update.gradients import NO_FACTORS, NO_OFFSETS, Grouping, RowGradient, merge
 from .local import LocalStore
 from .options import ZEROS
-from .records import addressed
-from .store import Commit, Store
-from .threads import Pool
+from .protocol import Commit, Store
+from .rows import addressed
 
 T = TypeVar("T")
 

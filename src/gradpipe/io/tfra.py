@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 from numpy import ndarray
 
-from . import fused, snapshot
-from .fused import Slot
-from .grouping import Grouping
-from .local import LocalStore
+from ..stores import snapshot
+from ..stores.local import LocalStore
+from ..update import formulas as fused
+from ..update.formulas import Slot
+from ..update.gradients import Grouping
 
 _SHARD = re.compile(r"(.+)_mht_(\d+)of(\d+)_rank(\d+)_size(\d+)-(?:keys|values)")
 _BLOCK_BYTES = 16 << 20

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
-from . import memory
-from .kernels import policy as kernels
+from ..kernels import memory
+from ..kernels import policy as kernels
 
 GENERATION_UPDATES = 10_000
 COUNTERS_PER_SIGHTING = 16

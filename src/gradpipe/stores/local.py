@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from . import fused, memory, snapshot
+from ..ids.keys import NO_IDS, hashes
+from ..kernels import combined, memory
+from ..kernels import rows as row_kernels
+from ..kernels.threads import Pool
+from ..kernels.update import update
+from ..update import formulas as fused
+from ..update.formulas import Formula, Slot
+from ..update.gradients import NO_FACTORS, NO_OFFSETS, Grouping
+from . import snapshot
 from .admission import Sketch
 from .eviction import Eviction
-from .fused import Formula, Slot
-from .grouping import NO_FACTORS, NO_OFFSETS, Grouping
-from .ids import NO_IDS, hashes
 from .index import Index, owners
-from .kernels import combined
-from .kernels import rows as row_kernels
-from .kernels.update import update
 from .options import ZEROS, Options
-from .records import Records
-from .store import Commit, Scalars, Store
-from .threads import Pool
+from .protocol import Commit, Scalars, Store
+from .rows import Records
 
 _PROBE_WORK = 16  # Finding an id costs as much as moving this many floats.
 

@@ -13,14 +13,14 @@ import numpy as np
 from numpy import ndarray
 
 from .. import _checks
-from . import fused
-from .fused import Formula, Slot
-from .ids import IdSpace, hashes
-from .kernels import rows as row_kernels
-from .kernels.update import update
+from ..ids.keys import IdSpace, hashes
+from ..kernels import rows as row_kernels
+from ..kernels.threads import Pool
+from ..kernels.update import update
+from ..update import formulas as fused
+from ..update.formulas import Formula, Slot
 from .options import Options
-from .records import addressed
-from .threads import Pool
+from .rows import addressed
 
 Commit = Callable[[], None]
 Scalars = dict[str, Any]

@@ -13,8 +13,8 @@ from numpy import ndarray
 from .. import _checks
 from .._config import to_config
 from ..init import Normal, Uniform
+from ..kernels import rows as kernels
 from ..rules import _Rule
-from .kernels import rows as kernels
 
 Initializer = float | Normal | Uniform | Callable[[ndarray], Any]
 DEFAULT_INITIALIZER = Normal(0.05)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from .kernels import update as k
+from ..kernels import update as k
 
 
 class Slot(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from .store import Store
-from .threads import DEFAULT_POOL
+from ..kernels.threads import DEFAULT_POOL
+from ..stores.protocol import Store
 
 
 def contents(store: Store) -> tuple[ndarray, ndarray]:

@@ -14,12 +14,12 @@ import numpy as np
 from numpy import ndarray
 
 from .. import _checks
-from . import fused
-from .fused import Slot
-from .grouping import Grouping
-from .ids import KINDS, NO_IDS, join_strings, split_strings
+from ..ids.keys import KINDS, NO_IDS, join_strings, split_strings
+from ..update import formulas as fused
+from ..update.formulas import Slot
+from ..update.gradients import Grouping
 from .index import MAX_ROWS
-from .records import Records
+from .rows import Records
 
 if TYPE_CHECKING:
     from .local import LocalStore

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from . import fused, memory
-from .fused import Slot
-from .kernels import rows as kernels
+from ..kernels import memory
+from ..kernels import rows as kernels
+from ..update import formulas as fused
+from ..update.formulas import Slot
 
 _CHUNK_FLOATS = 2**21  # Of the rows alone; their state makes a chunk larger.
 

@@ -21,11 +21,11 @@ import safetensors
 import safetensors.numpy
 
 from .. import _checks
-from . import snapshot
-from .admission import COUNTERS_PER_SIGHTING
-from .local import LocalStore
-from .options import Options
-from .snapshot import Arrays
+from ..stores import snapshot
+from ..stores.admission import COUNTERS_PER_SIGHTING
+from ..stores.local import LocalStore
+from ..stores.options import Options
+from ..stores.snapshot import Arrays
 
 FORMAT = "gradpipe-table"
 MANIFEST = "manifest.json"

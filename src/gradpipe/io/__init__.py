@@ -1,0 +1,1 @@
+"""Tables in files: checkpoints, TFRA's shards, and static copies for export."""

@@ -1,0 +1,1 @@
+"""Where rows live: the store protocol, its three kinds, and the parts of the local one."""
