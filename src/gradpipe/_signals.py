@@ -1,0 +1,176 @@
+"""Holding signals back while a change is half made.
+
+Python runs a handler between any two bytecodes of the main thread. A lock does not keep it out,
+and neither does a signal mask, since another thread then takes the signal. So while a change is
+made, each Python handler is swapped for one that notes the signal, and is called afterwards.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it at ten times the cost.
+import ctypes
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+Handler = Callable[[int, FrameType | None], object]
+
+PATIENCE = 1.0  # Seconds to wait for a peer before handlers run all the same.
+_NUMBERS = sorted(_signal.valid_signals())
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
+_Action = ctypes.c_char * 256  # Room for any system's struct sigaction.
+
+
+def _install(number: int, handler: Handler) -> None:
+    """Change Python's handler alone: a native library may have put its own in front of Python's."""
+    if _sigaction is None:
+        _signal.signal(number, handler)
+        return
+    action = _Action()
+    _sigaction(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
+
+
+class _Hold:
+    """A context in which no handler runs. It may be nested, and does nothing on other threads."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.main = threading.get_ident()
+        self.depth = 0
+        self.noted: dict[int, _StandIn] = {}
+        self.stand_ins: list[_StandIn] = []
+
+    def __enter__(self) -> None:
+        if threading.get_ident() != self.main:
+            return
+        if not self.depth:
+            self.swap()
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        if threading.get_ident() != self.main:
+            return
+        if self.depth > 1:
+            self.depth -= 1
+        else:
+            self.release()
+
+    def swap(self) -> None:
+        for number in itertools.compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
+            handler = _signal.getsignal(number)
+            stand_in = handler if isinstance(handler, _StandIn) else _StandIn(number, handler)
+            self.stand_ins.append(stand_in)
+            _install(number, stand_in)
+
+    def release(self) -> None:
+        """Give the handlers back, and call those whose signals came."""
+        try:
+            self.depth = 0
+            while self.stand_ins:
+                self.stand_ins.pop().step_aside()
+        finally:
+            self.call_noted()
+
+    def call_noted(self) -> None:
+        if self.noted:
+            try:
+                number = next(iter(self.noted))
+                stand_in = self.noted.pop(number)
+                stand_in.handler(number, stand_in.frame)
+            finally:  # One handler's exception does not cost another its signal.
+                self.call_noted()
+
+
+class _StandIn:
+    def __init__(self, number: int, handler: Handler) -> None:
+        self.number, self.handler = number, handler
+        self.frame: FrameType | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if held.depth:
+            held.noted[number], self.frame = self, frame
+        else:  # The swap has not ended, or another handler's exception cut it short.
+            self.handler(number, frame)
+
+    def step_aside(self) -> None:
+        if _signal.getsignal(self.number) is self:
+            _install(self.number, self.handler)
+
+
+held = _Hold()
+held.main = threading.main_thread().ident or held.main
+
+
+def _after_fork() -> None:
+    if threading.get_ident() != held.main:  # This thread is now the main one, and holds nothing.
+        held.forget()
+    held.noted.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def deliver() -> bool:
+    """Inside `held`, where all is whole: run the handlers whose signals came. Says if any did."""
+    if not held.noted or threading.get_ident() != held.main:
+        return False
+    depth = held.depth
+    try:
+        held.release()
+    finally:
+        try:
+            held.swap()
+        finally:
+            held.depth = depth
+    return True
+
+
+class Background(Generic[T]):
+    """A call on a thread of its own. Unlike an executor, it works in a handler and at exit."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._outcome: list[T] = []
+        self._error: BaseException | None = None
+        self._done = threading.Event()
+        try:
+            threading.Thread(target=self._run, name="gradpipe", daemon=True).start()
+        except RuntimeError:  # The interpreter is shutting down.
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            self._outcome.append(self._function())
+        except BaseException as error:
+            self._error = error
+        self._done.set()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        return self._done.wait(seconds)
+
+    def result(self) -> T:
+        self.wait()
+        if self._error is not None:
+            raise self._error
+        return self._outcome[0]
+
+
+def patiently(function: Callable[[], T]) -> T:
+    """Call a function that waits for a peer. If that takes long, signals are let through."""
+    if not held.depth or threading.get_ident() != held.main:
+        return function()
+    call = Background(function)
+    while not call.wait(PATIENCE):
+        deliver()
+    return call.result()
