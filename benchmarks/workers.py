@@ -16,8 +16,8 @@ from gradpipe.torch import DynamicEmbedding, Optimizer, ShardedTable
 
 
 def sent_by(optimizer, step):
-    stores = [p.table._store for p in optimizer.param_groups[0]["params"] if hasattr(p, "table")]
-    senders = [optimizer._workers, *(store.workers for store in stores if store.sharded)]
+    stores = [p.store for p in optimizer.param_groups[0]["params"] if hasattr(p, "table")]
+    senders = [optimizer._workers, *(store.peers for store in stores if store.peers)]
     before = sum(sender.bytes_sent for sender in senders)
     step()
     return f"{(sum(sender.bytes_sent for sender in senders) - before) / 1e6:.2f} MB"

@@ -9,22 +9,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from bare import first_values, train
 from processes import PROGRAMS, python
 from rig import close, contents, make, same, zeros_table
-from test_table import first_values, train
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.io import checkpoint
-from gradpipe.update import formulas as fused
+from gradpipe.io import checkpoint, saving
+from gradpipe.update import formulas
 
 DATA = Path(__file__).parent / "data"
-ADAM = fused.adam(0.1, 0.9, 0.99, eps=1e-8)
+ADAM = formulas.adam(0.1, 0.9, 0.99, eps=1e-8)
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(checkpoint, "CHUNK_BYTES", 2048)
+    monkeypatch.setattr(saving, "CHUNK_BYTES", 2048)
 
 
 def busy_table(strings=False, steps=6):
@@ -62,7 +62,7 @@ def test_incremental_saves_load_as_the_table_was(tmp_path, strings):
 
 
 def test_an_incremental_save_writes_only_what_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(saving, "CHUNK_BYTES", 1 << 20)
     table = gp.Table(32, seed=1)
     train(table, np.arange(20_000), formula=ADAM)
     table.save(tmp_path)
@@ -136,7 +136,7 @@ def test_a_killed_save_leaves_the_last_checkpoint_whole(tmp_path):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, incremental):
     table = busy_table()
     table.save(tmp_path)
-    saved, files, write = contents(table), set(os.listdir(tmp_path)), checkpoint._write
+    saved, files, write = contents(table), set(os.listdir(tmp_path)), saving.write_file
     advance(table)
     for room in range(0, 10**6, 700):
         left = [room]
@@ -147,7 +147,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, inc
             if left[0] < 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        monkeypatch.setattr(checkpoint, "_write", limited)
+        monkeypatch.setattr(saving, "write_file", limited)
         try:
             table.save(tmp_path, incremental)
             break
@@ -202,7 +202,7 @@ def test_a_well_formed_but_wrong_manifest_is_refused(tmp_path, edit, message):
     busy_table().save(tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     edit(manifest)
-    manifest["crc32"] = checkpoint._checksum(manifest)
+    manifest["crc32"] = checkpoint.checksum(manifest)
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=message):
         gp.Table.load(tmp_path)

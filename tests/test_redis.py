@@ -10,17 +10,20 @@ import keras
 import numpy as np
 import pytest
 import redis
+from bare import first_values, train
 from processes import ROOT, redis_server
 from rig import close, make, same
-from test_table import first_values, train
 
 import gradpipe as gp
 import gradpipe.tensorflow as gk
-from gradpipe.kernels.threads import DEFAULT_POOL
+from gradpipe.kernels.threads import DEFAULT_THREADS
+from gradpipe.stores.group import StoreGroup
+from gradpipe.table import store_of
 from gradpipe.tensorflow import v1
-from gradpipe.update import formulas as fused
+from gradpipe.update import formulas
+from gradpipe.update.gradients import merge
 
-SGD = fused.sgd(1.0)
+SGD = formulas.sgd(1.0)
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +42,10 @@ def connect(url, request):
 def begin(table, ids, grads, formula=SGD):
     """An update that has read the server, and will write when it is called."""
     grads = np.float32(grads).reshape(len(ids), table.dim)
-    table._store.ids.accept(ids, settle=True)
-    return table._store.prepare(np.array(ids), grads, formula, 1.0, DEFAULT_POOL)
+    gradients = merge(store_of(table).space.accept(ids, fix_kind=True)[0], grads, DEFAULT_THREADS)
+    group = StoreGroup([store_of(table)])
+    (transaction,) = group.prepare(gradients, [formula], np.ones(1), DEFAULT_THREADS)
+    return transaction.commit
 
 
 @pytest.mark.parametrize("optimizer", ["Adam", "RMSprop"])
@@ -89,7 +94,7 @@ for _ in range(1000):
 
 @pytest.mark.parametrize(("write_back", "row", "sums"), [("delta", 3, 25), ("overwrite", 4, 16)])
 def test_two_workers_create_the_same_id(connect, write_back, row, sums):
-    adagrad = fused.adagrad(1.0, initial=0.0)
+    adagrad = formulas.adagrad(1.0, initial=0.0)
     workers = [connect(600, write_back, initializer=5.0) for _ in range(2)]
     for commit in [begin(w, [1], [g] * 600, adagrad) for w, g in zip(workers, (3, 4), strict=True)]:
         commit()
@@ -113,7 +118,7 @@ def test_a_row_removed_meanwhile_stays_removed(connect):
 def test_adam_is_stable_with_24_equally_stale_workers(connect):
     workers, adam = (
         [connect(4, initializer=1.0) for _ in range(24)],
-        fused.adam(0.002, 0.9, 0.999, eps=1e-8),
+        formulas.adam(0.002, 0.9, 0.999, eps=1e-8),
     )
     for _ in range(150):
         for commit in [begin(w, [1], first_values(w, [1]), adam) for w in workers]:
@@ -138,14 +143,14 @@ def test_a_retry_after_a_lost_reply_applies_once(connect, monkeypatch):
 
     monkeypatch.setattr(redis.Connection, "read_response", lose_first_reply)
     commit()
-    assert (lost, table.lookup([1]), connect()._store.steps) == ([1], -2, 2)
+    assert (lost, table.lookup([1]), connect()._store.steps_for(())) == ([1], -2, 2)
 
 
 def test_a_large_batch_is_split(connect):
     table, ids = connect(64), np.arange(10_000)
     train(table, ids, ids[:, None].astype(np.float32))
     same(table.lookup(ids)[:, -1], -ids)
-    assert connect(64)._store.steps == 1
+    assert connect(64)._store.steps_for(()) == 1
 
 
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["hung", "dead"])
@@ -159,7 +164,7 @@ def test_a_lost_server(tmp_path, fate):
 
 
 def test_workers_must_agree(connect):
-    train(connect(seed=1), [1], formula=fused.adagrad(1.0, initial=0.0))
+    train(connect(seed=1), [1], formula=formulas.adagrad(1.0, initial=0.0))
     with pytest.raises(ValueError, match="has dim 1, not 2"):
         connect(2)
     with pytest.raises(ValueError, match="has seed 1, not 2"):
@@ -167,7 +172,7 @@ def test_workers_must_agree(connect):
     with pytest.raises(TypeError, match="table of int64 ids"):
         connect().lookup(["a"])
     with pytest.raises(ValueError, match="one kind of optimizer"):
-        train(connect(), [1], formula=fused.adam(1.0, 0.9, 0.9))
+        train(connect(), [1], formula=formulas.adam(1.0, 0.9, 0.9))
 
 
 def test_models_save_only_the_name(connect, tmp_path):

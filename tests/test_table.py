@@ -3,12 +3,12 @@
 import copy
 import re
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from bare import first_values, train
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -17,25 +17,8 @@ from rig import close, contents, same, zeros_table
 
 import gradpipe as gp
 from gradpipe.ids import keys as id_module
-from gradpipe.kernels.threads import DEFAULT_POOL, Pool
-from gradpipe.stores import lookup
-from gradpipe.update import formulas as fused
-
-
-def train(table, ids, grads=1.0, formula=None, pool=DEFAULT_POOL, offsets=None):
-    """One update without a framework; by default, SGD at rate 1. Returns what was read."""
-    store = table._store
-    field = lookup.Field(store, ids, True, offsets=offsets)
-    rows = lookup.read([field], True, pool)
-    (merged,) = lookup.gradients([field], [0], np.broadcast_to(grads, rows.shape), pool)
-    store.prepare(
-        merged.ids, merged.values, formula or fused.sgd(1.0), 1 / max(merged.norm, 1e9) * 1e9, pool
-    )()
-    return rows
-
-
-def first_values(table, ids):
-    return lookup.read([lookup.Field(table._store, ids, True)], False, DEFAULT_POOL)
+from gradpipe.kernels.threads import Threads
+from gradpipe.update import formulas
 
 
 def tie_break(key):
@@ -79,7 +62,7 @@ class TableAgainstDict(RuleBasedStateMachine):
     @rule(numbers=NUMBERS)
     def update(self, numbers):
         keys = self.keys(numbers)
-        train(self.table, keys, formula=fused.sgd(1.0, momentum=1.0))
+        train(self.table, keys, formula=formulas.sgd(1.0, momentum=1.0))
         self.clock += 1
         for key in set(keys):
             value, momentum, _, score = self.rows.get(key, [0, 0, 0, self.floor])
@@ -128,11 +111,11 @@ def test_kernels_match_numpy_on_any_number_of_threads(dim):
     grads = rng.normal(size=(len(offsets) - 1, dim)).astype(np.float32)
     results = []
     for threads in (1, 2, 5):
-        table, pool = gp.Table(dim, seed=1, min_count=1), Pool(lambda n=threads: n)
+        table, team = gp.Table(dim, seed=1, min_count=1), Threads(lambda n=threads: n)
         start = first_values(table, np.arange(50_000))
-        read = train(table, ids, grads, pool=pool, offsets=offsets)
+        read = train(table, ids, grads, threads=team, offsets=offsets)
         after = first_values(table, np.arange(50_000))
-        train(table, ids[::-1], grads * 1e9, fused.adam(0.1, 0.9, 0.99, eps=1e-8), pool, offsets)
+        train(table, ids[::-1], grads * 1e9, formulas.adam(0.1, 0.9, 0.99, eps=1e-8), team, offsets)
         results.append({"read": read, "after": after, **contents(table)})
     bags = np.repeat(np.arange(len(grads)), np.diff(offsets))
     sums, expected = np.zeros(grads.shape), start.astype(np.float64)
@@ -152,7 +135,7 @@ def test_rows_that_end_inside_a_vector_match_numpy(dim):
     rows, squares = rows.astype(np.float64), np.full(rows.shape, 0.5)
     for _ in range(2):
         ids, grads = rng.integers(300, size=400), rng.normal(size=(400, dim)).astype(np.float32)
-        close(train(table, ids, grads, fused.adagrad(0.1, initial=0.5)), rows[ids])
+        close(train(table, ids, grads, formulas.adagrad(0.1, initial=0.5)), rows[ids])
         sums = np.zeros(rows.shape)
         np.add.at(sums, ids, grads)
         squares += sums**2
@@ -160,25 +143,23 @@ def test_rows_that_end_inside_a_vector_match_numpy(dim):
     close(first_values(table, np.arange(300)), rows)
 
 
-@pytest.mark.parametrize("threads", [2, 3, 7])
-def test_a_pool_runs_each_task_once_though_a_thread_is_held_up(threads):
-    ran, rest_done = [], threading.Event()
+def test_callers_that_find_the_threads_busy_work_alone():
+    team, ids = Threads(lambda: 4), np.arange(30_000)
 
-    def task(number):
-        if number == 0:
-            assert rest_done.wait(30)
-        ran.append(number)
-        if len(ran) == 19:
-            rest_done.set()
-        return number
+    def job(value):
+        table = zeros_table(32)
+        for _ in range(10):
+            train(table, ids, value, threads=team)
+        return (table.lookup(ids) == -10 * value).all()
 
-    tasks = [lambda n=n: task(n) for n in range(20)]
-    assert Pool(lambda: threads).run(tasks, 10**9) == sorted(ran) == list(range(20))
+    with ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(job, range(8)))
 
 
 def test_the_kernels_with_bounds_checks_on():
     chosen = "AgainstDict or match_numpy or admission or first_values"
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    arguments += ["-W", "error::pytest.PytestUnraisableExceptionWarning"]  # From a C function.
     assert "passed" in python(*arguments, env={"NUMBA_BOUNDSCHECK": "1"}).stdout
 
 

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .ids.keys import IdSpace
+from ._saved import reading
+from .ids.space import IdSpace
 from .io import checkpoint
 from .stores import snapshot
+from .stores.contents import Contents
 from .stores.options import Options
 from .table import Table
 
@@ -26,7 +28,7 @@ def _inspect(path: Path) -> None:
         for _ in checkpoint.read_chunks(path, part):
             pass
     chunks = [chunk for part in parts for chunk in part["chunks"]]
-    with snapshot.reading(path / checkpoint.MANIFEST):
+    with reading(path / checkpoint.MANIFEST):
         header = parts[0]["header"]
         facts = {
             "format version": manifest["version"],
@@ -63,27 +65,28 @@ def _plain_ids(space: IdSpace, keys: np.ndarray) -> np.ndarray:
 
 def _export(path: Path, out: Path) -> None:
     manifest = checkpoint.read_manifest(path)
-    store = checkpoint.load(path, manifest, Options(manifest["parts"][0]["header"]["dim"]))
-    handles = store.sorted_handles()
-    ids = _plain_ids(store.ids, store.ids.keys(handles))
+    table = Contents(Options(manifest["parts"][0]["header"]["dim"]), None)
+    checkpoint.load(path, table)
+    handles = table.sorted_handles()
+    ids = _plain_ids(table.space, table.space.keys(handles))
     draft = out.with_name(f".{out.name}.{os.getpid()}.tmp")
     try:
         with zipfile.ZipFile(draft, "w") as archive:
             with archive.open("ids.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, ids)
             with archive.open("rows.npy", "w", force_zip64=True) as file:
-                header = {"descr": "<f4", "fortran_order": False, "shape": (len(ids), store.dim)}
+                header = {"descr": "<f4", "fortran_order": False, "shape": (len(ids), table.dim)}
                 np.lib.format.write_array_header_1_0(file, header)
                 for at in range(0, len(handles), 65536):
                     file.write(
-                        snapshot.row_arrays(store, handles[at : at + 65536])["rows"].tobytes()
+                        snapshot.row_arrays(table, handles[at : at + 65536])["rows"].tobytes()
                     )
         os.replace(draft, out)
     except OSError as error:
         raise OSError(f"Cannot write {out}: {error.strerror}. Choose another path.") from error
     finally:
         draft.unlink(missing_ok=True)
-    print(f"Wrote {len(ids):,} ids and rows of dim {store.dim} to {out}")
+    print(f"Wrote {len(ids):,} ids and rows of dim {table.dim} to {out}")
 
 
 def _import_tfra(path: Path, out: Path, name: str, dim: int, steps: int) -> None:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from numpy import ndarray
-
-from .rules import _Rule
+from ._saved import Json
+from .rules import Rule
 from .stores.options import DEFAULT_INITIALIZER, Initializer, Options
 from .stores.redis import RedisStore
 from .table import BaseTable
@@ -38,7 +35,7 @@ class RedisTable(BaseTable):
         *,
         initializer: Initializer = DEFAULT_INITIALIZER,
         seed: int | None = None,
-        rule: _Rule | None = None,
+        rule: Rule | None = None,
         timeout: float = 10.0,
     ) -> None:
         self._store = RedisStore(
@@ -48,23 +45,14 @@ class RedisTable(BaseTable):
     def __repr__(self) -> str:
         return f"RedisTable({self._store.address!r}, {self._store.name!r}, {self.dim})"
 
-    def __len__(self) -> int:
-        return self._store.count()
 
-    def __contains__(self, id: Any) -> bool:
-        return bool(self._store.present(self._one_key(id))[0])
-
-    def state(self, ids: Any) -> dict[str, ndarray]:
-        """A copy of the optimizer's slots by name. An absent id gives the slots' first values."""
-        slots = self._store._sync()
-        keys, shape = self._store.ids.accept(ids, settle=False)
-        return self._slot_arrays(self._store.records(keys, slots)[0], slots, shape)
-
-    def upsert(self, ids: Any, rows: Any) -> None:
-        """Set rows. New ids get fresh optimizer state, and existing ones keep theirs."""
-        keys, values, kind = self._rows_to_set(ids, rows)
-        self._store.upsert(keys, kind, values)
-
-    def remove(self, ids: Any) -> int:
-        """Remove rows, and return how many there were. Updates under way do not bring them back."""
-        return self._store.remove(self._store.ids.accept(ids, settle=False)[0])
+def connection_of(table: RedisTable, argument: str) -> Json:
+    """The arguments that say where the table is. A URL with a password must be supplied again."""
+    store = table._store
+    url = store.url if store.url == store.address else {"supply": f"{argument}.url"}
+    return {
+        "url": url,
+        "name": store.name,
+        "write_back": store.write_back,
+        "timeout": store.timeout,
+    }

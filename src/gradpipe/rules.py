@@ -13,13 +13,17 @@ from dataclasses import KW_ONLY, dataclass, fields
 
 from . import _checks
 from ._config import register
-from .update import formulas as fused
+from .update import formulas
+from .update.formulas import Formula
+from .update.slots import Slots
 
 __all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowwiseAdagrad"]
 
 
 @dataclass(frozen=True)
-class _Rule:
+class Rule:
+    """What all rules have: a rate."""
+
     lr: float | Callable[[int], float]
 
     def __post_init__(self) -> None:
@@ -28,20 +32,13 @@ class _Rule:
             if field.type == "float" or (field.name == "lr" and not callable(value)):
                 _checks.number(f"{type(self).__name__}'s {field.name}", value, 0)
 
-    def _formula(self, updates: int) -> fused.Formula:
-        lr = float(self.lr(updates)) if callable(self.lr) else self.lr
-        if callable(self.lr) or isinstance(self, Ftrl):  # FTRL divides by its rate.
-            name = f"{type(self).__name__}'s lr at update {updates}"
-            _checks.number(name, lr, 0, above=isinstance(self, Ftrl))
-        return self._at(lr)
-
-    def _at(self, lr: float) -> fused.Formula:
+    def _at(self, lr: float) -> Formula:
         raise NotImplementedError
 
 
 @register
 @dataclass(frozen=True)
-class SGD(_Rule):
+class SGD(Rule):
     """Gradient descent, with optional momentum. ``weight_decay`` is added to the gradient."""
 
     _: KW_ONLY
@@ -49,12 +46,14 @@ class SGD(_Rule):
     nesterov: bool = False
     weight_decay: float = 0.0
 
-    def _at(self, lr: float) -> fused.Formula:
-        return fused.sgd(lr, momentum=self.momentum, nesterov=self.nesterov, l2=self.weight_decay)
+    def _at(self, lr: float) -> Formula:
+        return formulas.sgd(
+            lr, momentum=self.momentum, nesterov=self.nesterov, l2=self.weight_decay
+        )
 
 
 @dataclass(frozen=True)
-class _Adaptive(_Rule):
+class _Adaptive(Rule):
     _: KW_ONLY
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
@@ -66,9 +65,9 @@ class _Adaptive(_Rule):
 class Adagrad(_Adaptive):
     """``row -= lr * g / (sqrt(sum of g * g) + eps)``. ``weight_decay`` is added to the gradient."""
 
-    def _at(self, lr: float) -> fused.Formula:
+    def _at(self, lr: float) -> Formula:
         initial = self.initial_accumulator_value
-        return fused.adagrad(lr, initial=initial, eps=self.eps, l2=self.weight_decay)
+        return formulas.adagrad(lr, initial=initial, eps=self.eps, l2=self.weight_decay)
 
 
 @register
@@ -76,14 +75,14 @@ class Adagrad(_Adaptive):
 class RowwiseAdagrad(_Adaptive):
     """Adagrad with one sum for each row, of the mean of ``g * g``: half of Adagrad's memory."""
 
-    def _at(self, lr: float) -> fused.Formula:
+    def _at(self, lr: float) -> Formula:
         initial = self.initial_accumulator_value
-        return fused.rowwise_adagrad(lr, initial=initial, eps=self.eps, l2=self.weight_decay)
+        return formulas.rowwise_adagrad(lr, initial=initial, eps=self.eps, l2=self.weight_decay)
 
 
 @register
 @dataclass(frozen=True)
-class Adam(_Rule):
+class Adam(Rule):
     """Lazy Adam. ``weight_decay`` is decoupled, as in AdamW."""
 
     _: KW_ONLY
@@ -97,8 +96,8 @@ class Adam(_Rule):
         super().__post_init__()
         _checks.adam("Adam", self.betas, self.bias_correction)
 
-    def _at(self, lr: float) -> fused.Formula:
-        return fused.adam(
+    def _at(self, lr: float) -> Formula:
+        return formulas.adam(
             lr,
             *self.betas,
             eps=self.eps,
@@ -110,7 +109,7 @@ class Adam(_Rule):
 
 @register
 @dataclass(frozen=True)
-class Ftrl(_Rule):
+class Ftrl(Rule):
     """FTRL-Proximal (McMahan et al., 2013), as Keras's ``Ftrl``. ``l1`` makes rows sparse."""
 
     _: KW_ONLY
@@ -119,6 +118,20 @@ class Ftrl(_Rule):
     beta: float = 0.0
     initial_accumulator_value: float = 0.1
 
-    def _at(self, lr: float) -> fused.Formula:
+    def _at(self, lr: float) -> Formula:
         initial = self.initial_accumulator_value
-        return fused.ftrl(lr, initial=initial, l1=self.l1, l2=self.l2, beta=self.beta)
+        return formulas.ftrl(lr, initial=initial, l1=self.l1, l2=self.l2, beta=self.beta)
+
+
+def formula_of(rule: Rule, updates: Callable[[], int]) -> Formula:
+    """The rule's present formula. ``updates`` gives the table's step count, if that is needed."""
+    name, lr = f"{type(rule).__name__}'s lr", rule.lr
+    if callable(lr):
+        count = updates()
+        name, lr = f"{name} at update {count}", float(lr(count))
+    _checks.number(name, lr, 0, above=isinstance(rule, Ftrl))  # FTRL divides by its rate.
+    return rule._at(lr)
+
+
+def slots_of(rule: Rule) -> Slots:
+    return rule._at(1.0).slots

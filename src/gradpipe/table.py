@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypedDict, Unpack
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from . import _checks
 from ._config import from_config
-from .ids.keys import convert, parse, string_hash
-from .io import checkpoint, tfra
-from .kernels.threads import DEFAULT_POOL
-from .rules import _Rule
-from .stores import snapshot
+from ._saved import reading
+from ._signals import held
+from .ids.batch import has_repeats
+from .ids.keys import Id, Ids, check_kind, parse, string_hash
+from .io import checkpoint, saving, tfra
+from .kernels.threads import DEFAULT_THREADS
+from .rules import Rule
+from .stores.contents import Contents
 from .stores.local import LocalStore
 from .stores.options import DEFAULT_INITIALIZER, DEFAULT_SKETCH_SIZE, Initializer, Options
 from .stores.protocol import Store
-from .update import formulas as fused
-from .update.gradients import Grouping
+from .stores.sharded import ShardedStore
+from .update import slots as slot_module
+
+
+class TableOptions(TypedDict, total=False):
+    """`Table`'s keyword arguments, which layers take too."""
+
+    initializer: Initializer
+    seed: int | None
+    rule: Rule | None
+    min_count: int
+    max_rows: int | None
+    eviction: str
+    ttl: int | None
+    sketch_size: int
 
 
 @dataclass(frozen=True)
@@ -48,20 +66,45 @@ class BaseTable:
         """The width of a row."""
         return self._store.dim
 
-    def lookup(self, ids: Any) -> ndarray:
+    def __len__(self) -> int:
+        return self._store.count()
+
+    def __contains__(self, id: Id) -> bool:
+        keys, shape = self._store.space.accept(id)
+        if shape:
+            raise TypeError("`in` takes one id, not several. Use numpy.isin with keys().")
+        return bool(self._store.get(keys)[0].present[0])
+
+    def lookup(self, ids: Ids) -> ndarray:
         """A copy of the rows, as float32 ``[*ids.shape, dim]``. An absent id gives zeros."""
-        keys, shape = self._store.ids.accept(ids, settle=False)
-        return self._store.read(keys, False, DEFAULT_POOL).reshape(*shape, self.dim)
+        keys, shape = self._store.space.accept(ids)
+        return self._store.read(keys, False, DEFAULT_THREADS).rows.reshape(*shape, self.dim)
 
     def keys(self) -> ndarray:
         """The ids that have rows, sorted: int64, uint64, or an object array of strings."""
-        keys, space = self._store.all_keys(), self._store.ids
+        keys, space = self._store.keys(), self._store.space
         return space.public(np.sort(keys)) if keys.dtype == object else np.sort(space.public(keys))
 
-    def _rows_to_set(self, ids: Any, rows: Any) -> tuple[ndarray, ndarray, str | None]:
-        """Distinct keys with their rows, and their kind. The last row of a repeated id counts."""
+    def state(self, ids: Ids) -> dict[str, ndarray]:
+        """A copy of the optimizer's slots by name. An absent id gives the slots' first values."""
+        keys, shape = self._store.space.accept(ids)
+        (records, _), slots = self._store.get(keys)
+        columns = slot_module.columns(slots, self.dim)
+        return {
+            slot.name: records[:, columns[slot.name]].reshape(
+                shape + (self.dim,) * slot.per_element
+            )
+            for slot in slots
+        }
+
+    def upsert(self, ids: Ids, rows: ArrayLike) -> None:
+        """Set rows. New ids get fresh optimizer state, and existing ones keep theirs.
+
+        The last row of a repeated id counts. ``min_count`` does not apply, and ``max_rows`` is
+        enforced by the next update.
+        """
         keys, kind, shape = parse(ids)
-        convert(keys, kind, self._store.ids.kind)
+        check_kind(keys, kind, self._store.space.kind)
         values = np.asarray(rows)
         if values.dtype.kind not in "fiu":
             raise TypeError(f"rows are {values.dtype}, which is not a real number. Pass floats.")
@@ -71,25 +114,18 @@ class BaseTable:
                 f"{self.dim} need {(*shape, self.dim)}. Pass one row for each id."
             )
         values = np.ascontiguousarray(values, np.float32).reshape(len(keys), self.dim)
-        if keys.dtype == object or len(Grouping(keys).ids) < len(keys):
+        if keys.dtype == object or has_repeats(keys):
             last = list({key: i for i, key in enumerate(keys.tolist())}.values())
             keys, values = keys[last], values[last]
-        return keys, values, kind
+        self._store.put(keys, kind, values)
 
-    def _slot_arrays(
-        self, records: ndarray, slots: tuple[fused.Slot, ...], shape: tuple[int, ...]
-    ) -> dict[str, ndarray]:
-        columns = fused.columns(slots, self.dim)
-        return {
-            slot.name: records[:, columns[slot.name]].reshape(shape + (self.dim,) * slot.wide)
-            for slot in slots
-        }
+    def remove(self, ids: Ids) -> int:
+        """Remove rows with their optimizer state, and return how many there were."""
+        return self._store.remove(self._store.space.accept(ids)[0])
 
-    def _one_key(self, id: Any) -> ndarray:
-        keys, shape = self._store.ids.accept(id, settle=False)
-        if shape:
-            raise TypeError("`in` takes one id, not several. Use numpy.isin with keys().")
-        return keys
+
+def store_of(table: BaseTable) -> Store:
+    return table._store
 
 
 class Table(BaseTable):
@@ -108,7 +144,7 @@ class Table(BaseTable):
         sketch_size: How many sightings ``min_count`` remembers at least; 32 bytes each.
     """
 
-    _store: LocalStore
+    _store: LocalStore | ShardedStore
 
     def __init__(
         self,
@@ -116,7 +152,7 @@ class Table(BaseTable):
         *,
         initializer: Initializer = DEFAULT_INITIALIZER,
         seed: int | None = None,
-        rule: _Rule | None = None,
+        rule: Rule | None = None,
         min_count: int = 1,
         max_rows: int | None = None,
         eviction: str = "lru",
@@ -126,64 +162,31 @@ class Table(BaseTable):
         options = Options(dim, initializer, rule, min_count, max_rows, eviction, ttl, sketch_size)
         self._store = self._make_store(options, seed)
 
-    def _make_store(self, options: Options, seed: int | None) -> LocalStore:
+    def _make_store(self, options: Options, seed: int | None) -> LocalStore | ShardedStore:
         return LocalStore(options, seed)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(dim={self.dim}, rows={len(self):,})"
 
-    def __len__(self) -> int:
-        return self._store.index.count
-
-    def __contains__(self, id: Any) -> bool:
-        return bool(LocalStore.present(self._store, self._one_key(id))[0])
-
-    def state(self, ids: Any) -> dict[str, ndarray]:
-        """A copy of the optimizer's slots by name. An absent id gives the slots' first values."""
-        store = self._store
-        keys, shape = store.ids.accept(ids, settle=False)
-        with store.lock:
-            slots = store.records.slots
-            records = np.zeros((len(keys), store.records.width), np.float32)
-            records[:, self.dim :] = fused.fresh_state(slots, self.dim)
-            store.records.read(store.index.find(store.ids.handles(keys)), 0, records)
-        return self._slot_arrays(records, slots, shape)
-
-    def upsert(self, ids: Any, rows: Any) -> None:
-        """Set rows. New ids get fresh optimizer state, and existing ones keep theirs.
-
-        ``min_count`` does not apply, and ``max_rows`` is enforced by the next update.
-        """
-        keys, values, kind = self._rows_to_set(ids, rows)
-        store = self._store
-        with store.lock:
-            store.reserve(len(keys))
-            store.ids.kind = store.ids.kind or kind
-            mine = store.owns(keys)
-            store.upsert(keys[mine], values[mine])
-
-    def remove(self, ids: Any) -> int:
-        """Remove rows with their optimizer state, and return how many there were."""
-        return self._store.remove(self._store.ids.accept(ids, settle=False)[0])
-
     def restrict(self, n: int) -> int:
         """Evict now until at most ``n`` rows remain, and return how many left."""
         _checks.integer("restrict's n", n, 0)
-        return self._store.restrict(int(n))
+        with held, self._store.lock:
+            return self._store.contents.restrict(int(n))
 
     def stats(self) -> Stats:
         """Rows, bytes, hit rate, admissions and evictions."""
-        store = self._store
-        with store.lock:
+        with held, self._store.lock:
+            head = self._store.contents.head
             return Stats(
-                rows=store.index.count,
-                bytes=store.bytes,
-                updates=store.clock,
-                hits=store.hits,
-                misses=store.misses,
-                hit_rate=store.hits / max(store.hits + store.misses, 1),
-                admissions=store.admissions,
-                evictions=store.evictions,
+                rows=head.count,
+                bytes=self._store.contents.bytes,
+                updates=head.clock,
+                hits=head.hits,
+                misses=head.misses,
+                hit_rate=head.hits / max(head.hits + head.misses, 1),
+                admissions=head.admissions,
+                evictions=head.evictions,
             )
 
     def save(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
@@ -192,16 +195,19 @@ class Table(BaseTable):
         ``incremental`` writes only what changed since this table last saved or loaded the
         checkpoint that is there. If it holds any other, or none, the save is a full one.
         """
-        checkpoint.save(self._store, path, incremental)
+        store = self._store
+        saving.save(store.contents, store.options, store.peers, Path(path), incremental)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace this table's contents with a checkpoint's. It keeps its own settings."""
-        folder, store = Path(path), self._store
-        manifest = checkpoint.read_manifest(folder)
-        store.adopt(checkpoint.load(folder, manifest, store.options, *store.shard or (0, 1)))
+        own = self._store.contents
+        loaded = Contents(own.options, None, own.shard)
+        checkpoint.load(Path(path), loaded)
+        with held, own.lock:
+            own.adopt(loaded)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+    def load(cls, path: str | os.PathLike[str], **options: Unpack[TableOptions]) -> Self:
         """Open a checkpoint. ``options`` replace saved settings, and supply functions again."""
         folder = Path(path)
         saved = checkpoint.read_manifest(folder)["options"]
@@ -212,7 +218,7 @@ class Table(BaseTable):
                 f"Pass {argument.split('.')[0]}= to load()"
             )
 
-        with snapshot.reading(folder / checkpoint.MANIFEST):
+        with reading(folder / checkpoint.MANIFEST):
             names = [field.name for field in fields(Options) if field.name not in options]
             settings = {name: from_config(saved[name], missing) for name in names}
             if not options:
@@ -223,7 +229,12 @@ class Table(BaseTable):
 
     @classmethod
     def from_tfra(
-        cls, path: str | os.PathLike[str], name: str, dim: int, steps: int = 0, **options: Any
+        cls,
+        path: str | os.PathLike[str],
+        name: str,
+        dim: int,
+        steps: int = 0,
+        **options: Unpack[TableOptions],
     ) -> Self:
         """Read the table ``name``, with its optimizer slots, from TFRA's folder of shards.
 
@@ -232,11 +243,11 @@ class Table(BaseTable):
         """
         _checks.integer("steps", steps, 0)
         table = cls(dim, **options)
-        tfra.read(table._store, Path(path), name, int(steps))
+        tfra.read(table._store.contents, Path(path), name, int(steps))
         return table
 
 
-def resolve(dim: int, table: BaseTable | None, options: dict[str, Any]) -> BaseTable:
+def resolve(dim: int, table: BaseTable | None, options: TableOptions) -> BaseTable:
     """A layer's table: the one given, or a new one with ``options``."""
     known = ["seed", *(field.name for field in fields(Options) if field.name != "dim")]
     if unknown := [name for name in options if name not in known]:
@@ -262,7 +273,7 @@ def resolve(dim: int, table: BaseTable | None, options: dict[str, Any]) -> BaseT
 
 
 def resolve_fields(
-    names: Any, dim: int, tables: dict[str, BaseTable] | None, options: dict[str, Any]
+    names: Iterable[str], dim: int, tables: Mapping[str, BaseTable] | None, options: TableOptions
 ) -> dict[str, BaseTable]:
     """A collection's tables. With a seed, each field gets another, so that they differ."""
     listed = [] if isinstance(names, str | int) else list(names)
@@ -278,7 +289,7 @@ def resolve_fields(
         raise ValueError(f"tables has {sorted(unknown)}, which are not fields. Use {listed}.")
     result = {}
     for name in listed:
-        own = dict(options)
+        own = options.copy()
         if own.get("seed") is not None:
             _checks.integer("seed", own["seed"], -(2**63), 2**64 - 1)
             own["seed"] = string_hash(f"{own['seed']}/{name}".encode())

@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy import ndarray
 
-from ..kernels.threads import DEFAULT_POOL
-from ..stores.protocol import Store
+from ..kernels.threads import DEFAULT_THREADS
+from ..stores.protocol import Placement, Store
 
 
 def contents(store: Store) -> tuple[ndarray, ndarray]:
     """All keys in rising order (as int64, or bytes), and their rows with one of zeros after."""
-    if store.sharded:
+    if store.placement is Placement.SHARDED:
         raise TypeError(
             "A ShardedTable's rows are on several ranks. Save it, build the model in one process "
             "with table=gp.Table.load(path), and make that static."
         )
     with store.lock:
-        keys = np.sort(store.all_keys())
+        keys = np.sort(store.keys())
         rows = np.zeros((len(keys) + 1, store.dim), np.float32)
         for at in range(0, len(keys), 65536):
             part = keys[at : at + 65536]
-            rows[at : at + len(part)] = store.read(part, False, DEFAULT_POOL)
+            rows[at : at + len(part)] = store.read(part, False, DEFAULT_THREADS).rows
     return keys, rows
 
 
-def check_plain(kind: type, method: str, bases: tuple[Any, ...]) -> None:
+def check_plain(kind: type, method: str, bases: tuple[type, ...]) -> None:
     """Refuse a subclass whose own computation would be left out."""
     if all(getattr(kind, method) is not getattr(base, method) for base in bases):
         raise TypeError(

@@ -13,11 +13,10 @@ from pathlib import Path
 import numpy as np
 from numpy import ndarray
 
-from ..stores import snapshot
-from ..stores.local import LocalStore
-from ..update import formulas as fused
-from ..update.formulas import Slot
-from ..update.gradients import Grouping
+from .._saved import reading
+from ..ids.batch import has_repeats
+from ..stores.contents import Contents
+from ..update.slots import Slot
 
 _SHARD = re.compile(r"(.+)_mht_(\d+)of(\d+)_rank(\d+)_size(\d+)-(?:keys|values)")
 _BLOCK_BYTES = 16 << 20
@@ -90,30 +89,28 @@ def _slot_tables(name: str, tables: set[str]) -> dict[Slot, str]:
     return {_KNOWN_SLOTS.get(slot, Slot(slot)): by_slot[slot] for slot in order}
 
 
-def read(store: LocalStore, folder: Path, name: str, steps: int) -> None:
-    """Fill an empty store."""
+def read(table: Contents, folder: Path, name: str, steps: int) -> None:
+    """Fill an empty table."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Pass the one that holds TFRA's shards.")
     found = [match for file in folder.iterdir() if (match := _SHARD.fullmatch(file.name))]
     tables = {match[1] for match in found}
-    with snapshot.reading(f"the TFRA table {name!r} from {folder}"):
+    with reading(f"the TFRA table {name!r} from {folder}"):
         if name not in tables:
             present = ", ".join(sorted(table for table in tables if "shadow_" not in table))
             raise ValueError(f"no shard has that name. Tables there: {present or 'none'}")
-        rows = _shards(folder, name, found, store.dim)
+        rows = _shards(folder, name, found, table.dim)
         slots = {
-            slot: _shards(folder, table, found, store.dim)
-            for slot, table in _slot_tables(name, tables).items()
+            slot: _shards(folder, slot_table, found, table.dim)
+            for slot, slot_table in _slot_tables(name, tables).items()
         }
-        store.ids.kind = "int64"
-        store.use_slots(tuple(slots))
-        for ids, values in _blocks(rows, store.dim):
-            if len(Grouping(ids).ids) < len(ids):
+        table.space.kind = "int64"
+        table.use_slots(tuple(slots))
+        for ids, values in _blocks(rows, table.dim):
+            if has_repeats(ids):
                 raise ValueError("a shard lists an id twice, so it is damaged")
-            mine = store.owns(ids)
-            store.upsert(ids[mine], values[mine])
-        columns = fused.columns(store.records.slots, store.dim)
+            table.upsert(ids, "int64", values)
         for slot, files in slots.items():
-            for ids, values in _blocks(files, store.dim):
-                store.records.write(store.index.find(ids), columns[slot.name].start, values)
-        store.steps = steps
+            for ids, values in _blocks(files, table.dim):
+                table.rows.write(table.index.find(ids), values, slot.name)
+        table.head.steps = steps

@@ -1,4 +1,5 @@
-"""Compiled loops. Python validates; kernels only compute.
+"""Compiled loops, with the threads and the memory that they use.
 
-Every kernel is serial, allocates nothing and releases the GIL. Callers spread ranges over threads.
+Python validates; kernels only compute. They allocate nothing and release the GIL. A kernel that
+covers a batch takes all of its fields at once, and spreads them over a team of threads itself.
 """

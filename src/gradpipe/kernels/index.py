@@ -1,23 +1,25 @@
-"""The hash index: open addressing with linear probing, and no tombstones.
+"""The hash index, from an id to its row's position.
 
-``index`` is int64 ``[capacity, 2]``: an id, and a word that is 0 in an empty entry, so that no id
-is reserved. The word holds the row's slot plus one (bits 0-30), whether the row changed since the
-last save (bit 31), and the low 32 bits of the last update that touched it.
+A bucket is one cache line: five int64 ids, their five int32 positions, and an int32 whose low
+five bits say which places are taken. Its other bits count the ids that found the bucket full and
+went on to the next, so most searches read one line, and removing an id leaves no tombstone.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy import ndarray
 
-from .jit import inline, kernel
-from .vector import prefetch
+from .head import Head, head_at
+from .jit import CHECKED, inline, kernel, view
+from .machine import int32s, int64s, lowest_bit, matches, prefetch
 
-SLOT = 2**31 - 1
-DIRTY = 2**31
+PLACES = 5
+BUCKET_BYTES = 64
 AHEAD = 24
+_TAKEN = 2**PLACES - 1
+_PASSED = 2**PLACES
+_PROBE_AHEAD = 40
 
 
 @inline
@@ -39,137 +41,174 @@ def unmix(value: int) -> np.int64:
 
 
 @inline
-def home(key: int, salt: int, capacity: int) -> np.int64:
-    """Where the search for ``key`` starts. It rises with the hash, so rehashing streams."""
-    return np.int64(((np.uint64(mix(key ^ salt)) >> np.uint64(32)) * np.uint64(capacity)) >> 32)
+def home(key: int, salt: int, count: int) -> np.int64:
+    """One of ``count`` places for ``key``. It rises with the hash, so rehashing streams."""
+    return np.int64(((np.uint64(mix(key ^ salt)) >> np.uint64(32)) * np.uint64(count)) >> 32)
+
+
+@view
+def _ids(bucket: int) -> ndarray:
+    return int64s(bucket, PLACES)
+
+
+@view
+def _words(bucket: int) -> ndarray:
+    """The positions, and then the word of flags."""
+    return int32s(bucket + 8 * PLACES, PLACES + 1)
 
 
 @inline
-def _prefetch_run(index: ndarray, at: Any) -> None:
-    """An entry and the next few, since a search often runs on into the next cache line."""
-    address = np.int64(index.ctypes.data) + 16 * np.int64(at)
-    prefetch(address)
-    prefetch(address + 48)
+def _home_bucket(head: Head, key: int) -> int:
+    return head.buckets + BUCKET_BYTES * home(key, head.salt, head.bucket_count)
 
 
 @inline
-def prefetch_entry(index: ndarray, salt: int, key: int) -> None:
-    _prefetch_run(index, home(key, salt, len(index)))
+def _next(head: Head, bucket: int) -> int:
+    last = head.buckets + BUCKET_BYTES * (head.bucket_count - 1)
+    return head.buckets if bucket == last else bucket + BUCKET_BYTES
 
 
 @inline
-def find(index: ndarray, salt: int, key: int) -> np.uint64:
-    """The entry that holds ``key``, or the empty one that it would take."""
-    return _search(index, np.uint64(home(key, salt, len(index))), key)
+def prefetch_bucket(head: Head, key: int) -> None:
+    prefetch(_home_bucket(head, key))
 
 
 @inline
-def _search(index: ndarray, at: np.uint64, key: int) -> np.uint64:
-    while index[at, 0] != key and index[at, 1] != 0:
-        at += np.uint64(1)
-        if at == np.uint64(len(index)):
-            at = np.uint64(0)
-    return at
+def _holding(bucket: int, key: int) -> int:
+    """A bit for the place that holds ``key``, or 0."""
+    return matches(bucket, key) & _words(bucket)[PLACES] & _TAKEN
 
 
 @inline
-def last_used(word: int, clock: int) -> int:
-    """The last update that touched a row; right as long as that is under 2**32 updates ago."""
-    return clock - ((clock - (word >> 32)) & 0xFFFFFFFF)
-
-
-@inline
-def erase(index: ndarray, salt: int, entry: int) -> None:
-    """Empty an entry, and move back those that were pushed past it."""
-    capacity = len(index)
-    hole = at = np.int64(entry)
-    while True:
-        at = at + 1 if at + 1 < capacity else np.int64(0)
-        if index[at, 1] == 0:
+def _search(head: Head, bucket: int, key: int) -> np.int64:
+    for _ in range(head.bucket_count):
+        found = _holding(bucket, key)
+        if found:
+            return np.int64(_words(bucket)[np.uint64(lowest_bit(found))])
+        if _words(bucket)[PLACES] < _PASSED:
             break
-        start = home(index[at, 0], salt, capacity)
-        if (start <= hole or start > at) if hole < at else (at < start <= hole):
-            index[hole, 0], index[hole, 1] = index[at, 0], index[at, 1]
-            hole = at
-    index[hole, 0], index[hole, 1] = 0, 0
+        bucket = _next(head, bucket)
+    return np.int64(-1)
 
 
-@kernel
-def probe(
-    index: ndarray, salt: int, ids: ndarray, slots: ndarray, start: int, stop: int, stamp: int
-) -> int:
-    """Set ``slots[start:stop]``, to -1 for an absent id, and count those.
+@inline
+def find(head: Head, key: int) -> np.int64:
+    """The id's position, or -1."""
+    return _search(head, _home_bucket(head, key), key)
 
-    A ``stamp`` that is not negative marks the rows as changed and used in that update.
-    """
-    first, last = np.uint64(start), np.uint64(stop)
-    for i in range(first, last):  # A pass of its own, which is vectorised.
-        slots[i] = home(ids[i], salt, len(index))
-    absent, ahead = 0, np.uint64(4 * AHEAD)
-    for i in range(first, min(first + ahead, last)):
-        _prefetch_run(index, np.uint32(slots[i]))
-    for i in range(first, last):
-        if i + ahead < last:
-            _prefetch_run(index, np.uint32(slots[i + ahead]))
-        at = _search(index, np.uint64(np.uint32(slots[i])), ids[i])
-        word = index[at, 1]
-        slots[i] = (word & SLOT) - 1
-        absent += word == 0
-        if stamp >= 0 and word != 0:
-            index[at, 1] = (word & SLOT) | DIRTY | (stamp << 32)
+
+@inline
+def probe(head: Head, ids: ndarray, positions: ndarray) -> int:
+    """Set each id's position, or -1, and count the absent ones."""
+    buckets, salt, bucket_count = head.buckets, head.salt, head.bucket_count
+    count, ahead, absent = np.uint64(len(ids)), np.uint64(_PROBE_AHEAD), 0
+    for i in range(min(ahead, count)):
+        positions[i] = number = home(ids[i], salt, bucket_count)
+        prefetch(buckets + BUCKET_BYTES * number)
+    for i in range(count):
+        if i + ahead < count:
+            positions[i + ahead] = number = home(ids[i + ahead], salt, bucket_count)
+            prefetch(buckets + BUCKET_BYTES * number)
+        positions[i] = found = _search(head, buckets + BUCKET_BYTES * positions[i], ids[i])
+        absent += found < 0
     return absent
 
 
+@inline
+def _place(head: Head, key: int, position: int) -> None:
+    bucket = _home_bucket(head, key)
+    while _words(bucket)[PLACES] & _TAKEN == _TAKEN:
+        _words(bucket)[PLACES] += _PASSED
+        bucket = _next(head, bucket)
+    place = np.uint64(lowest_bit(~np.int64(_words(bucket)[PLACES])))
+    _ids(bucket)[place], _words(bucket)[place] = key, position
+    _words(bucket)[PLACES] |= 1 << place
+
+
+@inline
+def insert(head: Head, key: int) -> int:
+    """Give an absent id a position, for which there is room. Freed ones are used again first."""
+    if CHECKED and head.count >= head.row_limit:
+        raise IndexError("no room was reserved")
+    free = head.extent - head.count
+    position = np.int64(int32s(head.free, free)[free - 1]) if free else head.extent
+    head.extent += free == 0
+    head.count += 1
+    head.epoch += 1
+    _place(head, key, position)
+    return position
+
+
+@inline
+def erase(head: Head, key: int) -> None:
+    """Remove an id that is present, and note it among the departures."""
+    bucket = _home_bucket(head, key)
+    while not _holding(bucket, key):
+        _words(bucket)[PLACES] -= _PASSED
+        bucket = _next(head, bucket)
+    place, free = np.uint64(lowest_bit(_holding(bucket, key))), head.extent - head.count
+    _words(bucket)[PLACES] &= ~(1 << place)
+    int32s(head.free, free + 1)[free] = _words(bucket)[place]
+    head.count -= 1
+    head.epoch += 1
+    int64s(head.departures, head.departed + 1)[head.departed] = key
+    head.departed += 1
+
+
 @kernel
-def insert(index: ndarray, salt: int, ids: ndarray, slots: ndarray, used: ndarray) -> None:
-    """Point each id at its slot. ``used`` has one update for each id, or one for all."""
+def find_all(table: int, ids: ndarray, positions: ndarray) -> int:
+    return probe(head_at(table), ids, positions)
+
+
+@kernel
+def insert_all(table: int, ids: ndarray, positions: ndarray) -> int:
+    """Set each id's position, inserting those that have none, and count those."""
+    head = head_at(table)
+    before = head.count
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
-            prefetch_entry(index, salt, ids[i + AHEAD])
-        at = find(index, salt, ids[i])
-        index[at, 0] = ids[i]
-        index[at, 1] = (slots[i] + 1) | DIRTY | (used[min(i, len(used) - 1)] << 32)
+            prefetch_bucket(head, ids[i + AHEAD])
+        found = find(head, ids[i])
+        positions[i] = insert(head, ids[i]) if found < 0 else found
+    return head.count - before
 
 
 @kernel
-def delete(index: ndarray, salt: int, ids: ndarray, slots: ndarray) -> None:
-    """Remove ids, and set ``slots`` to where they were, or to -1."""
+def erase_all(table: int, ids: ndarray) -> None:
+    head = head_at(table)
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
-            prefetch_entry(index, salt, ids[i + AHEAD])
-        at = find(index, salt, ids[i])
-        slots[i] = (index[at, 1] & SLOT) - 1
-        if slots[i] >= 0:
-            erase(index, salt, at)
+            prefetch_bucket(head, ids[i + AHEAD])
+        if find(head, ids[i]) >= 0:
+            erase(head, ids[i])
 
 
 @kernel
-def rehash(old: ndarray, new: ndarray, salt: int) -> None:
-    """Copy every entry into an empty, larger index."""
-    for i in range(len(old)):
-        if old[i, 1] != 0:
-            at = find(new, salt, old[i, 0])
-            new[at, 0], new[at, 1] = old[i, 0], old[i, 1]
+def rehash(table: int, buckets: int, bucket_count: int) -> None:
+    """Move every id to other, empty buckets."""
+    head = head_at(table)
+    old, old_count = head.buckets, head.bucket_count
+    head.buckets, head.bucket_count = buckets, bucket_count
+    for bucket in range(old, old + BUCKET_BYTES * old_count, BUCKET_BYTES):
+        taken = np.int64(_words(bucket)[PLACES] & _TAKEN)
+        while taken:
+            place = lowest_bit(taken)
+            _place(head, _ids(bucket)[place], _words(bucket)[place])
+            taken &= taken - 1
 
 
 @kernel
-def list_ids(index: ndarray, bits: int, ids: ndarray) -> int:
-    """Write the ids whose word has any of ``bits``, and count them."""
-    count = 0
-    for i in range(len(index)):
-        if index[i, 1] & bits:
-            ids[count] = index[i, 0]
+def list_all(table: int, ids: ndarray, positions: ndarray) -> None:
+    head, count = head_at(table), 0
+    for bucket in range(
+        head.buckets, head.buckets + BUCKET_BYTES * head.bucket_count, BUCKET_BYTES
+    ):
+        taken = np.int64(_words(bucket)[PLACES] & _TAKEN)
+        while taken:
+            place = lowest_bit(taken)
+            ids[count], positions[count] = _ids(bucket)[place], _words(bucket)[place]
             count += 1
-    return count
-
-
-@kernel
-def read_used(index: ndarray, salt: int, ids: ndarray, clock: int, used: ndarray) -> None:
-    """The last update that touched each of ``ids``, which are all present."""
-    for i in range(len(ids)):
-        if i + AHEAD < len(ids):
-            prefetch_entry(index, salt, ids[i + AHEAD])
-        used[i] = last_used(index[find(index, salt, ids[i]), 1], clock)
+            taken &= taken - 1
 
 
 @kernel

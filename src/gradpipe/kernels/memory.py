@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-import os
 import sys
-import threading
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import DTypeLike
 
 HUGE_PAGE = 2 << 20
-_POOLED_FROM = 128 << 10
-_POOL_LIMIT = 512 << 20
+_LARGE = 128 << 10
+_KEPT_AT_MOST = 512 << 20
 
 
 def _available() -> float:
@@ -33,13 +31,13 @@ def require(size: int) -> None:
         raise MemoryError(f"{size:,} bytes are needed, and fewer are free")
 
 
-def zeros(shape: tuple[int, ...], dtype: Any, *, small_start: bool = False) -> ndarray:
+def zeros(shape: tuple[int, ...], dtype: DTypeLike, *, small_start: bool = False) -> ndarray:
     """Zeroed pages, which take memory only once written, and go back to the system when freed.
 
     ``small_start`` keeps the first stretch on ordinary pages, so that a small table stays small.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < _POOLED_FROM:
+    if size < _LARGE:
         return _aligned(np.zeros(size + 64, np.uint8), 64)[:size].view(dtype).reshape(shape)
     require(size)
     try:
@@ -61,51 +59,49 @@ def _aligned(buffer: ndarray, alignment: int) -> ndarray:
     return buffer[-buffer.ctypes.data % alignment :]
 
 
-def grown(array: ndarray, length: int) -> ndarray:
-    """``array`` if it has ``length`` rows; otherwise a longer copy, padded with zeros."""
+def grown(array: ndarray, length: int, in_use: int) -> ndarray:
+    """``array`` if it has ``length`` rows; otherwise a longer one with its first ``in_use``."""
     if len(array) >= length:
         return array
     longer = zeros((max(length, len(array) * 3 // 2), *array.shape[1:]), array.dtype)
-    longer[: len(array)] = array
+    longer[:in_use] = array[:in_use]
     return longer
 
 
 class _Buffers:
-    """Buffers by size. One is free when no array refers to it, so none is ever reused early."""
+    """Buffers by size. One is free when no array refers to it, so none is ever reused early.
+
+    There is no lock, for which a signal's handler could wait for ever.
+    """
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
         self._by_size: dict[int, list[ndarray]] = {}
         self._bytes = 0
 
     def take(self, size: int) -> ndarray:
         step = 1 << (size.bit_length() - 2)
         size = -(-size // step) * step
-        with self._lock:
-            for buffer in self._by_size.get(size, ()):
-                # Views refer to the owner of the memory. So do `buffer` and this call.
-                if sys.getrefcount(buffer.base) == 2:
-                    return buffer[:]
-            buffer = zeros((size,), np.uint8)
-            if self._bytes + size > _POOL_LIMIT:
-                self._by_size, self._bytes = {}, 0
-            if size <= _POOL_LIMIT:
-                self._by_size.setdefault(size, []).append(buffer)
-                self._bytes += size
-            return buffer[:]
+        for buffer in self._by_size.get(size, ()):
+            claim = buffer[:]
+            # Views refer to the owner of the memory: `buffer` and `claim` do, as does this call.
+            if sys.getrefcount(claim.base) == 3:
+                return claim
+        buffer = zeros((size,), np.uint8)
+        claim = buffer[:]
+        if self._bytes + size > _KEPT_AT_MOST:
+            self._by_size, self._bytes = {}, 0
+        if size <= _KEPT_AT_MOST:
+            self._by_size.setdefault(size, []).append(buffer)
+            self._bytes += size
+        return claim
 
 
 _buffers = _Buffers()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_buffers.reset)
 
 
-def empty(shape: tuple[int, ...], dtype: Any = np.float32) -> ndarray:
+def empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> ndarray:
     """An uninitialised array that the caller owns, on pages that are already mapped if it can."""
     count = math.prod(shape)
-    if 4 * count < _POOLED_FROM:
+    if 4 * count < _LARGE:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, _buffers.take(count * np.dtype(dtype).itemsize))

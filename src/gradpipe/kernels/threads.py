@@ -1,50 +1,104 @@
-"""Running kernels on several threads.
+"""The threads that kernels run on.
 
 Numba's own threading layers are not used: one aborts on concurrent calls, and the other hangs
-after a fork and competes with the framework's threads. Kernels release the GIL, so plain threads
-will do, and where the framework has an OpenMP team the work runs on that team.
+after a fork and competes with the framework's threads. Where the framework has an OpenMP team,
+kernels borrow it. Elsewhere they use a crew of threads that wait in compiled code.
 """
 
 from __future__ import annotations
 
 import ctypes
-import itertools
 import os
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable
 
-T = TypeVar("T")
+from numpy import ndarray
 
-# Below this many floats, waking a thread costs more than it saves.
-MIN_PARALLEL_WORK = 400_000
+from .._signals import held
+from .jit import native
+from .machine import call, int64s
+from .parallel import MAX_THREADS, new_team
 
-_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.py_object)
-_executor = ThreadPoolExecutor(256, "gradpipe")  # Threads start only when they are needed.
-_forked = False
-_local = threading.local()
-_states_to_keep = iter(range(256))  # One is lost if its thread ends, so their number is limited.
+# The floats that tasks must move before another thread pays. OpenMP's threads spin between
+# regions, while the crew's must be woken.
+_OPENMP_WORTHWHILE, _CREW_WORTHWHILE = 30_000, 300_000
 
-
-def _after_fork() -> None:
-    global _forked
-    _forked = True  # The parent's threads are gone, and OpenMP would wait for them for ever.
+# The crew's state: the lock functions, a lock on the whole, the present call, and two locks for
+# each helper, which are released to start it and when it is done.
+_ACQUIRE, _RELEASE, _BUSY, _ENTRY, _ARGUMENTS, _HELPERS = range(6)
+_SIZE = _HELPERS + 2 * MAX_THREADS
 
 
+def _serve(address: int, helper: int) -> int:
+    crew = int64s(address, _SIZE)
+    while call(crew[_ACQUIRE], (crew[_HELPERS + 2 * helper], 1)):
+        call(crew[_ENTRY], (crew[_ARGUMENTS],))
+        call(crew[_RELEASE], (crew[_HELPERS + 2 * helper + 1],))
+    return 0
+
+
+def _launch(entry: int, arguments: int, threads: int, address: int) -> int:
+    crew = int64s(address, _SIZE)
+    if not call(crew[_ACQUIRE], (crew[_BUSY], 0)):  # It is working for another caller.
+        return call(entry, (arguments,))
+    crew[_ENTRY], crew[_ARGUMENTS] = entry, arguments
+    for helper in range(threads - 1):
+        call(crew[_RELEASE], (crew[_HELPERS + 2 * helper],))
+    call(entry, (arguments,))
+    for helper in range(threads - 1):
+        if not call(crew[_ACQUIRE], (crew[_HELPERS + 2 * helper], 0)):  # Else it never woke.
+            call(crew[_ACQUIRE], (crew[_HELPERS + 2 * helper + 1], 1))
+    call(crew[_RELEASE], (crew[_BUSY],))
+    return 0
+
+
+def _c_address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+class _Crew:
+    """Its locks are the interpreter's plain ones, which every system has and which need no GIL."""
+
+    def __init__(self) -> None:
+        python = ctypes.pythonapi
+        self._new_lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_allocate_lock", python))
+        self._take = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int)(
+            ("PyThread_acquire_lock", python)
+        )
+        self.state = (ctypes.c_int64 * _SIZE)()
+        self.state[_ACQUIRE] = _c_address(python, "PyThread_acquire_lock")
+        self.state[_RELEASE] = _c_address(python, "PyThread_release_lock")
+        self.state[_BUSY] = self._new_lock()
+        self.launch = native(_launch)
+        self._serve = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int64)(native(_serve))
+        self._helpers = 0
+
+    def hire(self, helpers: int) -> None:
+        while self._helpers < helpers:
+            for at in (_HELPERS + 2 * self._helpers, _HELPERS + 2 * self._helpers + 1):
+                self.state[at] = self._new_lock()
+                self._take(self.state[at], 1)
+            arguments = ctypes.addressof(self.state), self._helpers
+            self._helpers += 1
+            try:
+                threading.Thread(None, self._serve, "gradpipe", arguments, daemon=True).start()
+            except RuntimeError:  # No thread can be had. The caller does the absent one's share.
+                continue
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.forked = False
+        self.lock = threading.Lock()
+        self.crew: _Crew | None = None
+
+    def after_fork(self) -> None:
+        self.forked = True  # The parent's threads are gone, and OpenMP would wait for ever.
+
+
+_process = _Process()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-@_CALLBACK
-def _enter(job: tuple[Callable[[], None], int]) -> None:
-    work, caller = job
-    # ctypes makes a thread state for each call on a foreign thread, unless the last one is held.
-    foreign = not hasattr(_local, "busy") and threading.get_ident() != caller
-    if foreign and next(_states_to_keep, None) is not None:
-        ctypes.pythonapi.PyGILState_Ensure()
-    work()
+    os.register_at_fork(after_in_child=_process.after_fork)
 
 
 def available_cores() -> int:
@@ -53,72 +107,31 @@ def available_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _spans(count: int, pieces: int) -> list[tuple[int, int]]:
-    return [(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
-
-
-class Pool:
+class Threads:
     """``count()`` threads. ``openmp`` is a loaded library whose OpenMP team may be borrowed."""
 
-    def __init__(self, count: Callable[[], int], openmp: Any = None) -> None:
+    def __init__(self, count: Callable[[], int], openmp: ctypes.CDLL | None = None) -> None:
         self._count = count
-        self._team = getattr(openmp, "GOMP_parallel", None)
-        if self._team is not None:
-            self._team.argtypes = [_CALLBACK, ctypes.py_object, ctypes.c_uint, ctypes.c_uint]
-            self._team.restype = None
+        self._openmp = 0
+        if openmp is not None and hasattr(openmp, "GOMP_parallel"):
+            self._openmp = _c_address(openmp, "GOMP_parallel")
+        self._worthwhile = _OPENMP_WORTHWHILE if self._openmp else _CREW_WORTHWHILE
+        self._teams: dict[int, ndarray] = {}
 
-    def threads(self, work: int) -> int:
-        """How many threads are worth using to move ``work`` floats."""
-        if work < MIN_PARALLEL_WORK or _forked or getattr(_local, "busy", False):
-            return 1
-        return min(self._count(), 2 * work // MIN_PARALLEL_WORK)
+    def team(self, work: int) -> ndarray:
+        """What kernels take (see `parallel`), for moving about ``work`` floats."""
+        count = 1 if _process.forked or work < self._worthwhile else self._count()
+        if count not in self._teams:
+            self._teams[count] = self._assemble(min(count, MAX_THREADS))
+        return self._teams[count]
 
-    def ranges(self, count: int, work: int) -> list[tuple[int, int]]:
-        """``range(count)`` in pieces, a few for each thread."""
-        threads = self.threads(work)
-        if threads == 1:
-            return [(0, count)]
-        pieces = threads * min(-(-work // (threads * MIN_PARALLEL_WORK)), 4)
-        return _spans(count, pieces)
-
-    def over(self, task: Callable[[int, int], T], count: int, work: int) -> list[T]:
-        """Call ``task(start, stop)`` on ranges that cover ``range(count)``."""
-        if self.threads(work) == 1:
-            return [task(0, count)]
-        return self.run([partial(task, *span) for span in self.ranges(count, work)], work)
-
-    def run(self, tasks: Sequence[Callable[[], T]], work: int) -> list[T]:
-        """Run every task, and return the results in order. Tasks must not depend on each other."""
-        threads = min(len(tasks), self.threads(work))
-        if threads <= 1:
-            return [task() for task in tasks]
-        results: list[Any] = [None] * len(tasks)
-        errors: list[BaseException] = []
-        # Neighbouring tasks often write to neighbouring memory, so each thread starts far apart.
-        shares = [iter(range(*span)) for span in _spans(len(tasks), threads)]
-        arrivals = itertools.count()
-
-        def drain() -> None:
-            _local.busy = True
-            first = next(arrivals) % threads
-            for number in itertools.chain(*shares[first:], *shares[:first]):
-                try:
-                    results[number] = tasks[number]()
-                except BaseException as error:
-                    errors.append(error)
-            _local.busy = False
-
-        if self._team is not None:
-            self._team(_enter, (drain, threading.get_ident()), self._count(), 0)
-        else:
-            helpers = [_executor.submit(drain) for _ in range(threads - 1)]
-            drain()
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
-        if errors:
-            raise errors[0]
-        return results
+    def _assemble(self, count: int) -> ndarray:
+        if self._openmp or count == 1:
+            return new_team(count, self._openmp, self._worthwhile)
+        with held, _process.lock:
+            crew = _process.crew = _process.crew or _Crew()
+            crew.hire(count - 1)
+        return new_team(count, crew.launch, self._worthwhile, ctypes.addressof(crew.state))
 
 
-DEFAULT_POOL = Pool(available_cores)
+DEFAULT_THREADS = Threads(available_cores)

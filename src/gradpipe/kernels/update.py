@@ -1,116 +1,242 @@
-"""The fused row rules. `gradpipe.table.fused` says what each setting is for each optimizer."""
+"""The two phases of an update of several tables: checking it, and making it.
+
+The gradients are as `merge` leaves them: ``starts[0]`` says where each table's ``ids`` and
+``positions`` begin, and ``starts[1]`` its floats from the address ``grads``.
+"""
 
 from __future__ import annotations
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from . import vector as v
-from .jit import kernel
-from .rows import cell_at, prefetch_floats, record_at, rows_ahead, width_of
+from .admission import keep_admitted
+from .eviction import MAX_CREDIT, enforce_limits, enqueue_new, scores_of
+from .head import Head, head_address, head_at, head_in
+from .index import AHEAD, find, insert, prefetch_bucket, probe
+from .jit import inline, kernel
+from .lookup import PROBE_WORK
+from .machine import address, call, prefetch
+from .parallel import piece_of, spread
+from .rows import (
+    CHANGED,
+    USED,
+    marks_address,
+    marks_of,
+    record_of,
+    write_first_row,
+    write_fresh_state,
+)
 
-SGD, MOMENTUM, ADAGRAD, ADAM, AMSGRAD, ROWWISE_ADAGRAD, FTRL = range(7)
+ADMIT, STEP, FINISH = 1, 2, 4
+FIRST_VALUES = 8  # Without it, the caller writes new rows between ADMIT and STEP.
+WHOLE = ADMIT | STEP | FINISH | FIRST_VALUES
+ABSENT, READY, FIRST_TASK = range(3)  # The rows of `notes`, which has a column for each table.
+SCRATCH = 5  # The int64 that `commit` needs for each id, if any is absent.
+TASK_IDS = 512
+
+
+class _Probe(NamedTuple):
+    cells: ndarray
+    epochs: ndarray
+    starts: ndarray
+    ids: ndarray
+    positions: ndarray
+    firsts: ndarray
+
+
+@inline
+def _span(starts: ndarray, firsts: ndarray, number: int) -> tuple[int, int, int]:
+    """A task's table, and its first and last id."""
+    field, piece = piece_of(firsts, number)
+    count, pieces = starts[0, field + 1] - starts[0, field], firsts[field + 1] - firsts[field]
+    first = starts[0, field]
+    return field, first + count * piece // pieces, first + count * (piece + 1) // pieces
+
+
+@spread
+def _probe_again(job: _Probe, number: int) -> None:
+    field, start, stop = _span(job.starts, job.firsts, number)
+    head = head_in(job.cells[field])
+    if job.epochs[field] != head.epoch:
+        probe(head, job.ids[start:stop], job.positions[start:stop])
+
+
+@inline
+def _is_ready(head: Head, state_token: int, extra: int) -> bool:
+    has_room = head.count + extra <= head.row_limit and extra <= head.budget
+    return has_room and head.state_token == state_token
 
 
 @kernel
-def update(
-    tag: tuple[bool, ...],
-    chunks: ndarray,
-    layout: ndarray,
-    places: ndarray,
-    slots: ndarray,
-    grads: ndarray,
-    formula: int,
-    settings: ndarray,
-    scale: float,
-    start: int,
-    stop: int,
-) -> None:
-    """Update the records at ``slots[start:stop]`` with ``scale * grads``. Slot -1 is passed over.
+def prepare(
+    team: ndarray,
+    cells: ndarray,
+    epochs: ndarray,
+    starts: ndarray,
+    ids: ndarray,
+    positions: ndarray,
+    state_tokens: ndarray,
+    notes: ndarray,
+) -> tuple[int, bool]:
+    """Bring ``positions`` and ``epochs`` up to date, and fill ``notes``. No table changes.
 
-    ``places`` holds the byte offsets from a row of up to three states as wide as the row, then of
-    one single number (a step count, or row-wise Adagrad's sum); 0 stands for none.
-    ``settings`` is float64 ``[rate, l2, shrink, a, b, c, d]``.
+    A table is ready if it has room for its absent ids, and the states that its token stands for.
+    There is one token for all tables, or one for each. Returns the number of absent ids, and
+    whether all tables are ready.
     """
-    shift, stride, dim = layout[0], layout[1], width_of(tag, layout[2])
-    one, two, three, single = places[0], places[1], places[2], places[3]
-    factor = np.float32(scale)
-    rate, l2, shrink = np.float32(settings[0]), np.float32(settings[1]), np.float32(settings[2])
-    a, b = np.float32(settings[3]), np.float32(settings[4])
-    c, d = np.float32(settings[5]), np.float32(settings[6])
-    lead = rows_ahead(dim * (1 + (one != 0) + (two != 0) + (three != 0)))
-    for i in range(start - lead, stop):
-        if i + lead < stop and slots[i + lead] >= 0:
-            ahead = record_at(chunks, shift, stride, slots[i + lead])
-            prefetch_floats(ahead, dim)
-            for place in (one, two, three):
-                if place != 0:
-                    prefetch_floats(ahead + place, dim)
-            v.prefetch(ahead + single)
-            prefetch_floats(cell_at(grads, i + lead, 0, dim), dim)
-        if i < start or slots[i] < 0:
-            continue
-        row = record_at(chunks, shift, stride, slots[i])
-        grad = cell_at(grads, i, 0, dim)
+    firsts, stale = notes[FIRST_TASK], 0
+    firsts[0] = 0
+    for field in range(len(cells)):
+        count = starts[0, field + 1] - starts[0, field]
+        firsts[field + 1] = firsts[field] + max(count // TASK_IDS, 1)
+        stale += count * (epochs[field] != head_in(cells[field]).epoch)
+    if stale:
+        job = _Probe(cells, epochs, starts, ids, positions, firsts)
+        _probe_again(team, job, firsts[-1], stale * PROBE_WORK)
+    total, all_ready = 0, True
+    for field in range(len(cells)):
+        head, absent = head_in(cells[field]), 0
+        for i in range(np.uint64(starts[0, field]), np.uint64(starts[0, field + 1])):
+            absent += positions[i] < 0
+        ready = _is_ready(head, state_tokens[field % len(state_tokens)], absent)
+        epochs[field], notes[ABSENT, field], notes[READY, field] = head.epoch, absent, ready
+        total, all_ready = total + absent, all_ready and ready
+    return total, all_ready
 
-        if single != 0:
-            held = v.total(v.load(row + single, 1))
-            if formula == ROWWISE_ADAGRAD:
-                lanes = v.splat(0.0)
-                for j in range(0, dim, v.LANES):
-                    g = v.load(grad + 4 * j, dim - j) * factor + v.load(row + 4 * j, dim - j) * l2
-                    lanes = lanes + g * g
-                held += v.total(lanes) / np.float32(dim)
-                rate = np.float32(settings[0] / (math.sqrt(held) + settings[3]))
-            else:
-                held += np.float32(1.0)
-                if formula == MOMENTUM:
-                    b = np.float32(1.0 if held == 1 else settings[4])
-                else:
-                    root = math.sqrt(1.0 - (1.0 - settings[4]) ** np.float64(held))
-                    rate = np.float32(
-                        settings[0] * root / (1.0 - (1.0 - settings[3]) ** np.float64(held))
-                    )
-                    c = np.float32(settings[5] + settings[6] * root)
-            v.store(row + single, 1, v.splat(held))
 
-        for j in range(0, dim, v.LANES):
-            at, left = row + 4 * j, dim - j
-            w = v.load(at, left)
-            g = v.load(grad + 4 * j, left) * factor
-            if l2 != 0:
-                g = g + w * l2
-            w = w * shrink
-            if formula == ADAGRAD:
-                sums = v.load(at + one, left) + g * g
-                v.store(at + one, left, sums)
-                w = w - g * rate / (v.sqrt(sums + a) + b)
-            elif formula == ADAM or formula == AMSGRAD:  # noqa: SIM109
-                mean, square = v.load(at + one, left), v.load(at + two, left)
-                mean = mean + (g - mean) * a
-                square = square + (g * g - square) * b
-                v.store(at + one, left, mean)
-                v.store(at + two, left, square)
-                if formula == AMSGRAD:
-                    square = v.maximum(v.load(at + three, left), square)
-                    v.store(at + three, left, square)
-                w = w - mean * rate / (v.sqrt(square) + c)
-            elif formula == MOMENTUM:
-                buffer = v.load(at + one, left) * a + g * b
-                v.store(at + one, left, buffer)
-                w = w + (buffer * c + g * d)
-            elif formula == FTRL:
-                old = v.load(at + one, left)
-                sums = old + g * g
-                root_sums = v.sqrt(sums)
-                linear = v.load(at + two, left) + (g - (root_sums - v.sqrt(old)) / rate * w)
-                v.store(at + one, left, sums)
-                v.store(at + two, left, linear)
-                excess = v.maximum(v.splat(0.0), v.copysign(linear, v.splat(1.0)) - a)
-                curvature = v.maximum(v.splat(1e-30), (root_sums + c) / rate + b)
-                w = 0.0 - v.copysign(excess, linear) / curvature
-            else:
-                w = w - g * rate
-            v.store(at, left, w)
+class _Update(NamedTuple):
+    cells: ndarray
+    starts: ndarray
+    ids: ndarray
+    positions: ndarray
+    grads: int
+    steppers: ndarray
+    settings: ndarray
+    scales: ndarray
+    notes: ndarray
+    scratch: ndarray  # It begins with a flag for each id: whether its row is new.
+    first_values: bool
+
+
+@spread
+def _admit(job: _Update, field: int) -> None:
+    head, start, stop = head_in(job.cells[field]), job.starts[0, field], job.starts[0, field + 1]
+    if not job.notes[ABSENT, field]:
+        start = stop = 0
+    ids, positions, new = job.ids[start:stop], job.positions[start:stop], job.scratch[start:stop]
+    own = job.scratch[len(job.ids) + (SCRATCH - 1) * start :]
+    count = added = 0
+    for i in range(len(ids)):
+        own[count], new[i] = i, 0
+        count += positions[i] < 0
+    places, keys = own[:count], own[count:]
+    if head.min_count > 1:
+        places = places[: keep_admitted(head, ids, places)]
+    for k, i in enumerate(places):
+        prefetch_bucket(head, ids[places[min(k + AHEAD, len(places) - 1)]])
+        if find(head, ids[i]) < 0:  # Loaded state could repeat an id.
+            positions[i], new[i], keys[added] = insert(head, ids[i]), 1, ids[i]
+            added += 1
+    head.admissions += added
+    enqueue_new(head, keys[:added], head.clock + 1, keys[added:])
+
+
+@inline
+def _mark(head: Head, positions: ndarray) -> None:
+    used, changed = np.uint32(head.clock + 1), np.uint32(head.revision + 1)
+    for i in range(len(positions)):
+        prefetch(marks_address(head, positions[min(i + 2 * AHEAD, len(positions) - 1)]))
+        if positions[i] >= 0:
+            marks = marks_of(head, positions[i])
+            marks[USED], marks[CHANGED] = used, changed
+
+
+@spread
+def _step(job: _Update, number: int) -> None:
+    field, start, stop = _span(job.starts, job.notes[FIRST_TASK], number)
+    table, positions = head_address(job.cells[field]), job.positions[start:stop]
+    head = head_at(table)
+    for i in range(start, stop if job.notes[ABSENT, field] else start):
+        if job.scratch[i]:
+            if job.first_values:
+                write_first_row(head, job.ids[i], record_of(head, job.positions[i]))
+            write_fresh_state(head, job.positions[i])
+            if head.scores:
+                scores_of(head)[job.positions[i]] = head.floor
+    if head.marks:
+        _mark(head, positions)
+    if head.scores:
+        scores, cap = scores_of(head), head.floor + (MAX_CREDIT if head.max_rows else 2**62)
+        for position in positions:
+            if position >= 0:
+                scores[position] += scores[position] < cap
+    if len(job.steppers):
+        floats = job.starts[1, field] + (start - job.starts[0, field]) * head.dim
+        settings = address(job.settings[field % len(job.settings)])
+        scale = address(job.scales) + 8 * (field % len(job.scales))
+        arguments = table, address(positions), stop - start, job.grads + 4 * floats, settings, scale
+        call(job.steppers[field], arguments)
+
+
+@spread
+def _finish(job: _Update, field: int) -> None:
+    head = head_in(job.cells[field])
+    head.clock += 1
+    head.steps += 1
+    head.revision += 1
+    enforce_limits(head, head.ttl, head.max_rows or head.count)
+
+
+@kernel
+def commit(
+    team: ndarray,
+    cells: ndarray,
+    epochs: ndarray,
+    starts: ndarray,
+    ids: ndarray,
+    positions: ndarray,
+    state_tokens: ndarray,
+    grads: int,
+    steppers: ndarray,
+    settings: ndarray,
+    scales: ndarray,
+    notes: ndarray,
+    scratch: ndarray,
+    stages: int,
+) -> bool:
+    """Make a prepared update, or some of its stages. Returns False if it must be prepared again.
+
+    ``steppers`` has each table's rule, or is empty if the caller writes the records itself.
+    ``settings`` and ``scales`` have one row for all tables, or one for each.
+    """
+    job = _Update(
+        cells=cells,
+        starts=starts,
+        ids=ids,
+        positions=positions,
+        grads=grads,
+        steppers=steppers,
+        settings=settings,
+        scales=scales,
+        notes=notes,
+        scratch=scratch,
+        first_values=stages & FIRST_VALUES != 0,
+    )
+    absent = evicting = work = 0
+    for field in range(len(cells)):
+        head, count = head_in(cells[field]), starts[0, field + 1] - starts[0, field]
+        ready = _is_ready(head, state_tokens[field % len(state_tokens)], notes[ABSENT, field])
+        if stages & ADMIT and not (ready and epochs[field] == head.epoch):
+            return False
+        absent += notes[ABSENT, field]
+        evicting += count if head.ttl else notes[ABSENT, field] * (head.max_rows > 0)
+        work += count * (head.stride // 4 + PROBE_WORK)
+    if stages & ADMIT:
+        _admit(team, job, len(cells), 2 * PROBE_WORK * absent)
+    if stages & STEP:
+        _step(team, job, notes[FIRST_TASK, len(cells)], work)
+    if stages & FINISH:
+        _finish(team, job, len(cells), 2 * PROBE_WORK * evicting)
+    return True

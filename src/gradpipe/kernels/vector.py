@@ -14,13 +14,15 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from .machine import I32, Builder, Value, call_llvm, instruction
 
 LANES = 16
+Vector = Any  # Only the compiler knows it.
 
-_I32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INTS = ir.VectorType(_I32, LANES)
+_INTS = ir.VectorType(I32, LANES)
 _LANE_NUMBERS = ir.Constant(_INTS, list(range(LANES)))
 
 
@@ -38,44 +40,21 @@ class _VectorModel(models.PrimitiveModel):
 _VECTOR = _Vector()
 
 
-def _instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make ``emit(builder, *arguments)`` callable from kernels."""
-
-    def define(emit: Callable[..., Any]) -> Any:
-        def typed() -> Any:
-            return signature, lambda context, builder, _, arguments: emit(builder, *arguments)
-
-        typers: dict[int, Callable[..., Any]] = {
-            0: lambda context: typed(),
-            1: lambda context, a: typed(),
-            2: lambda context, a, b: typed(),
-            3: lambda context, a, b, c: typed(),
-        }
-        return intrinsic(typers[len(signature.args)])
-
-    return define
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
-def _spread(builder: Any, scalar: Any) -> Any:
+def _spread(builder: Builder, scalar: Value) -> Value:
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    first = builder.insert_element(empty, scalar, _I32(0))
+    first = builder.insert_element(empty, scalar, I32(0))
     return builder.shuffle_vector(first, empty, ir.Constant(_INTS, None))
 
 
-def _ints(value: int) -> Any:
+def _ints(value: int) -> Value:
     return ir.Constant(_INTS, [value] * LANES)
 
 
-def _floats(value: float) -> Any:
+def _floats(value: float) -> Value:
     return ir.Constant(_FLOATS, [value] * LANES)
 
 
-def _by_count(builder: Any, count: Any, access: Callable[[int], None]) -> None:
+def _by_count(builder: Builder, count: Value, access: Callable[[int], None]) -> None:
     """Emit ``access(size)`` for each size, and run the one for ``count``.
 
     One masked access would do, but is slow when its unused lanes overlap a recent store or reach
@@ -95,19 +74,19 @@ def _by_count(builder: Any, count: Any, access: Callable[[int], None]) -> None:
             builder.position_at_end(end)
 
 
-def _resized(builder: Any, value: Any, size: int) -> Any:
+def _resized(builder: Builder, value: Value, size: int) -> Value:
     """The first ``size`` lanes, with zeros for those that ``value`` lacks."""
     lanes = [min(lane, value.type.count) for lane in range(size)]
-    order = ir.Constant(ir.VectorType(_I32, size), lanes)
+    order = ir.Constant(ir.VectorType(I32, size), lanes)
     return builder.shuffle_vector(value, ir.Constant(value.type, None), order)
 
 
-def _pointer(builder: Any, address: Any, size: int = LANES) -> Any:
+def _pointer(builder: Builder, address: Value, size: int = LANES) -> Value:
     return builder.inttoptr(address, ir.VectorType(ir.FloatType(), size).as_pointer())
 
 
-@_instruction(_VECTOR(types.int64, types.int64))
-def load(builder: Any, address: Any, count: Any) -> Any:
+@instruction(_VECTOR(types.int64, types.int64))
+def load(builder: Builder, address: Value, count: Value) -> Value:
     result = cgutils.alloca_once_value(builder, _floats(0.0))
 
     def access(size: int) -> None:
@@ -118,84 +97,84 @@ def load(builder: Any, address: Any, count: Any) -> Any:
     return builder.load(result)
 
 
-@_instruction(types.void(types.int64, types.int64, _VECTOR))
-def store(builder: Any, address: Any, count: Any, value: Any) -> None:
+@instruction(types.void(types.int64, types.int64, _VECTOR))
+def store(builder: Builder, address: Value, count: Value, value: Value) -> None:
     def access(size: int) -> None:
         builder.store(_resized(builder, value, size), _pointer(builder, address, size), align=4)
 
     _by_count(builder, count, access)
 
 
-@_instruction(types.void(types.int64, _VECTOR))
-def stream(builder: Any, address: Any, value: Any) -> None:
+@instruction(types.void(types.int64, _VECTOR))
+def stream(builder: Builder, address: Value, value: Value) -> None:
     """Store a whole, aligned vector past the cache. `fence` must follow."""
-    instruction = builder.store(value, _pointer(builder, address), align=64)
-    instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+    stored = builder.store(value, _pointer(builder, address), align=64)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
-@_instruction(types.void())
-def fence(builder: Any) -> None:
+@instruction(types.void())
+def fence(builder: Builder) -> None:
     builder.fence("seq_cst")
 
 
-@_instruction(types.void(types.int64))
-def prefetch(builder: Any, address: Any) -> None:
-    """Start fetching a cache line. Any address is safe."""
-    pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
-
-
-@_instruction(_VECTOR(types.float32))
-def splat(builder: Any, value: Any) -> Any:
+@instruction(_VECTOR(types.float32))
+def splat(builder: Builder, value: Value) -> Value:
     return _spread(builder, value)
 
 
-@_instruction(_VECTOR(_VECTOR))
-def sqrt(builder: Any, value: Any) -> Any:
-    return _call(builder, "llvm.sqrt.v16f32", _FLOATS, value)
+@instruction(_VECTOR(_VECTOR, types.boolean))
+def keep(builder: Builder, value: Value, condition: Value) -> Value:
+    """``value`` if ``condition``, or else zeros, without a branch."""
+    mask = _spread(builder, builder.sext(condition, I32))
+    return builder.bitcast(builder.and_(builder.bitcast(value, _INTS), mask), _FLOATS)
 
 
-@_instruction(_VECTOR(_VECTOR, _VECTOR))
-def maximum(builder: Any, a: Any, b: Any) -> Any:
+@instruction(_VECTOR(_VECTOR))
+def sqrt(builder: Builder, value: Value) -> Value:
+    return call_llvm(builder, "llvm.sqrt.v16f32", _FLOATS, value)
+
+
+@instruction(_VECTOR(_VECTOR, _VECTOR))
+def maximum(builder: Builder, a: Value, b: Value) -> Value:
     """The larger of each pair; ``b`` where either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-@_instruction(_VECTOR(_VECTOR, _VECTOR))
-def copysign(builder: Any, size: Any, sign: Any) -> Any:
-    return _call(builder, "llvm.copysign.v16f32", _FLOATS, size, sign)
+@instruction(_VECTOR(_VECTOR, _VECTOR))
+def copysign(builder: Builder, size: Value, sign: Value) -> Value:
+    return call_llvm(builder, "llvm.copysign.v16f32", _FLOATS, size, sign)
 
 
-@_instruction(types.float32(_VECTOR))
-def total(builder: Any, value: Any) -> Any:
+@instruction(types.float32(_VECTOR))
+def total(builder: Builder, value: Value) -> Value:
     """The sum of the lanes, by halves."""
     for half in (8, 4, 2, 1):
         swapped = ir.Constant(_INTS, [lane ^ half for lane in range(LANES)])
         value = builder.fadd(value, builder.shuffle_vector(value, value, swapped))
-    return builder.extract_element(value, _I32(0))
+    return builder.extract_element(value, I32(0))
 
 
-@_instruction(_VECTOR(_VECTOR))
-def exponent(builder: Any, value: Any) -> Any:
+@instruction(_VECTOR(_VECTOR))
+def exponent(builder: Builder, value: Value) -> Value:
     """``e`` of a positive ``value = m * 2**e``, with ``m`` in [1, 2)."""
     biased = builder.lshr(builder.bitcast(value, _INTS), _ints(23))
     return builder.sitofp(builder.sub(biased, _ints(127)), _FLOATS)
 
 
-@_instruction(_VECTOR(_VECTOR))
-def mantissa(builder: Any, value: Any) -> Any:
+@instruction(_VECTOR(_VECTOR))
+def mantissa(builder: Builder, value: Value) -> Value:
     """``m`` of a positive ``value = m * 2**e``, with ``m`` in [1, 2)."""
     fraction = builder.and_(builder.bitcast(value, _INTS), _ints(0x007FFFFF))
     return builder.bitcast(builder.or_(fraction, _ints(0x3F800000)), _FLOATS)
 
 
-@_instruction(_VECTOR(types.int64, types.int64))
-def uniform(builder: Any, key: Any, column: Any) -> Any:
+@instruction(_VECTOR(types.int64, types.int64))
+def uniform(builder: Builder, key: Value, column: Value) -> Value:
     """Numbers in (-1, 1), never 0, that depend only on ``key`` and on each lane's column."""
-    bits = builder.add(_LANE_NUMBERS, _spread(builder, builder.trunc(column, _I32)))
+    bits = builder.add(_LANE_NUMBERS, _spread(builder, builder.trunc(column, I32)))
     bits = builder.mul(bits, _ints(0x61C88647))
     for word in (key, builder.lshr(key, key.type(32))):
-        bits = builder.xor(bits, _spread(builder, builder.trunc(word, _I32)))
+        bits = builder.xor(bits, _spread(builder, builder.trunc(word, I32)))
         for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
             bits = builder.mul(
                 builder.xor(bits, builder.lshr(bits, _ints(shift))), _ints(multiplier)
@@ -204,12 +183,12 @@ def uniform(builder: Any, key: Any, column: Any) -> Any:
     return builder.fmul(builder.sitofp(odd, _FLOATS), _floats(2.0**-24))
 
 
-def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+def _define_operator(function: Callable[..., Any], operation: str) -> None:
     """Arithmetic between two vectors, or a vector and a number, which is rounded to float32."""
 
     @type_callable(function)
-    def _type(context: Any) -> Any:
-        def typer(a: Any, b: Any) -> Any:
+    def _type(context: Any) -> Value:
+        def typer(a: Value, b: Value) -> Value:
             allowed = all(isinstance(side, _Vector | types.Number) for side in (a, b))
             return _VECTOR if allowed and _VECTOR in (a, b) else None
 
@@ -218,14 +197,14 @@ def _define_operator(function: Callable[..., Any], instruction: str) -> None:
     @lower_builtin(function, _Vector, _Vector)
     @lower_builtin(function, _Vector, types.Number)
     @lower_builtin(function, types.Number, _Vector)
-    def _lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def _lower(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
         sides = [
             value
             if kind == _VECTOR
             else _spread(builder, context.cast(builder, value, kind, types.float32))
             for value, kind in zip(arguments, signature.args, strict=True)
         ]
-        return getattr(builder, instruction)(*sides)
+        return getattr(builder, operation)(*sides)
 
 
 _define_operator(operator.add, "fadd")

@@ -177,7 +177,7 @@ class Accumulate(GradientProcessor):
         window.clear(run.parameters)
         for entry in entries:
             store = entry.parameter.store
-            entry.partial = run.reduced and store is not None and not store.copied
+            entry.partial = run.reduced and store is not None and not store.replicated
         summed = {entry.parameter for entry in entries if entry.present is True}
         result = grads._with(entries, [p for p in grads._absent if p not in summed])
         if self.reduction == "sum":

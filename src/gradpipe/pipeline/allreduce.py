@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import _checks
 from .._config import register
+from ..stores.protocol import Placement
 from .backend import Backend, Parameter, Tensor, Workers
 from .gradients import Entry, Gradients, settle, wide
 from .processor import Context, GradientProcessor
@@ -164,24 +165,27 @@ class AllReduce(GradientProcessor):
 
         sparse = [entry for entry in entries if entry.ids is not None]
         settle(sparse, ops)
-        copied, messages = [], []
+        copied, messages, sharded = [], [], []
         for entry in sparse:
             parameter, store = entry.parameter, entry.parameter.store
             rows = ops.cast(
                 entry.value, COMPRESSED.get(self.compression or "", wide(parameter.dtype))
             )
-            if store is not None and not store.copied:  # On a server, each worker adds its share.
-                own = (
-                    workers.to_owners(store, entry.ids, rows)
-                    if store.sharded
-                    else (entry.ids, rows)
-                )
-                result.append(_merged(parameter, *own, ops))
+            if store is not None and store.placement is Placement.SHARDED:
+                sharded.append((parameter, store, entry.ids, rows))
+                continue
+            if store is not None and not store.replicated:  # Each worker adds its own share.
+                result.append(_merged(parameter, entry.ids, rows, ops))
                 result[-1].partial = True
                 continue
             ids = entry.ids if store is None else ops.host(store.send, [entry.ids], "int64")[0]
             copied.append(parameter)
             messages += [ids, rows]
+        if sharded:
+            parameters, *sent = zip(*sharded, strict=True)
+            for parameter, arrived in zip(parameters, workers.to_owners(*sent), strict=True):
+                result.append(_merged(parameter, *arrived, ops))
+                result[-1].partial = True
         gathered = workers.gather(messages) if messages else []
         for parameter, ids, rows in zip(copied, gathered[::2], gathered[1::2], strict=True):
             if parameter.store is not None:
@@ -194,7 +198,7 @@ class ShardExchange(AllReduce):
     """What tables that are not copied need beside DDP, when no `AllReduce` is listed."""
 
     def _covers(self, parameter: Parameter) -> bool:
-        return parameter.store is not None and not parameter.store.copied
+        return parameter.store is not None and not parameter.store.replicated
 
 
 def _merged(parameter: Parameter, ids: Tensor, rows: Tensor, ops: Backend) -> Entry:

@@ -174,6 +174,8 @@ class Workers:
         """Each tensor joined along its first axis, in the order of the workers."""
         raise NotImplementedError
 
-    def to_owners(self, store: Store, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Send a sharded table's gradient to the rows' owners, and return what arrives."""
+    def to_owners(
+        self, stores: Sequence[Store], ids: Sequence[Tensor], rows: Sequence[Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Send sharded tables' gradients to the rows' owners, and return what arrives."""
         raise NotImplementedError

@@ -23,16 +23,16 @@ class Entry:
     factor: Any = None
     present: Any = True  # In a graph, a predicate where only the run can tell if there is one.
     partial: bool = False  # These are one shard's rows, and other workers have the rest.
+    origin: Any = None  # The front end's note of the lookup, while `ids` are still that one's.
 
-    def with_value(self, value: Tensor, ids: Tensor = None, norm: Tensor = None) -> Entry:
-        ids = self.ids if ids is None else ids
-        return Entry(self.parameter, value, ids, norm, None, self.present, self.partial)
+    def with_value(self, value: Tensor) -> Entry:
+        own = self.present, self.partial, self.origin
+        return Entry(self.parameter, value, self.ids, None, None, *own)
 
     def times(self, factor: Any) -> Entry:
         factor = factor if self.factor is None else self.factor * factor
-        return Entry(
-            self.parameter, self.value, self.ids, self.norm, factor, self.present, self.partial
-        )
+        own = self.present, self.partial, self.origin
+        return Entry(self.parameter, self.value, self.ids, self.norm, factor, *own)
 
 
 def settle(entries: Sequence[Entry], ops: Backend) -> None:
@@ -92,6 +92,8 @@ class Gradients:
     @property
     def ids(self) -> list[Any]:
         """None for a dense gradient; for a sparse one, its distinct int64 ids (strings hashed)."""
+        for entry in self._entries:
+            entry.origin = None  # The caller may change them in place.
         return [entry.ids for entry in self._entries]
 
     @property

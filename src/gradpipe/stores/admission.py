@@ -1,14 +1,14 @@
-"""Counting how often ids without a row have been seen."""
+"""``min_count``: counting how often ids without a row have been seen."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy import ndarray
 
+from ..kernels import admission as kernels
 from ..kernels import memory
-from ..kernels import policy as kernels
+from ..kernels.head import Head
 
-GENERATION_UPDATES = 10_000
 COUNTERS_PER_SIGHTING = 16
 
 
@@ -19,29 +19,23 @@ class Sketch:
     remembered for one to two generations, and the counters never fill up.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        blocks = -(-size * COUNTERS_PER_SIGHTING // kernels.BLOCK)
-        self.current = memory.zeros((blocks * kernels.BLOCK,), np.uint8)
-        self.previous = memory.zeros((blocks * kernels.BLOCK,), np.uint8)
-        self.sightings = 0
-        self.updates = 0
+    def __init__(self, head: Head, min_count: int, size: int) -> None:
+        self._head = head
+        head.min_count, head.sketch_size = min_count, size
+        head.sketch_bytes = -(-size * COUNTERS_PER_SIGHTING // kernels.BLOCK) * kernels.BLOCK
+        self._counters = memory.zeros((2, head.sketch_bytes), np.uint8)
+        head.sketch_current, head.sketch_previous = (half.ctypes.data for half in self._counters)
 
-    def count(self, ids: ndarray) -> ndarray:
-        """Record one update's distinct ids, and return how many updates each has been in."""
-        counts = np.empty(len(ids), np.int64)
-        kernels.count_sightings(self.current, self.previous, ids, counts)
-        self.sightings += len(ids)
-        self.updates += 1
-        if self.sightings >= self.size or self.updates >= GENERATION_UPDATES:
-            self.current, self.previous = self.previous, self.current
-            self.current[:] = 0
-            self.sightings = self.updates = 0
-        return counts
+    @property
+    def counters(self) -> ndarray:
+        """uint8 ``[2, n]``, the current generation first."""
+        return self._counters[
+            :: 1 if self._head.sketch_current < self._head.sketch_previous else -1
+        ]
 
     def absorb(self, counters: ndarray, sightings: int, updates: int) -> None:
-        """Add a saved sketch of the same size: ``counters`` is uint8 ``[2, n]``, current first."""
-        for own, other in zip((self.current, self.previous), counters, strict=True):
+        """Add a saved sketch of the same size."""
+        for own, other in zip(self.counters, counters, strict=True):
             own += np.minimum(other, 255 - own)
-        self.sightings += sightings
-        self.updates = max(self.updates, updates)
+        self._head.sightings += sightings
+        self._head.sketch_updates = max(self._head.sketch_updates, updates)

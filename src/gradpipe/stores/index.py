@@ -1,94 +1,85 @@
-"""Which slot each id has."""
+"""Which position each id's record has."""
 
 from __future__ import annotations
 
+import ctypes
 import secrets
 
 import numpy as np
 from numpy import ndarray
 
+from ..ids.keys import NO_IDS
 from ..kernels import index as kernels
 from ..kernels import memory
+from ..kernels.head import Head
 
-MAX_ROWS = kernels.SLOT - 1
+MAX_ROWS = 2**31 - 2
 _MAX_LOAD = 0.65
 _LOAD_AFTER_GROWTH = 0.4
 
 
 class Index:
-    """A map from int64 handles to slots. Freed slots are used again before new ones."""
+    """A map from int64 handles to positions. Its counts are in the table's head."""
 
-    def __init__(self) -> None:
-        self.entries = memory.zeros((64, 2), np.int64)
+    def __init__(self, head: Head) -> None:
+        self._head, self._table = head, ctypes.addressof(head)
         # Each index has its own order, or ids listed by one would pile up in another.
-        self.salt = secrets.randbits(63)
-        self.count = 0
-        self.extent = 0  # Slots below this are in use or in `_free`.
+        head.salt, head.epoch = secrets.randbits(63), secrets.randbits(61) + 1
+        self._buckets = memory.zeros((16, kernels.BUCKET_BYTES), np.uint8)
+        head.buckets, head.bucket_count = self._buckets.ctypes.data, len(self._buckets)
         self._free = np.empty(0, np.int32)
+        self._departures = NO_IDS
 
-    def reserve(self, extra: int) -> None:
-        """Make room for ``extra`` more ids, or raise and stay as it was."""
-        needed = self.count + extra
-        if needed > MAX_ROWS:
+    @property
+    def capacity(self) -> int:
+        return min(int(_MAX_LOAD * kernels.PLACES * len(self._buckets)), len(self._free), MAX_ROWS)
+
+    def reserve(self, rows: int, additions: int) -> None:
+        """Make room to hold ``rows`` ids, and for all to leave after that many ``additions``."""
+        head = self._head
+        if rows > MAX_ROWS:
             raise MemoryError(f"one table holds at most {MAX_ROWS:,} rows")
-        if needed > _MAX_LOAD * len(self.entries):
-            capacity = min(int(needed / _LOAD_AFTER_GROWTH), 2**32 - 1)
-            larger = memory.zeros((capacity, 2), np.int64)
-            kernels.rehash(self.entries, larger, self.salt)
-            self.entries = larger
+        if rows > _MAX_LOAD * kernels.PLACES * len(self._buckets):
+            count = int(rows / _LOAD_AFTER_GROWTH / kernels.PLACES)
+            larger = memory.zeros((count, kernels.BUCKET_BYTES), np.uint8)
+            kernels.rehash(self._table, larger.ctypes.data, count)
+            self._buckets = larger
+        self._free = memory.grown(self._free, rows, head.extent - head.count)
+        head.free = self._free.ctypes.data
+        leaving = head.departed + head.count + additions
+        self._departures = memory.grown(self._departures, leaving, head.departed)
+        head.departures = self._departures.ctypes.data
 
-    def probe(self, ids: ndarray, slots: ndarray, start: int, stop: int, stamp: int = -1) -> int:
-        return kernels.probe(self.entries, self.salt, ids, slots, start, stop, stamp)
+    def find(self, handles: ndarray) -> ndarray:
+        """Each id's position, or -1."""
+        positions = np.empty(len(handles), np.int32)
+        kernels.find_all(self._table, np.require(handles, np.int64, "CWA"), positions)
+        return positions
 
-    def find(self, ids: ndarray, stamp: int = -1) -> ndarray:
-        """Each id's slot, or -1."""
-        slots = np.empty(len(ids), np.int32)
-        self.probe(ids, slots, 0, len(ids), stamp)
-        return slots
+    def add(self, handles: ndarray) -> ndarray:
+        """Each id's position. Room has been reserved for those that have none yet."""
+        positions = np.empty(len(handles), np.int32)
+        kernels.insert_all(self._table, np.require(handles, np.int64, "CWA"), positions)
+        return positions
 
-    def add(self, ids: ndarray, used: ndarray) -> ndarray:
-        """Give slots to distinct, absent ids, for which room has been reserved."""
-        free = self.extent - self.count
-        reused = min(free, len(ids))
-        slots = np.arange(self.extent - reused, self.extent - reused + len(ids), dtype=np.int32)
-        if reused:
-            slots[:reused] = self._free[free - reused : free]
-        kernels.insert(self.entries, self.salt, ids, slots, used)
-        self.extent += len(ids) - reused
-        self.count += len(ids)
-        return slots
+    def remove(self, handles: ndarray) -> None:
+        kernels.erase_all(self._table, np.require(handles, np.int64, "CWA"))
 
-    def remove(self, ids: ndarray) -> ndarray:
-        """Remove ids, and return those that were present."""
-        slots = np.empty(len(ids), np.int32)
-        kernels.delete(self.entries, self.salt, ids, slots)
-        self.release(slots[slots >= 0])
-        return ids[slots >= 0]
+    def take_departures(self) -> ndarray:
+        """The ids that have been removed or evicted since the last call."""
+        count, self._head.departed = self._head.departed, 0
+        return self._departures[:count].copy()
 
-    def release(self, slots: ndarray) -> None:
-        """Take back the slots of entries that a kernel has erased."""
-        free = self.extent - self.count
-        self._free = memory.grown(self._free, free + len(slots))
-        self._free[free : free + len(slots)] = slots
-        self.count -= len(slots)
-
-    def ids(self, *, changed_only: bool = False) -> ndarray:
-        """All ids, or those whose rows changed since `mark_saved`, in no particular order."""
-        ids = np.empty(self.count, np.int64)
-        bits = kernels.DIRTY if changed_only else kernels.SLOT
-        return ids[: kernels.list_ids(self.entries, bits, ids)]
-
-    def last_used(self, ids: ndarray, clock: int) -> ndarray:
-        used = np.empty(len(ids), np.int64)
-        kernels.read_used(self.entries, self.salt, ids, clock, used)
-        return used
-
-    def mark_saved(self) -> None:
-        self.entries[:, 1] &= ~kernels.DIRTY
+    def items(self) -> tuple[ndarray, ndarray]:
+        """All ids and their positions, in no particular order."""
+        count = self._head.count
+        handles, positions = np.empty(count, np.int64), np.empty(count, np.int32)
+        kernels.list_all(self._table, handles, positions)
+        return handles, positions
 
     @property
     def bytes(self) -> int:
-        return self.entries.nbytes + self._free.nbytes
+        return self._buckets.nbytes + 4 * (self._head.extent - self._head.count)
 
 
 def owners(hashes: ndarray, shards: int) -> ndarray:

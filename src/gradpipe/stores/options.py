@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import functools
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import ArrayLike
 
 from .. import _checks
 from .._config import to_config
+from .._saved import Json
+from ..ids.keys import hashes
+from ..ids.space import IdSpace
 from ..init import Normal, Uniform
 from ..kernels import rows as kernels
-from ..rules import _Rule
+from ..kernels.head import Head
+from ..rules import Rule, slots_of
+from ..update.slots import Slots
 
-Initializer = float | Normal | Uniform | Callable[[ndarray], Any]
+Initializer = float | Normal | Uniform | Callable[[ndarray], ArrayLike]
 DEFAULT_INITIALIZER = Normal(0.05)
 DEFAULT_SKETCH_SIZE = 2**20
-ZEROS = np.zeros(3, np.float32)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Options:
 
     dim: int
     initializer: Initializer = DEFAULT_INITIALIZER
-    rule: _Rule | None = None
+    rule: Rule | None = None
     min_count: int = 1
     max_rows: int | None = None
     eviction: str = "lru"
@@ -50,22 +54,51 @@ class Options:
             _checks.number(
                 "initializer (or gp.init.Normal, Uniform or a function)", self.initializer
             )
-        if self.rule is not None and not isinstance(self.rule, _Rule):
+        if self.rule is not None and not isinstance(self.rule, Rule):
             raise TypeError(
                 f"rule is {self.rule!r}, which is not a row rule. Pass one from gradpipe.rules, "
                 "such as gp.rules.RowwiseAdagrad(0.05)."
             )
 
-    @functools.cached_property
-    def first(self) -> ndarray:
-        """The initializer as the kernels take it. A function is applied afterwards."""
-        init = self.initializer
-        if isinstance(init, Normal):
-            return np.array([kernels.NORMAL, init.mean, init.std], np.float32)
-        if isinstance(init, Uniform):
-            middle, radius = (init.low + init.high) / 2, (init.high - init.low) / 2
-            return np.array([kernels.UNIFORM, middle, radius], np.float32)
-        return ZEROS if callable(init) else np.array([kernels.CONSTANT, init, 0], np.float32)
+    @property
+    def slots(self) -> Slots:
+        """The state that a new table starts with."""
+        return () if self.rule is None else slots_of(self.rule)
 
-    def to_config(self, prefix: str = "") -> dict[str, Any]:
+    def describe(self, head: Head) -> None:
+        """Tell the kernels the width and the initializer. A function is applied afterwards."""
+        init, head.dim = self.initializer, self.dim
+        if isinstance(init, Normal):
+            head.first_kind, head.first_a, head.first_b = kernels.NORMAL, init.mean, init.std
+        elif isinstance(init, Uniform):
+            middle, radius = (init.low + init.high) / 2, (init.high - init.low) / 2
+            head.first_kind, head.first_a, head.first_b = kernels.UNIFORM, middle, radius
+        else:
+            head.first_kind, head.first_a = kernels.CONSTANT, 0 if callable(init) else init
+
+    def first_rows(self, keys: ndarray, space: IdSpace, seed: int) -> ndarray:
+        """First values, which depend only on the seed and the id."""
+        rows = np.empty((len(keys), self.dim), np.float32)
+        if len(keys) and callable(self.initializer):
+            made = np.asarray(self.initializer(space.public(keys.copy())))
+            if made.shape != rows.shape or made.dtype.kind not in "fiu":
+                raise ValueError(
+                    f"The initializer returned {made.dtype} of shape {made.shape} for {len(keys)} "
+                    f"ids. Return numbers of shape {rows.shape}."
+                )
+            rows[:] = made
+        elif len(keys):
+            self.describe(head := Head(seed=seed))
+            kernels.first_rows(ctypes.addressof(head), hashes(keys), rows)
+        return rows
+
+    def to_config(self, prefix: str = "") -> Json:
         return {f.name: to_config(getattr(self, f.name), prefix + f.name) for f in fields(self)}
+
+
+def checked_seed(seed: int | None) -> int | None:
+    """Any 64 bits, as int64."""
+    if seed is None:
+        return None
+    _checks.integer("seed", seed, -(2**63), 2**64 - 1)
+    return (int(seed) + 2**63) % 2**64 - 2**63

@@ -6,33 +6,40 @@ On the server, ``gradpipe:{name}:rows`` maps each id to its record (little-endia
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import secrets
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable
 from importlib import resources
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy import ndarray
 
 from .. import _checks
-from ..ids.keys import convert, objects
-from ..kernels.threads import Pool
-from ..update import formulas as fused
-from ..update.formulas import Formula, Slot
-from . import snapshot
-from .options import Options
-from .protocol import Commit, Scalars, Store
+from .._saved import VERSION, Arrays, Json, decode_json, encode_json, reading
+from .._signals import held, patiently
+from ..ids.keys import check_kind, objects
+from ..ids.space import IdSpace
+from ..kernels.threads import Threads
+from ..update.plan import Transaction
+from ..update.slots import Slot, Slots, fresh_state
+from .locks import new_lock
+from .options import Options, checked_seed
+from .protocol import Fetched, Found, Placement, Store, checked_records
+
+T = TypeVar("T")
 
 _FORMAT = 1
 _BATCH_BYTES = 1 << 20  # A script blocks the server, so each call is kept short.
+_BATCH_IDS = 4096
 _MAX_SEEN = 1 << 22
 
 
 class RedisStore(Store):
+    placement = Placement.REMOTE
+
     def __init__(
         self,
         url: str,
@@ -46,7 +53,7 @@ class RedisStore(Store):
         _checks.number("timeout", timeout, 0, above=True)
         if not isinstance(name, str) or not name:
             raise ValueError(f"name is {name!r}. Pass a string that names the table on the server.")
-        super().__init__(options, seed)
+        self.options, self.space, self.lock = options, IdSpace(), new_lock()
         self.url, self.name, self.write_back, self.timeout = url, name, write_back, timeout
         self._redis = redis = _checks.optional_import("redis", "redis", "RedisTable")
         retry = redis.retry.Retry(redis.backoff.ExponentialBackoff(0.5, 0.05), 2)
@@ -58,16 +65,21 @@ class RedisStore(Store):
         self._rows, self._meta = f"gradpipe:{{{name}}}:rows", f"gradpipe:{{{name}}}:meta"
         self._writer, self._calls = secrets.token_hex(8), 0
         self._seen: set[bytes] = set()  # Ids that had a row when they were read for training.
-        self._fetched: tuple[ndarray, list[bool]] | None = None
-        for key, value in (("format", _FORMAT), ("dim", self.dim), ("seed", self.seed)):
+        self._writing = new_lock()
+        self._claimed: dict[str, str] = {}
+        for key, value in (("format", _FORMAT), ("dim", self.dim), ("seed", checked_seed(seed))):
             found = int(self._claim(key, secrets.randbits(63) if value is None else value))
             if value is not None and found != value:
                 raise ValueError(
                     f"The table {name!r} on {self.address} has {key} {found}, not {value}. "
                     "Use the same in every worker, or another name."
                 )
-        self.seed = found
+        self._seed = found
         self._sync()
+
+    @property
+    def seed(self) -> int:
+        return self._seed
 
     @property
     def address(self) -> str:
@@ -75,11 +87,10 @@ class RedisStore(Store):
         parts = urllib.parse.urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
-    @contextlib.contextmanager
-    def server(self) -> Iterator[Any]:
+    def _call(self, function: Callable[[], T]) -> T:
         errors = self._redis.exceptions
         try:
-            yield self._client
+            return patiently(function)
         except (errors.ConnectionError, errors.TimeoutError) as error:
             raise ConnectionError(
                 f"RedisTable {self.name!r} cannot reach {self.address} (3 tries, each limited to "
@@ -92,115 +103,130 @@ class RedisStore(Store):
                 "Check its memory limit and permissions."
             ) from error
 
-    def _claim(self, key: str, value: Any) -> str:
+    def _claim(self, key: str, value: object) -> str:
         """Set a field of the metadata unless a worker has, and return what it holds."""
-        with self.server() as client:
-            calls = client.pipeline(transaction=False).hsetnx(self._meta, key, value)
-            return calls.hget(self._meta, key).execute()[1].decode()
+        if key not in self._claimed:
+            calls = self._client.pipeline(transaction=False).hsetnx(self._meta, key, value)
+            self._claimed[key] = self._call(calls.hget(self._meta, key).execute)[1].decode()
+        return self._claimed[key]
 
-    def _sync(self) -> tuple[Slot, ...]:
-        """Take the kind, step count and scalars from the server, and return its slots."""
-        with self.server() as client:
-            dim, kind, steps, scalars, slots = client.hmget(
-                self._meta, "dim", "kind", "steps", "scalars", "slots"
-            )
+    def _sync(self) -> tuple[Slots, int, Json]:
+        """Take the kind of id from the server, and return its slots, step count and scalars."""
+        names = "dim", "kind", "steps", "scalars", "slots"
+        dim, kind, steps, scalars, slots = self._call(lambda: self._client.hmget(self._meta, names))
         if dim is None:
             raise RuntimeError(
                 f"The table {self.name!r} is gone from {self.address}: the server was emptied, or "
                 "restarted without persistence. Restore its data, or create the table again."
             )
+        found = {"kind": kind, "slots": slots}
+        self._claimed = {key: value.decode() for key, value in found.items() if value is not None}
         if kind is not None:
-            self.ids.kind = kind.decode()
-        self.steps, self.scalars = int(steps or 0), json.loads(scalars or "{}")
-        return tuple(Slot(*slot) for slot in json.loads(slots or "[]"))
+            self.space.kind = kind.decode()
+        return _slots_from(slots or "[]"), int(steps or 0), json.loads(scalars or "{}")
 
     def _claim_kind(self, keys: ndarray, kind: str | None) -> None:
         if len(keys):
-            settled = self._claim("kind", kind)
-            convert(keys, kind, settled)
-            self.ids.kind = settled
+            fixed = self._claim("kind", kind)
+            check_kind(keys, kind, fixed)
+            self.space.kind = fixed
 
-    @staticmethod
-    def _fields(keys: ndarray) -> list[bytes]:
-        return keys.tolist() if keys.dtype == object else keys.astype("<i8").view("V8").tolist()
+    def _check_slots(self, held_there: Slots, slots: Slots) -> None:
+        names = [[slot.name for slot in side] for side in (held_there, slots)]
+        if slots and held_there and names[0] != names[1]:
+            raise ValueError(
+                f"The table {self.name!r} holds the optimizer state {names[0]}, but this worker's "
+                f"optimizer keeps {names[1]}. Use one kind of optimizer in all workers, or give "
+                "the table a rule=."
+            )
 
-    def records(self, keys: ndarray, slots: tuple[Slot, ...]) -> tuple[ndarray, list[bool]]:
-        """Records, with zeros and fresh state where the server has none, and which it has."""
-        fields = self._fields(keys)
-        with self.server() as client:
-            calls = client.pipeline(transaction=False)
-            for at in range(0, len(fields), 4096):
-                calls.hmget(self._rows, fields[at : at + 4096])
-            values = [value for reply in calls.execute() for value in reply]
-        blank = bytes(4 * self.dim) + fused.fresh_state(slots, self.dim).tobytes()
+    def _records(self, keys: ndarray, slots: Slots, training: bool) -> Found:
+        """Where the server has none: zeros, or first values in training, and fresh state."""
+        fields, calls = _fields(keys), self._client.pipeline(transaction=False)
+        for at in range(0, len(fields), _BATCH_IDS):
+            calls.hmget(self._rows, fields[at : at + _BATCH_IDS])
+        values = [value for reply in self._call(calls.execute) for value in reply]
+        blank = bytes(4 * self.dim) + fresh_state(slots, self.dim).tobytes()
         size = len(blank)
         data = bytearray().join((v[:size] + blank[len(v) :]) if v else blank for v in values)
-        return np.frombuffer(data, "<f4").reshape(len(keys), size // 4), [bool(v) for v in values]
+        records = np.frombuffer(data, "<f4").reshape(len(keys), size // 4)
+        present = np.array([bool(value) for value in values], bool)
+        if training:
+            first = self.options.first_rows(keys[~present], self.space, self.seed)
+            records[~present, : self.dim] = first
+        return Found(records, present)
 
-    def _with_first_rows(
-        self, keys: ndarray, slots: tuple[Slot, ...]
-    ) -> tuple[ndarray, list[bool]]:
-        records, found = self.records(keys, slots)
-        absent = ~np.array(found, bool)
-        records[absent, : self.dim] = self.first_rows(keys[absent])
-        return records, found
+    def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
+        found = self._records(keys, (), training)
+        if training:
+            with self.lock:
+                if len(self._seen) > _MAX_SEEN:  # Lookups that no update follows.
+                    self._seen.clear()
+                for field, present in zip(_fields(keys), found.present.tolist(), strict=True):
+                    (self._seen.add if present else self._seen.discard)(field)
+        return found
 
-    def read(self, keys: ndarray, training: bool, pool: Pool) -> ndarray:
-        if not training:
-            return self.records(keys, ())[0]
-        rows, found = self._with_first_rows(keys, ())
-        with self.lock:
-            if len(self._seen) > _MAX_SEEN:  # Lookups that no update follows.
-                self._seen.clear()
-            for field, present in zip(self._fields(keys), found, strict=True):
-                (self._seen.add if present else self._seen.discard)(field)
-        return rows
+    def count(self) -> int:
+        return self._call(lambda: self._client.hlen(self._rows))
 
-    def present(self, keys: ndarray) -> ndarray:
-        return np.array(self.records(keys, ())[1], bool)
+    def keys(self) -> ndarray:
+        self._sync()
+        fields = self._call(lambda: {f for f, _ in self._client.hscan_iter(self._rows, count=4096)})
+        if self.space.kind == "string":
+            return objects(fields)
+        return np.frombuffer(bytearray().join(fields), "<i8")
 
-    def fetch(self, handles: ndarray, slots: tuple[Slot, ...]) -> ndarray:
-        keys = self.ids.keys(handles)
-        self._claim_kind(keys, self.ids.kind)
-        if slots:
-            self._claim("slots", json.dumps(slots))
-        held = self._sync()
-        if slots and [slot.name for slot in held] != [slot.name for slot in slots]:
-            raise ValueError(
-                f"The table {self.name!r} holds the optimizer state {[s.name for s in held]}, but "
-                f"this worker's optimizer keeps {[s.name for s in slots]}. Use one kind of "
-                "optimizer in all workers, or give the table a rule=."
-            )
-        records, found = self._with_first_rows(keys, slots)
-        self._fetched = records.copy(), found
-        return records
+    def get(self, keys: ndarray) -> tuple[Found, Slots]:
+        slots = self._sync()[0]
+        return self._records(keys, slots, False), slots
 
-    def own_formula(self) -> Formula | None:
-        if self.options.rule is not None and callable(self.options.rule.lr):
+    def put(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:
+        with held:
             self._sync()
-        return super().own_formula()
+            self._claim_kind(keys, kind)
+            self._write("upsert", _fields(keys), rows, rows)
+
+    def remove(self, keys: ndarray) -> int:
+        fields, calls = _fields(keys), self._client.pipeline(transaction=False)
+        for at in range(0, len(fields), _BATCH_IDS):
+            calls.hdel(self._rows, *fields[at : at + _BATCH_IDS])
+        with held:
+            return sum(self._call(calls.execute))
+
+    def steps_for(self, slots: Slots) -> int:
+        return self._sync()[1]
+
+    def fetch(self, handles: ndarray, slots: Slots) -> Fetched:
+        keys, kind = self.space.keys(handles), self.space.kind
+        held_there, steps, scalars = self._sync()
+        if len(keys):
+            check_kind(keys, kind, self.space.kind)
+        self._check_slots(held_there, slots)
+        records, present = self._records(keys, slots, True)
+        return Fetched(handles, slots, records, present, steps, scalars)
 
     def prepare_write(
-        self, handles: ndarray, slots: tuple[Slot, ...], records: ndarray, scalars: Scalars
-    ) -> Commit:
-        self.check_gradient(handles, records, self.dim + fused.width(slots, self.dim))
-        assert self._fetched is not None
-        (before, found), self._fetched = self._fetched, None
-        fields = self._fields(self.ids.keys(handles))
-        existed = bytes(f or field in self._seen for f, field in zip(found, fields, strict=True))
+        self, fetched: Fetched, records: ndarray, scalars: Json, write_back: str | None = None
+    ) -> Transaction:
+        records, slots = checked_records(fetched, records), fetched.slots
+        keys, before = self.space.keys(fetched.handles), fetched.records
+        fields, present = _fields(keys), fetched.present.tolist()
+        existed = bytes(p or field in self._seen for p, field in zip(present, fields, strict=True))
         mask = bytes([1] * self.dim)
-        mask += bytes(s.additive for s in slots for _ in range(self.dim if s.wide else 1))
+        mask += bytes(s.additive for s in slots for _ in range(self.dim if s.per_element else 1))
 
         def commit() -> None:
-            self._write(
-                self.write_back, fields, records, before, existed, mask, json.dumps(scalars)
-            )
-            with self.lock:
-                self._seen.clear()
-                self.ids.tick()
-            self.steps += 1
+            with held:
+                self._claim_kind(keys, self.space.kind)
+                if slots:
+                    self._check_slots(_slots_from(self._claim("slots", json.dumps(slots))), slots)
+                mode = write_back or self.write_back
+                self._write(mode, fields, records, before, existed, mask, json.dumps(scalars))
+                with self.lock:
+                    self._seen.clear()
+                    self.space.tick()
 
-        return commit
+        return Transaction(commit, remote=True)
 
     def _write(
         self,
@@ -214,50 +240,40 @@ class RedisStore(Store):
     ) -> None:
         """Numbered calls, so that the server can tell a retry from a new one."""
         size = max(_BATCH_BYTES // (4 * records.shape[1]), 1)
-        with self.lock, self.server():
-            writer = f"gradpipe:{{{self.name}}}:writer:{self._writer}-{os.getpid()}"
-            for at in range(0, max(len(fields), 1), size):
-                part = slice(at, at + size)
-                self._calls += 1
-                old = before[part].tobytes() if mode == "delta" else b""
-                arguments = [self._calls, mode, "" if at else scalars, mask, existed[part]]
-                arguments += [records[part].tobytes(), old, *fields[part]]
-                self._script([self._rows, self._meta, writer], arguments)
+        writer = f"gradpipe:{{{self.name}}}:writer:{self._writer}-{os.getpid()}"
 
-    def upsert(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:
-        self._claim_kind(keys, kind)
-        self._write("upsert", self._fields(keys), rows, rows)
+        def write() -> None:
+            with self._writing:
+                for at in range(0, max(len(fields), 1), size):
+                    part = slice(at, at + size)
+                    self._calls += 1
+                    old = before[part].tobytes() if mode == "delta" else b""
+                    arguments = [self._calls, mode, "" if at else scalars, mask, existed[part]]
+                    arguments += [records[part].tobytes(), old, *fields[part]]
+                    self._script([self._rows, self._meta, writer], arguments)
 
-    def remove(self, keys: ndarray) -> int:
-        fields = self._fields(keys)
-        with self.server() as client:
-            spans = range(0, len(fields), 4096)
-            return sum(client.hdel(self._rows, *fields[at : at + 4096]) for at in spans)
+        self._call(write)
 
-    def count(self) -> int:
-        with self.server() as client:
-            return client.hlen(self._rows)
-
-    def all_keys(self) -> ndarray:
-        self._sync()
-        with self.server() as client:
-            fields = {field for field, _ in client.hscan_iter(self._rows, count=4096)}
-        if self.ids.kind == "string":
-            return objects(fields)
-        return np.frombuffer(bytearray().join(fields), "<i8")
-
-    def snapshot(self) -> dict[str, ndarray]:
+    def snapshot(self) -> Arrays:
         """Only the name: the rows stay on the server."""
-        return {"header": snapshot.encode_json({"version": snapshot.VERSION, "redis": self.name})}
+        return {"header": encode_json({"version": VERSION, "redis": self.name})}
 
-    def restore(self, arrays: dict[str, ndarray]) -> None:
-        with snapshot.reading("a table's saved state"):
-            if snapshot.decode_json(arrays["header"]).get("redis") != self.name:
+    def restore(self, arrays: Arrays) -> None:
+        with reading("a table's saved state"):
+            if decode_json(arrays["header"]).get("redis") != self.name:
                 raise ValueError(
                     f"it is not that of the RedisTable {self.name!r}, whose rows stay on its "
                     "server. Copy rows there with upsert()"
                 )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         arguments = self.url, self.name, self.options, self.write_back, self.seed, self.timeout
         return type(self), arguments
+
+
+def _fields(keys: ndarray) -> list[bytes]:
+    return keys.tolist() if keys.dtype == object else keys.astype("<i8").view("V8").tolist()
+
+
+def _slots_from(text: str | bytes) -> Slots:
+    return tuple(Slot(*slot) for slot in json.loads(text))

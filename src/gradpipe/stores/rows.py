@@ -1,84 +1,126 @@
-"""Where rows and their optimizer state are kept."""
+"""Row storage: where records live. Nothing else in a store knows their layout."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from ..kernels import memory
 from ..kernels import rows as kernels
-from ..update import formulas as fused
-from ..update.formulas import Slot
+from ..kernels.head import Head
+from ..update import slots as slot_module
+from ..update.slots import Slots
 
 _CHUNK_FLOATS = 2**21  # Of the rows alone; their state makes a chunk larger.
+_MARKS = 2
 
 
-class Records:
-    """Records in chunks that never move, so that growing copies nothing."""
+class HostRows:
+    """float32 records in this process's memory.
 
-    def __init__(self, dim: int, slots: tuple[Slot, ...] = ()) -> None:
-        self.dim = dim
-        self.slots = slots
-        self.width = dim + fused.width(slots, dim)
+    A row and its per-element state lie together, in chunks that never move, so that growing copies
+    no row. What is one number for a row lies apart, or it would push every row off its cache line:
+    its marks (see `used` and `changed`), and then its other slots.
+    """
+
+    def __init__(self, dim: int, slots: Slots = ()) -> None:
+        self.dim, self.slots = dim, slots
+        self.width = dim + slot_module.width(slots, dim)
+        self._per_element = [slot.name for slot in slots if slot.per_element]
+        self._per_row = [slot.name for slot in slots if not slot.per_element]
+        self._stride = dim * (1 + len(self._per_element))
         self._shift = max((_CHUNK_FLOATS // dim).bit_length() - 1, 0)
         self._chunks: list[ndarray] = []
-        self.addresses = np.empty(0, np.int64)
-        self.layout = np.array([self._shift, 4 * self.width, dim], np.int64)
-        self.capacity = 0
-
-    def reserve(self, count: int) -> None:
-        """Make room for ``count`` records, or raise and stay as it was."""
-        if count <= self.capacity:
-            return
-        memory.require(4 * self.width * (count - self.capacity))
-        shape = (1 << self._shift, self.width)
-        self._chunks += [
-            memory.zeros(shape, np.float32, small_start=number == 0)
-            for number in range(len(self._chunks), -(-count >> self._shift))
-        ]
-        self.addresses = np.array([chunk.ctypes.data for chunk in self._chunks], np.int64)
-        self.capacity = len(self._chunks) << self._shift
+        self._addresses = np.empty(0, np.int64)
+        self._small = np.empty((0, _MARKS + len(self._per_row)), np.float32)
 
     @property
-    def tagged(self) -> tuple[Any, ndarray, ndarray]:
-        """The first arguments of the kernels that are compiled for each width."""
-        return kernels.width_tag(self.dim), self.addresses, self.layout
+    def capacity(self) -> int:
+        return min(len(self._chunks) << self._shift, len(self._small))
 
-    def read(self, slots: ndarray, column: int, out: ndarray) -> ndarray:
-        kernels.copy(self.addresses, self.layout, slots, column, out, False)
+    def reserve(self, count: int, in_use: int) -> None:
+        """Make room for ``count`` records, keeping the first ``in_use``. Call `describe` next."""
+        shape, first = (1 << self._shift, self._stride), len(self._chunks)
+        chunks = self._chunks + [
+            memory.zeros(shape, np.float32, small_start=number == 0)
+            for number in range(first, -(-count >> self._shift))
+        ]
+        small = memory.grown(self._small, count, in_use)
+        if len(chunks) > first:
+            self._addresses = np.array([chunk.ctypes.data for chunk in chunks], np.int64)
+        self._chunks, self._small = chunks, small
+
+    def describe(self, head: Head) -> None:
+        """Tell the kernels where the records are."""
+        head.chunks, head.shift, head.stride = self._layout().tolist()
+        head.state_1, head.state_2, head.state_3 = 4 * self.dim, 8 * self.dim, 12 * self.dim
+        head.element_floats, head.row_floats = self._stride - self.dim, len(self._per_row)
+        in_order = tuple(sorted(self.slots, key=lambda slot: not slot.per_element))
+        self._fresh = slot_module.fresh_state(in_order, self.dim)
+        head.fresh_state = self._fresh.ctypes.data
+        head.marks, head.row_state_stride = self._small.ctypes.data, 4 * self._small.shape[1]
+        head.row_state = head.marks + 4 * _MARKS
+
+    def _layout(self) -> ndarray:
+        return np.array([self._addresses.ctypes.data, self._shift, 4 * self._stride])
+
+    @property
+    def used(self) -> ndarray:
+        """By position, the low 32 bits of the last update that touched each row."""
+        return self._small.view(np.uint32)[:, kernels.USED]
+
+    @property
+    def changed(self) -> ndarray:
+        """Likewise of the table's revision when each row last changed."""
+        return self._small.view(np.uint32)[:, kernels.CHANGED]
+
+    def read(self, positions: ndarray, out: ndarray, slot: str | None = None) -> ndarray:
+        """Copy rows, or one slot, to float32 columns. Position -1 is passed over."""
+        if slot in self._per_row:
+            found = positions >= 0
+            out[found, 0] = self._small[positions[found], _MARKS + self._per_row.index(slot)]
+        else:
+            self._copy(positions, out, slot, write=False)
         return out
 
-    def write(self, slots: ndarray, column: int, values: ndarray) -> None:
-        matrix = np.require(values, np.float32, ["C", "A"])
-        kernels.copy(self.addresses, self.layout, slots, column, matrix, True)
+    def write(self, positions: ndarray, values: ndarray, slot: str | None = None) -> None:
+        """The reverse of `read`."""
+        if slot in self._per_row:
+            found = positions >= 0
+            self._small[positions[found], _MARKS + self._per_row.index(slot)] = values[found, 0]
+        else:
+            plain = values.dtype == np.float32 and values.strides[1] == 4
+            values = values if plain else np.ascontiguousarray(values, np.float32)
+            self._copy(positions, values, slot, write=True)
 
-    def with_slots(self, slots: tuple[Slot, ...], count: int) -> Records:
-        """Move the first ``count`` records to a new layout, freeing each chunk as it is copied."""
-        moved = Records(self.dim, slots)
-        memory.require(4 * count * (moved.width - self.width))
-        while moved.capacity < self.capacity:
-            moved.reserve(moved.capacity + 1)
-        for number, target in enumerate(moved._chunks):
-            rows = max(count - (number << self._shift), 0)
-            rearrange(self._chunks.pop(0)[:rows], self.slots, target[:rows], slots, self.dim)
-        return moved
+    def _copy(self, positions: ndarray, matrix: ndarray, slot: str | None, write: bool) -> None:
+        assert matrix.shape == (len(positions), self.dim)
+        place = self._column(slot), matrix.ctypes.data, matrix.strides[0], self.dim
+        kernels.copy(self._layout(), positions, *place, write)
 
+    def _column(self, slot: str | None) -> int:
+        return 0 if slot is None else self.dim * (1 + self._per_element.index(slot))
 
-def rearrange(
-    source: ndarray, old: tuple[Slot, ...], target: ndarray, new: tuple[Slot, ...], dim: int
-) -> None:
-    """Copy records. Slots that both layouts have are kept, and the others start fresh."""
-    target[:, :dim] = source[:, :dim]
-    known = {(slot.name, slot.wide) for slot in old}
-    before, after = fused.columns(old, dim), fused.columns(new, dim)
-    for slot in new:
-        kept = (slot.name, slot.wide) in known
-        target[:, after[slot.name]] = source[:, before[slot.name]] if kept else slot.first
+    def move_to(self, other: HostRows, in_use: int) -> None:
+        """Move records to a storage with room for them, freeing each chunk as it is copied.
 
+        Slots that both have are kept, and the others start fresh.
+        """
+        other._small[:in_use, :_MARKS] = self._small[:in_use, :_MARKS]
+        initial = {slot.name: slot.initial for slot in other.slots}
+        for column, name in enumerate(other._per_row, _MARKS):
+            kept = name in self._per_row
+            held = self._small[:in_use, _MARKS + self._per_row.index(name)] if kept else None
+            other._small[:in_use, column] = initial[name] if held is None else held
+        for number, target in enumerate(other._chunks[: len(self._chunks)]):
+            count = max(in_use - (number << self._shift), 0)
+            source = self._chunks.pop(0)[:count]
+            target[:count, : self.dim] = source[:, : self.dim]
+            for name in other._per_element:
+                kept = name in self._per_element
+                held = source[:, self._column(name) :][:, : self.dim] if kept else None
+                columns = target[:count, other._column(name) :][:, : self.dim]
+                columns[:] = initial[name] if held is None else held
 
-def addressed(matrix: ndarray, dim: int) -> tuple[Any, ndarray, ndarray]:
-    """`Records.tagged` for a C-contiguous float32 matrix, which the caller keeps alive."""
-    chunks = np.array([matrix.ctypes.data], np.int64)
-    return kernels.width_tag(dim), chunks, np.array([62, 4 * matrix.shape[1], dim], np.int64)
+    def bytes_for(self, count: int) -> int:
+        return 4 * (self.width + _MARKS) * count

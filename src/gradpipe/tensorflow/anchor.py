@@ -18,9 +18,9 @@ import safetensors.numpy
 import tensorflow as tf
 
 from .._config import from_config
-from ..redis_table import RedisTable
+from ..redis_table import RedisTable, connection_of
 from ..stores.protocol import Store
-from ..table import BaseTable, Table
+from ..table import BaseTable, Table, store_of
 from .graph import in_session_graph
 
 WRAPPED = contextvars.ContextVar("wrapped", default=False)  # An optimizer may see anchors.
@@ -84,16 +84,11 @@ class TableLink:
         self.claimed = False  # In graph mode: whether an optimizer that trains tables has it.
 
     def get_config(self, layer: str = "table") -> dict[str, Any]:
-        store: Any = self.table._store
+        store = store_of(self.table)
         config = {**store.options.to_config(f"{layer}."), "seed": store.seed}
         if isinstance(self.table, RedisTable):
             config = {key: config[key] for key in ("dim", "initializer", "rule", "seed")}
-            public = store.url == store.address
-            config |= {
-                "url": store.url if public else {"supply": f"{layer}.url"},
-                "name": store.name,
-            }
-            config |= {"write_back": store.write_back, "timeout": store.timeout}
+            config |= connection_of(self.table, layer)
         return config
 
     def serialized(self, layer: str) -> dict[str, Any]:
@@ -120,7 +115,7 @@ class Anchor(keras.Variable):
     """
 
     def __init__(self, table: BaseTable) -> None:
-        self.link = TableLink(table)
+        self.link, self.store = TableLink(table), store_of(table)
         super().__init__("zeros", (0, table.dim), "float32", autocast=False, name="embeddings")
         self.value.gradpipe_link = self.link
         self.graph = tf.compat.v1.get_default_graph() if in_session_graph() else None
@@ -150,7 +145,7 @@ class Anchor(keras.Variable):
 
     def numpy(self) -> np.ndarray:
         """A stamp of the table's contents, by which `assign` knows that it is stale."""
-        stamp = zlib.crc32(str(self.link.table._store.fingerprint()).encode()) % 2**24
+        stamp = zlib.crc32(str(self.store.fingerprint()).encode()) % 2**24
         return np.full(tuple(self.shape), stamp * 2.0**-60, np.float32)
 
     def assign(self, value: Any) -> Any:
@@ -170,6 +165,6 @@ def link_of(variable: Any) -> TableLink | None:
     return getattr(variable, "gradpipe_link", None)
 
 
-def store_of(variable: Any) -> Store | None:
+def store_behind(variable: Any) -> Store | None:
     link = link_of(variable)
-    return None if link is None else link.table._store
+    return None if link is None else store_of(link.table)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from ..pipeline.backend import Parameter, Tensor
 from ..pipeline.gradients import wide
-from ..update import gradients as grouping
-from .graph import POOL, Effects, callback, in_session_graph, in_xla
+from ..update.gradients import merge
+from .graph import THREADS, Effects, callback, in_session_graph, in_xla
 from .memory import as_tensor
 
 TINY = 1e-30  # TensorFlow flushes denormal float32 to zero, so smaller factors need float64.
@@ -22,16 +22,23 @@ def widened(value: Tensor) -> Tensor:
     return tf.cast(value, wide(value.dtype.name))
 
 
-def distinct_slices(ids: Tensor, rows: Tensor, shape: Sequence[int], norm: Tensor = None) -> Any:
-    """``IndexedSlices`` that are known to need no second merge."""
-    ids.gradpipe_distinct = rows, norm
-    return tf.IndexedSlices(rows, ids, tf.constant(shape))
+class Distinct(NamedTuple):
+    """What is known of the ids of ``IndexedSlices`` that need no second merge."""
+
+    rows: Tensor
+    norm: Tensor = None  # Of those rows.
+    origin: object = None  # See `Entry`.
 
 
-def known_distinct(slices: Any) -> tuple[bool, Tensor]:
-    """Whether the ids came from `distinct_slices`, and the norm if the rows did too."""
-    rows, norm = getattr(slices.indices, "gradpipe_distinct", (None, None))
-    return rows is not None, norm if rows is slices.values else None
+def distinct_slices(ids: Tensor, known: Distinct, shape: Sequence[int]) -> tf.IndexedSlices:
+    ids.gradpipe_distinct = known
+    return tf.IndexedSlices(known.rows, ids, tf.constant(shape))
+
+
+def known_distinct(slices: tf.IndexedSlices) -> Distinct | None:
+    """What `distinct_slices` noted, without the norm if the rows have been replaced since."""
+    known = getattr(slices.indices, "gradpipe_distinct", None)
+    return known if known is None or known.rows is slices.values else known._replace(norm=None)
 
 
 def merge_natively(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,28 +47,19 @@ def merge_natively(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return distinct, tf.math.unsorted_segment_sum(widened(rows), inverse, tf.size(distinct))
 
 
-def row_gradients(
-    function: Callable[..., Any], inputs: Sequence[Tensor], dims: Sequence[int]
-) -> list[Any]:
-    """Call a function that returns a `RowGradient` of each dim, and give them as tensors."""
+def merge_on_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """For each ids and rows: distinct ids, their summed rows, and the norm of those."""
 
-    def flat(*arrays: Any) -> list[Any]:
-        return [x for ids, rows, norm in function(*arrays) for x in (ids, rows, np.float64(norm))]
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        merged = [merge(*pair, THREADS) for pair in zip(arrays[::2], arrays[1::2], strict=True)]
+        return [x for own in merged for x in (own.ids, own.rows, own.norms[0])]
 
-    results = callback(flat, inputs, [tf.int64, tf.float32, tf.float64] * len(dims), ordered=False)
-    for result, shape in zip(
-        results, [s for d in dims for s in ([None], [None, d], [])], strict=True
-    ):
+    inputs = [x for ids, rows in pairs for x in (ids, widened(rows))]
+    results = callback(run, inputs, [tf.int64, tf.float32, tf.float64] * len(pairs), ordered=False)
+    shapes = [shape for _, rows in pairs for shape in ([None], [None, rows.shape[1]], [])]
+    for result, shape in zip(results, shapes, strict=True):
         result.set_shape(shape)
     return list(zip(results[::3], results[1::3], results[2::3], strict=True))
-
-
-def merge_on_host(pairs: Sequence[tuple[Tensor, Tensor]], dims: Sequence[int]) -> list[Any]:
-    def merge(*arrays: Any) -> list[grouping.RowGradient]:
-        given = zip(arrays[::2], arrays[1::2], strict=True)
-        return [grouping.merge(ids, rows, POOL) for ids, rows in given]
-
-    return row_gradients(merge, [x for ids, rows in pairs for x in (ids, widened(rows))], dims)
 
 
 def _matched(a: Any, b: Any) -> tuple[Tensor, Tensor]:
@@ -164,7 +162,8 @@ class TensorFlowBackend:
 
     def merge(self, ids: Tensor, rows: Tensor, parameter: Parameter) -> tuple[Tensor, Tensor, Any]:
         if parameter.store is not None:
-            return merge_on_host([(ids, rows)], [parameter.store.dim])[0]
+            rows.set_shape([None, parameter.store.dim])
+            return merge_on_host([(ids, rows)])[0]
         return *merge_natively(ids, rows), None
 
     def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor:
@@ -180,7 +179,7 @@ class TensorFlowBackend:
     def weights(self, parameter: Parameter, ids: Tensor, owned: bool) -> Tensor:
         store = parameter.store
         if store is not None:
-            (rows,) = self.host(lambda handles: store.weights(handles, POOL), [ids], "float32")
+            (rows,) = self.host(lambda handles: store.weights(handles, THREADS), [ids], "float32")
             return tf.reshape(rows, [-1, store.dim])
         return parameter.native if ids is None else get_rows(parameter.native, ids)
 

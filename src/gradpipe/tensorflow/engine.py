@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .. import _checks
+from .. import _checks, _saved
 from ..pipeline import stages as plan
 from ..pipeline.allreduce import AllReduce
 from ..pipeline.backend import Parameter, Tensor, Workers
@@ -18,8 +18,7 @@ from ..pipeline.checks import non_finite
 from ..pipeline.gradients import ALONE
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import Piece, Pipeline, Run
-from ..stores import snapshot
-from .anchor import store_of
+from .anchor import store_behind
 from .backend import TensorFlowBackend, raw
 from .graph import Effects, outside
 from .loss_scale import LossScale
@@ -135,7 +134,9 @@ class Engine:
 
     def build(self, variables: Sequence[Any]) -> None:
         for variable in variables:
-            if store_of(variable) is None and getattr(variable, "overwrite_with_gradient", False):
+            if store_behind(variable) is None and getattr(
+                variable, "overwrite_with_gradient", False
+            ):
                 raise ValueError(
                     f"{path_of(variable)} is overwritten by its gradient, as in float8 training, "
                     "which processors would corrupt. Train such a model with a stock optimizer."
@@ -220,7 +221,7 @@ class Engine:
     def save(self) -> dict[str, Any]:
         inner = self._loaded or [variable.numpy() for variable in self.optimizer.variables]
         return {
-            "version": np.array(snapshot.VERSION),
+            "version": np.array(_saved.VERSION),
             **self.memory.save(),
             **self.pipeline.host_state(self._workers()),
             **{f"inner/{number}": np.asarray(value) for number, value in enumerate(inner)},
@@ -228,8 +229,8 @@ class Engine:
 
     def load(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        with snapshot.reading("the optimizer's state"):
-            snapshot.check_version(int(state.pop("version")))
+        with _saved.reading("the optimizer's state"):
+            _saved.check_version(int(state.pop("version")))
             count = sum(key.startswith("inner/") for key in state)
             inner = [state.pop(f"inner/{number}") for number in range(count)]
         self.pipeline.check_saved(state, self._workers())

@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from ..kernels.threads import Pool, available_cores
+from ..kernels.threads import Threads, available_cores
 
 T = TypeVar("T")
 
-POOL = Pool(lambda: tf.config.threading.get_intra_op_parallelism_threads() or available_cores())
+THREADS = Threads(
+    lambda: tf.config.threading.get_intra_op_parallelism_threads() or available_cores()
+)
 
 plain_python = tf.autograph.experimental.do_not_convert
 

@@ -10,9 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ..ids.batch import check_columns, check_layer, columns_by_name
+from ..ids.keys import naming, padding_key
 from ..pipeline.backend import Tensor
-from ..stores import lookup as core
-from ..table import BaseTable, resolve, resolve_fields
+from ..stores.protocol import Placement
+from ..table import BaseTable, resolve, resolve_fields, store_of
 from . import lookup, pooling
 from .anchor import Anchor, Saved, draw_seed
 from .graph import plain_python
@@ -57,18 +59,19 @@ class _TableLayer(_IdLayer):
         **table_options: Any,
     ) -> None:
         super().__init__(table_options)
-        core.check_layer(padding_id, max_norm)
+        check_layer(padding_id, max_norm)
         table = resolve(dim, table, table_options)
-        if table._store.sharded:
+        if store_of(table).placement is Placement.SHARDED:
             raise TypeError("A ShardedTable is for PyTorch. In Keras, use a Table or a RedisTable.")
-        table._store.settle_seed(draw_seed)
+        store_of(table).ensure_seed(draw_seed)
         self.dim, self.padding_id, self.max_norm = table.dim, padding_id, max_norm
         with keras.name_scope(self.name):
             anchor = Anchor.of(table)
         if not self.trainable:
             anchor.trainable = False
         self.embeddings = anchor
-        self.table_state = Saved(table._store.snapshot, table._store.restore)
+        self.table_state = Saved(store_of(table).snapshot, store_of(table).restore)
+        self._reader = lookup.Reader([self.name], [anchor])
         self.static_rows: Any = None  # Set by to_static.
 
     @property
@@ -77,25 +80,24 @@ class _TableLayer(_IdLayer):
         return self.embeddings.link.table
 
     def _ids(self, ids: Any) -> Any:
-        strings = self.table._store.ids.kind == "string" or isinstance(self.padding_id, str | bytes)
+        strings = store_of(self.table).space.kind == "string" or isinstance(
+            self.padding_id, str | bytes
+        )
         return lookup.as_ids(self.name, ids, strings)
-
-    def _source(self) -> lookup.Source:
-        return lookup.Source(self.name, self.embeddings, self.padding_id)
 
     def _fusable(self) -> bool:
         return self.static_rows is None and self.max_norm is None
 
     def _is_padding(self, ids: Tensor) -> Tensor:
         kind = ids.dtype.name if ids.dtype in (tf.string, tf.uint64) else "int64"
-        key = core.padding_key(self.padding_id, kind)
+        key = padding_key(self.padding_id, kind)
         key = key.view(np.uint64) if kind == "uint64" else key
         return tf.equal(ids if kind == "string" else tf.cast(ids, kind), tf.constant(key, kind))
 
     def _rows(self, ids: Tensor, training: bool | None) -> Tensor:
         """float32 ``[n, dim]`` for flat ids."""
         if self.static_rows is None:
-            rows = lookup.read([self._source()], [ids], training is not False)
+            rows = self._reader.read([ids], training is not False, self.padding_id)
         else:
             rows = self.static_rows.read(ids)
             if self.padding_id is not None:
@@ -123,11 +125,11 @@ class _TableLayer(_IdLayer):
         return cls(**{**config, **loaded})
 
     def save_own_variables(self, store: Any) -> None:
-        for name, array in self.table._store.snapshot().items():
+        for name, array in store_of(self.table).snapshot().items():
             store[name] = array
 
     def load_own_variables(self, store: Any) -> None:
-        self.table._store.restore({name: store[name] for name in list(store.keys())})
+        store_of(self.table).restore({name: store[name] for name in list(store.keys())})
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
         if save_type != "savedmodel":
@@ -179,7 +181,7 @@ class DynamicEmbeddingBag(_TableLayer):
     """
 
     def __init__(self, dim: int, *, combiner: str = "mean", **options: Any) -> None:
-        core.check_layer(None, None, combiner)
+        check_layer(None, None, combiner)
         super().__init__(dim, **options)
         self.combiner = combiner
 
@@ -190,11 +192,11 @@ class DynamicEmbeddingBag(_TableLayer):
             flat = self._ids([i for bag in ids for i in bag])
             ids = tf.RaggedTensor.from_row_lengths(flat, list(map(len, ids)))
         ids = self._ids(ids)
-        with core.named(self.name):
+        with naming(self.name):
             flat, offsets, weights, shape = pooling.as_bags(ids, weights)
         if weights is None and self._fusable():
-            rows = lookup.read(
-                [self._source()], [flat], training is not False, offsets, self.combiner
+            rows = self._reader.read(
+                [flat], training is not False, self.padding_id, offsets, self.combiner
             )
         else:
             weights = tf.ones(tf.shape(flat)) if weights is None else weights
@@ -239,6 +241,7 @@ class DynamicEmbeddingCollection(_IdLayer):
             self.field_layers = [
                 DynamicEmbedding(dim, table=t, name=n, **shared) for n, t in resolved.items()
             ]
+        self._reader = lookup.Reader(self.fields, [layer.embeddings for layer in self.field_layers])
         self.dim = dim
 
     @property
@@ -255,19 +258,23 @@ class DynamicEmbeddingCollection(_IdLayer):
     def call(self, ids: Any, training: bool | None = None) -> Any:
         layers, count = self.field_layers, len(self.field_layers)
         if isinstance(ids, Mapping):
-            with core.named(self.name):
-                given = core.split_fields(ids, self.fields)
+            with naming(self.name):
+                given = columns_by_name(ids, self.fields)
             columns = [f._ids(column) for f, column in zip(layers, given, strict=True)]
             shape, static = tf.shape(columns[0]), columns[0].shape
             flat = [tf.reshape(column, [-1]) for column in columns]
         else:
             ids = layers[0]._ids(ids)
-            with core.named(self.name):
-                core.check_columns(ids.shape, self.fields)
+            with naming(self.name):
+                check_columns(ids.shape, self.fields)
             shape, static = tf.shape(ids)[:-1], ids.shape[:-1]
             flat = [tf.reshape(ids, [tf.reduce_prod(shape), count])]
-        if layers[0]._fusable():
-            rows = lookup.read([layer._source() for layer in layers], flat, training is not False)
+        (padding_id, max_norm, static_rows), *others = {
+            (layer.padding_id, layer.max_norm, layer.static_rows) for layer in layers
+        }
+        if static_rows is None and not others:
+            rows = self._reader.read(flat, training is not False, padding_id)
+            rows = pooling.limit_norm(tf.reshape(rows, [-1, self.dim]), max_norm)
         else:
             flat = flat if isinstance(ids, Mapping) else tf.unstack(flat[0], axis=1)
             rows = tf.concat(
@@ -277,10 +284,10 @@ class DynamicEmbeddingCollection(_IdLayer):
 
     def compute_output_spec(self, ids: Any, training: bool | None = None) -> Any:
         if isinstance(ids, Mapping):
-            columns = core.split_fields(ids, self.fields)
+            columns = columns_by_name(ids, self.fields)
             shape = columns[0].shape
         else:
-            core.check_columns(ids.shape, self.fields)
+            check_columns(ids.shape, self.fields)
             columns, shape = [ids], ids.shape[:-1]
         for column in columns:
             lookup.check_symbolic(self.name, column.dtype)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..ids.keys import parse, refusal
+from ..ids.batch import Batch, batch_of
+from ..ids.keys import Id, naming, parse, refusal
 from ..pipeline.backend import Tensor
-from ..stores import lookup
-from ..stores.lookup import Field
+from ..stores.group import Plan, StoreGroup
 from .anchor import Anchor
-from .backend import distinct_slices, row_gradients
-from .graph import POOL, callback, in_session_graph, in_xla
+from .backend import Distinct, distinct_slices
+from .graph import THREADS, callback, in_session_graph, in_xla
 
 
 class FloatIds(TypeError, NotImplementedError):
@@ -49,7 +49,7 @@ def _stand_in(name: str, floats: Tensor, strings: bool) -> Tensor:
 def as_ids(name: str, ids: Any, strings: bool) -> Any:
     """Ids as a dense, ragged or sparse tensor, without loss. ``strings`` are what is expected."""
     if not tf.is_tensor(ids):
-        with lookup.named(name):
+        with naming(name):
             keys, kind, shape = parse(ids)
         ids = tf.constant((keys.view(np.uint64) if kind == "uint64" else keys).reshape(shape), kind)
     if _are_ids(ids.dtype):
@@ -60,71 +60,115 @@ def as_ids(name: str, ids: Any, strings: bool) -> Any:
     raise TypeError(f"{name}: {refusal(ids.dtype.name)}")
 
 
-class Source(NamedTuple):
-    name: str
-    anchor: Anchor
-    padding_id: Any
+class Joint(NamedTuple):
+    """The tensors of one call's `RowGradients`, and the tables that they are for."""
+
+    group: StoreGroup
+    ids: Tensor
+    rows: Tensor
+    counts: Tensor
+    positions: Tensor
+    epochs: Tensor
 
 
-def read(
-    sources: Sequence[Source],
-    ids: Sequence[Tensor],
-    training: bool,
-    offsets: Tensor = None,
-    combiner: str = "sum",
-) -> Tensor:
-    """``[bags, sources * dim]``, from each source's flat ids, or from one matrix of them all."""
-    if in_xla():
-        raise ValueError(
-            f"{sources[0].name} reads its table through Python, which XLA cannot do. "
-            "Compile with jit_compile=False."
+class Origin(NamedTuple):
+    """One field of a `Joint`, with the rows that it had there."""
+
+    joint: Joint
+    field: int
+    rows: Tensor
+
+
+def _split(joint: Joint, norms: Tensor) -> list[tf.IndexedSlices]:
+    count, dim = len(joint.group.stores), joint.group.stores[0].dim
+    ids, rows = (
+        tf.split(tensor, joint.counts, num=count) if count > 1 else [tensor]
+        for tensor in (joint.ids, joint.rows)
+    )
+    return [
+        distinct_slices(own, Distinct(values, norm, Origin(joint, field, values)), (0, dim))
+        for field, (own, values, norm) in enumerate(
+            zip(ids, rows, tf.unstack(norms, count), strict=True)
         )
-    links = [source.anchor.link for source in sources]
-    dim, in_session = links[0].table.dim, in_session_graph()
-    inputs = [*ids] if offsets is None else [*ids, offsets]
+    ]
 
-    def fields(arrays: Sequence[Any]) -> list[Field]:
-        columns = arrays[0].T if arrays[0].ndim == 2 else arrays
-        result = []
-        for source, link, column in zip(sources, links, columns, strict=False):
-            with lookup.named(source.name):
-                bounds = None if offsets is None else arrays[-1]
-                result.append(Field(link.table._store, column, training, source.padding_id, bounds))
-                if combiner != "sum":
-                    result[-1].weigh(combiner, None)
-        return result
 
-    def forward(*arrays: Any) -> list[Any]:
-        return [lookup.read(fields(arrays), False, POOL)]
+class Reader:
+    """The tables of one layer, which a call reads with one callback, and one for the gradient."""
 
-    def backward(grads: Any, *arrays: Any) -> Any:
-        if in_session and not all(links[i].claimed for i in wanted):
-            raise RuntimeError(
-                f"{sources[0].name} got a gradient, but a stock optimizer cannot train a table. "
-                "Wrap it in gradpipe.tensorflow.v1.DynamicEmbeddingOptimizer."
+    def __init__(self, names: Sequence[str], anchors: Sequence[Anchor]) -> None:
+        self._names, self._anchors = tuple(names), tuple(anchors)
+        self._group = StoreGroup([anchor.store for anchor in anchors])
+
+    def read(
+        self,
+        ids: Sequence[Tensor],
+        training: bool,
+        padding_id: Id | None,
+        offsets: Tensor = None,
+        combiner: str = "sum",
+    ) -> Tensor:
+        """``[bags, fields * dim]``, from each field's flat ids, or from one matrix of them all."""
+        names, group, in_session = self._names, self._group, in_session_graph()
+        if in_xla():
+            raise ValueError(
+                f"{names[0]} reads its table through Python, which XLA cannot do. "
+                "Compile with jit_compile=False."
             )
-        return lookup.gradients(fields(arrays), wanted, grads, POOL)
+        for number, space in enumerate(group.spaces):
+            space.expects_strings |= ids[number % len(ids)].dtype == tf.string
+        inputs = [*ids] if offsets is None else [*ids, offsets]
+        fields = tuple(number for number, anchor in enumerate(self._anchors) if anchor.trainable)
+        links = [self._anchors[number].link for number in fields]
 
-    def rows() -> Tensor:
-        (result,) = callback(forward, inputs, [tf.float32])
-        result.set_shape([None, len(sources) * dim])
-        return result
+        def batch_from(arrays: Sequence[np.ndarray]) -> Batch:
+            columns = arrays[0].T if arrays[0].ndim == 2 else list(arrays[: len(names)])
+            bounds = None if offsets is None else arrays[-1]
+            batch = batch_of(group.spaces, columns, training, padding_id, bounds, names)
+            if combiner != "sum":
+                batch.weigh(combiner, None)
+            return batch
 
-    @tf.custom_gradient
-    def rows_with_gradient(*anchors: Tensor) -> tuple[Tensor, Any]:
-        def gradient(upstream: Any) -> list[Any]:
-            if "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__:
-                raise ValueError(
-                    f"{sources[0].name} is called inside a TensorFlow loop, whose gradient is made "
-                    "dense and so loses the ids. Look all ids up before the loop."
+        def forward(*arrays: np.ndarray) -> list[np.ndarray]:
+            plan = group.plan(batch_from(arrays), THREADS)
+            return [group.gather(plan, THREADS), plan.positions, plan.epochs]
+
+        def backward(grads: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+            if in_session and not all(link.claimed for link in links):
+                raise RuntimeError(
+                    f"{names[0]} got a gradient, but a stock optimizer cannot train a table. "
+                    "Wrap it in gradpipe.tensorflow.v1.DynamicEmbeddingOptimizer."
                 )
-            arguments = [tf.convert_to_tensor(upstream), *inputs]
-            merged = row_gradients(backward, arguments, [dim] * len(wanted))
-            return [distinct_slices(ids, values, (0, dim), norm) for ids, values, norm in merged]
+            found = (np.require(array, requirements="CWA") for array in arrays[:2])
+            own = group.gradients(Plan(batch_from(arrays[2:]), *found), grads, THREADS, fields)
+            return [own.ids, own.rows, np.diff(own.starts[0]), own.positions, own.epochs, own.norms]
 
-        return rows(), gradient
+        def look_up() -> list[Tensor]:
+            results = callback(forward, inputs, [tf.float32, tf.int32, tf.int64])
+            results[0].set_shape([None, group.widths.total])
+            return results
 
-    wanted = [i for i, source in enumerate(sources) if source.anchor.trainable]
-    if not wanted:
-        return rows()
-    return rows_with_gradient(*(tf.convert_to_tensor(sources[i].anchor) for i in wanted))
+        @tf.custom_gradient
+        def with_gradient(*anchors: Tensor) -> tuple[Tensor, object]:
+            rows, *found = look_up()
+
+            def gradient(upstream: Tensor) -> list[tf.IndexedSlices]:
+                if "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__:
+                    raise ValueError(
+                        f"{names[0]} is called inside a TensorFlow loop, whose gradient is made "
+                        "dense and so loses the ids. Look all ids up before the loop."
+                    )
+                arguments = [tf.convert_to_tensor(upstream), *found, *inputs]
+                dtypes = [tf.int64, tf.float32, tf.int64, tf.int32, tf.int64, tf.float64]
+                *tensors, norms = results = callback(backward, arguments, dtypes, ordered=False)
+                for tensor in results:
+                    tensor.set_shape(
+                        [None, group.widths.widest] if tensor is results[1] else [None]
+                    )
+                return _split(Joint(group.subset(fields), *tensors), norms)
+
+            return rows, gradient
+
+        if not fields:
+            return look_up()[0]
+        return with_gradient(*(tf.convert_to_tensor(self._anchors[number]) for number in fields))

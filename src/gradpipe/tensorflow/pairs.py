@@ -13,8 +13,9 @@ from ..pipeline.backend import Backend, Parameter, Workers
 from ..pipeline.clipping import GlobalNormClip, NormClip, ValueClip
 from ..pipeline.gradients import ALONE, Entry, Gradients, settle
 from ..pipeline.processor import GradientProcessor
-from .anchor import store_of
+from .anchor import store_behind
 from .backend import (
+    Distinct,
     TensorFlowBackend,
     distinct_slices,
     known_distinct,
@@ -46,7 +47,7 @@ def describe(variables: Sequence[Any], names: Sequence[str] | None = None) -> li
             variable,
             tuple(raw(variable).shape.as_list()),
             tf.as_dtype(variable.dtype).base_dtype.name,
-            store_of(variable),
+            store_behind(variable),
             units_first=is_embedding(variable),
         )
         for index, variable in enumerate(variables)
@@ -79,12 +80,13 @@ def to_gradients(
                 f"The gradient of {parameter.name} has shape {value.shape}, not {shape}. "
                 "Pass gradients and variables in the same order."
             )
-        distinct, norm = known_distinct(grad) if sparse else (False, None)
+        known = known_distinct(grad) if sparse else None
+        value.set_shape(shape)
         if not sparse:
-            value.set_shape(shape)
             entries.append(Entry(parameter, value))
-        elif distinct:
-            entries.append(Entry(parameter, widened(value), grad.indices, norm))
+        elif known is not None:
+            entries.append(Entry(parameter, widened(value), grad.indices, known.norm))
+            entries[-1].origin = known.origin
         elif parameter.store is not None:
             entries.append(Entry(parameter, value, tf.convert_to_tensor(grad.indices)))
             unmerged.append(entries[-1])
@@ -93,8 +95,8 @@ def to_gradients(
             rows.set_shape(shape)
             entries.append(Entry(parameter, rows, ids))
     if unmerged:
-        pairs, dims = [(e.ids, e.value) for e in unmerged], [e.parameter.shape[1] for e in unmerged]
-        for entry, result in zip(unmerged, merge_on_host(pairs, dims), strict=True):
+        pairs = [(entry.ids, entry.value) for entry in unmerged]
+        for entry, result in zip(unmerged, merge_on_host(pairs), strict=True):
             entry.ids, entry.value, entry.norm = result
     return Gradients(entries, absent, ops, workers)
 
@@ -109,7 +111,7 @@ def native(entry: Entry) -> Any:
     value = tf.cast(entry.value, entry.parameter.dtype)
     if entry.ids is None:
         return value
-    return distinct_slices(entry.ids, value, entry.parameter.shape)
+    return distinct_slices(entry.ids, Distinct(value, None, entry.origin), entry.parameter.shape)
 
 
 def to_pairs(grads: Gradients) -> list[Pair]:

@@ -94,7 +94,7 @@ class SparseAdam(keras.optimizers.Adam):
         dtype, ids = variable.dtype, None
         if isinstance(gradient, tf.IndexedSlices):
             pair = gradient.indices, gradient.values
-            ids, gradient = pair if known_distinct(gradient)[0] else merge_natively(*pair)
+            ids, gradient = pair if known_distinct(gradient) else merge_natively(*pair)
 
         def beside(slot: Any) -> Any:
             """Under a strategy, the copy on this variable's device."""

@@ -11,6 +11,7 @@ import tensorflow as tf
 from ..io import static
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Store
+from ..table import store_of
 from .anchor import EMPTY_TABLES, Anchor, setting
 from .layers import _TableLayer
 
@@ -21,7 +22,7 @@ class StaticRows(tf.Module):
     def __init__(self, store: Store) -> None:
         super().__init__()
         keys, rows = static.contents(store)
-        self.kind, self.count = store.ids.kind, len(keys)
+        self.kind, self.count = store.space.kind, len(keys)
         self.rows = tf.Variable(rows, trainable=False, name="rows")
         if self.count and self.kind == "string":
             pairs = tf.lookup.KeyValueTensorInitializer(tf.constant(keys), np.arange(self.count))
@@ -73,7 +74,7 @@ def to_static(model: Any) -> Any:
     frozen: dict[int, StaticRows] = {}
     for layer, twin in zip(layers, copies, strict=True):
         if id(layer.table) not in frozen:
-            frozen[id(layer.table)] = StaticRows(layer.table._store)
-        twin.table._store.ids.kind = layer.table._store.ids.kind
+            frozen[id(layer.table)] = StaticRows(store_of(layer.table))
+        store_of(twin.table).space.kind = store_of(layer.table).space.kind
         twin.static_rows = frozen[id(layer.table)]
     return copy

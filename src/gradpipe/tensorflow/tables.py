@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from numpy import ndarray
 
 from ..pipeline.backend import Tensor
 from ..pipeline.gradients import Entry, settle
-from ..stores import lookup
-from ..stores.protocol import Commit, Store
-from ..update import formulas as fused
-from ..update.formulas import Formula, Slot
+from ..stores.group import StoreGroup
+from ..stores.protocol import Fetched, Store
+from ..update import slots as slot_module
+from ..update.formulas import Formula
+from ..update.gradients import RowGradients
+from ..update.plan import Transaction, run_update
+from ..update.slots import Slot
 from .backend import TINY, TensorFlowBackend
-from .graph import POOL, callback
+from .graph import THREADS, callback
+from .lookup import Joint
+
+MakeFormula = Callable[..., Formula]
 
 
 class Update(NamedTuple):
-    """One table's update. ``prepare`` gets the values of ``inputs`` when the graph runs."""
+    """An update of some tables. When the graph runs, ``prepare`` gets the way to write back to a
+    server, and the values of ``inputs``."""
 
-    entry: Entry
+    present: Tensor
     inputs: list[Tensor]
-    prepare: Callable[..., Commit]
+    prepare: Callable[..., Iterable[Transaction]]
 
 
 def _store(entry: Entry) -> Store:
@@ -31,25 +39,64 @@ def _store(entry: Entry) -> Store:
     return entry.parameter.store
 
 
+def _joint_of(entries: Sequence[Entry]) -> Joint | None:
+    """The first entry's lookup, if its fields are all there, in order, from that entry on."""
+    joint = entries[0].origin and entries[0].origin.joint
+    own = entries[: len(joint.group.stores)] if joint else []
+    whole = joint and list(map(_store, own)) == joint.group.stores
+    if not whole or not all(
+        e.present is True and e.origin and e.origin.joint is joint for e in own
+    ):
+        return None
+    if any(entry.value is not entry.origin.rows for entry in own):
+        return joint._replace(rows=tf.concat([entry.value for entry in own], 0))
+    return joint
+
+
+def _alone(entry: Entry) -> Joint:
+    counts, positions, epochs = (
+        tf.shape(entry.ids, tf.int64),
+        tf.zeros(0, tf.int32),
+        tf.zeros(1, tf.int64),
+    )
+    if entry.origin is not None:
+        joint, field, _ = entry.origin
+        start = tf.reduce_sum(joint.counts[:field])
+        positions = joint.positions[start : start + joint.counts[field]]
+        epochs = joint.epochs[field : field + 1]
+    return Joint(StoreGroup([_store(entry)]), entry.ids, entry.value, counts, positions, epochs)
+
+
 def by_formula(
-    entry: Entry,
+    entries: Sequence[Entry],
     ops: TensorFlowBackend,
-    settings: Sequence[Any],
-    formula: Callable[..., Formula] | None,
-) -> Update:
-    """A fused update, by the table's own rule or else by ``formula(*settings)``."""
-    store = _store(entry)
+    settings: Sequence[Tensor],
+    formula: MakeFormula | None,
+) -> Iterator[Update]:
+    """Updates by kernels, by each table's own rule or else by ``formula(*settings)``.
 
-    def prepare(ids: Any, grads: Any, numbers: Any) -> Commit:
-        factor, *values = numbers.tolist()
-        if abs(factor) < TINY:
-            grads, factor = (grads.astype(np.float64) * factor).astype(np.float32), 1.0
-        chosen = store.own_formula() or (formula and formula(*values))
-        assert chosen is not None
-        return store.prepare(ids, grads, chosen, factor, POOL)
+    The fields of one lookup stay one update.
+    """
+    while entries:
+        joint = _joint_of(entries) or _alone(entries[0])
+        own, entries = entries[: len(joint.group.stores)], entries[len(joint.group.stores) :]
+        factors = ops.stack([1.0 if entry.factor is None else entry.factor for entry in own])
+        inputs = [*joint[1:], factors, ops.stack(settings)]
+        yield Update(own[0].present, inputs, _preparer(joint.group, formula))
 
-    numbers = ops.stack([1.0 if entry.factor is None else entry.factor, *settings])
-    return Update(entry, [entry.ids, entry.value, numbers], prepare)
+
+def _preparer(
+    group: StoreGroup, formula: MakeFormula | None
+) -> Callable[..., Iterable[Transaction]]:
+    def prepare(write_back: str | None, *arrays: ndarray) -> Iterable[Transaction]:
+        ids, rows, counts, positions, epochs, factors, settings = arrays
+        if np.abs(factors).min() < TINY:
+            rows, factors = rows * np.repeat(factors, counts)[:, None], np.ones(1)
+        gradients = RowGradients.joined(group.widths.dims, counts, ids, rows, (positions, epochs))
+        formulas = [formula and formula(*settings.tolist())]
+        return group.prepare(gradients, formulas, np.array(factors), THREADS, write_back)
+
+    return prepare
 
 
 def by_steps(
@@ -67,49 +114,48 @@ def by_steps(
     store, dim = _store(entry), entry.parameter.shape[1]
     slots = tuple(Slot(name, first or 0.0) for name, first in firsts.items())
     marked = None in firsts.values()
-    slots += (Slot(f"{kind}_started", wide=False),) * marked
+    slots += (Slot(f"{kind}_started", per_element=False),) * marked
 
-    def fetch(ids: Any) -> list[Any]:
-        records = store.fetch(ids, slots)
-        rest = store.scalars.get(kind, scalars[1:])
-        return [records, np.array([store.steps, *rest], np.float64)]
+    def fetch(ids: ndarray) -> list[ndarray]:
+        fetched = store.fetch(np.array(ids), slots)
+        rest = fetched.scalars.get(kind, scalars[1:])
+        return [fetched.records, fetched.present, np.array([fetched.steps, *rest], np.float64)]
 
-    def prepare(ids: Any, records: Any, after: Any) -> Commit:
-        return store.prepare_write(ids, slots, records, {kind: after[1:].tolist()})
+    def prepare(write_back: str | None, *arrays: ndarray) -> Iterable[Transaction]:
+        ids, before, present, records, after = arrays
+        fetched = Fetched(np.array(ids), slots, before, present, 0, {})
+        return [store.prepare_write(fetched, records, {kind: after[1:].tolist()}, write_back)]
 
     settle([entry], ops)
-    records, before = ops.effects.add(
-        lambda: callback(fetch, [entry.ids], [tf.float32, tf.float64])
+    records, present, before = ops.effects.add(
+        lambda: callback(fetch, [entry.ids], [tf.float32, tf.bool, tf.float64])
     )
-    records.set_shape([None, dim + fused.width(slots, dim)])
+    records.set_shape([None, dim + slot_module.width(slots, dim)])
     before.set_shape([len(scalars)])
     tensors = [records[:, i * dim : (i + 1) * dim] for i in range(1 + len(firsts))]
     tensors, after = step(tensors, entry.value, before, tf.equal(records[:, -1:], 0))
     tensors += [tf.ones_like(records[:, :1])] * marked
-    return Update(entry, [entry.ids, tf.concat(tensors, 1), after], prepare)
+    return Update(
+        entry.present, [entry.ids, records, present, tf.concat(tensors, 1), after], prepare
+    )
 
 
 def apply(updates: Sequence[Update], ops: TensorFlowBackend, write_back: str | None) -> None:
     """Make all the updates in one call, after preparing all, so that a failure changes none."""
     if not updates:
         return
-    stores = [_store(update.entry) for update in updates]
     preparers = [update.prepare for update in updates]
+    starts = np.cumsum([0, *(len(update.inputs) for update in updates)]).tolist()
 
-    def run(present: Any, *arrays: Any) -> list[Any]:
-        chosen = np.flatnonzero(present).tolist()
-        commits = [preparers[i](*arrays[3 * i : 3 * i + 3]) for i in chosen]
-        usual = [store.write_back for store in stores]
-        try:
-            for store in stores:
-                store.write_back = write_back or store.write_back
-            work = 4 * sum(grads.size for grads in arrays[1::3])
-            lookup.update_all(commits, [stores[i] for i in chosen], work, POOL)
-        finally:
-            for store, mode in zip(stores, usual, strict=True):
-                store.write_back = mode
-        return []
+    def run(present: ndarray, *arrays: ndarray) -> None:
+        run_update(
+            transaction
+            for number in np.flatnonzero(present).tolist()
+            for transaction in preparers[number](
+                write_back, *arrays[starts[number] : starts[number + 1]]
+            )
+        )
 
-    present = ops.stack([update.entry.present for update in updates])
+    present = ops.stack([update.present for update in updates])
     inputs = [present, *(tensor for update in updates for tensor in update.inputs)]
     ops.effects.add(lambda: callback(run, inputs, []))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,30 +11,31 @@ import tensorflow as tf
 
 from ..pipeline.backend import Parameter, Tensor
 from ..pipeline.gradients import Entry, Gradients, settle
-from ..update import formulas as fused
+from ..stores.group import has_kernel
+from ..update import formulas
 from . import tables
 from .anchor import WRAPPED, setting
 from .backend import TensorFlowBackend, copies, get_rows, raw, set_rows
-from .general import RowStepper
 from .pairs import is_embedding, native, path_of
+from .row_stepper import RowStepper
 from .sparse_adam import SparseAdam, refuse_constraint, warn_dense
 from .workers import on_each_replica
 
 _ADAM_SLOTS = {"momentum": "m", "velocity": "v", "velocity_hat": "v_max"}
 
 
-def _formula(optimizer: Any, decay: float) -> Callable[[float], fused.Formula] | None:
+def _formula(optimizer: Any, decay: float) -> Callable[[float], formulas.Formula] | None:
     """A stock optimizer's formula, given its rate. A subclass may differ, so has none."""
     kind, stock = type(optimizer), keras.optimizers
     if kind is stock.SGD:
         settings = {"momentum": optimizer.momentum, "nesterov": optimizer.nesterov}
-        return partial(fused.sgd, **settings, rate_inside=True, decay=decay)
+        return partial(formulas.sgd, **settings, rate_inside=True, decay=decay)
     if kind is stock.Adagrad:
         initial = optimizer.initial_accumulator_value
-        return partial(fused.adagrad, initial=initial, eps_inside=optimizer.epsilon, decay=decay)
+        return partial(formulas.adagrad, initial=initial, eps_inside=optimizer.epsilon, decay=decay)
     if kind in (stock.Adam, stock.AdamW, SparseAdam):
         return partial(
-            fused.adam,
+            formulas.adam,
             beta1=optimizer.beta_1,
             beta2=optimizer.beta_2,
             raw_eps=optimizer.epsilon,
@@ -71,7 +72,7 @@ class Updater:
                 self.optimizer.build([parameter.native for parameter in parameters])
         for parameter in tabled:
             assert parameter.store is not None
-            if parameter.store.options.rule is None and _formula(self.optimizer, 0) is None:
+            if not has_kernel(parameter.store, _formula(self.optimizer, 0)):
                 self._stepper(parameter, "Give it its own rule, such as rule=gp.rules.Adam(1e-3).")
 
     def _decay(self, parameter: Parameter) -> float:
@@ -115,9 +116,7 @@ class Updater:
             self._stepper(entry.parameter)
         settle(stock, ops)
         rate = tf.cast(self.optimizer.learning_rate, tf.float32)
-        updates = [
-            self._table_update(e, ops, rate) for e in entries if e.parameter.store is not None
-        ]
+        updates = list(self._table_updates([e for e in entries if e.parameter.store], ops, rate))
         tables.apply(updates, ops, self.write_back)  # First, since it alone can still fail.
         with tf.control_dependencies(ops.effects.pending if updates else []):
             scalars = [self._update_rows(entry, rate) for entry in lazy]
@@ -140,11 +139,20 @@ class Updater:
             warn_dense(entry.parameter.name)
         return entry.ids is not None and (entry.present is True or is_embedding(variable))
 
-    def _table_update(self, entry: Entry, ops: TensorFlowBackend, rate: Tensor) -> tables.Update:
-        assert entry.parameter.store is not None
-        formula = _formula(self.optimizer, self._decay(entry.parameter))
-        if formula is not None or entry.parameter.store.options.rule is not None:
-            return tables.by_formula(entry, ops, [rate], formula)
+    def _table_updates(
+        self, entries: Sequence[Entry], ops: TensorFlowBackend, rate: Tensor
+    ) -> Iterator[tables.Update]:
+        by_decay: dict[float, list[Entry]] = {}
+        for entry in entries:
+            assert entry.parameter.store is not None
+            if has_kernel(entry.parameter.store, _formula(self.optimizer, 0)):
+                by_decay.setdefault(self._decay(entry.parameter), []).append(entry)
+            else:
+                yield self._by_steps(entry, ops, rate)
+        for decay, alike in by_decay.items():
+            yield from tables.by_formula(alike, ops, [rate], _formula(self.optimizer, decay))
+
+    def _by_steps(self, entry: Entry, ops: TensorFlowBackend, rate: Tensor) -> tables.Update:
         stepper = self._stepper(entry.parameter)
 
         def step(tensors: list[Tensor], grads: Tensor, scalars: Tensor, new: Tensor) -> Any:

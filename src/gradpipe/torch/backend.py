@@ -14,10 +14,10 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..kernels.threads import Pool
+from ..kernels.threads import Threads
 from ..pipeline.backend import Parameter
 from ..pipeline.gradients import Entry, wide
-from ..update import gradients as grouping
+from ..update import gradients as row_gradients
 
 
 def _openmp() -> ctypes.CDLL | None:
@@ -27,7 +27,7 @@ def _openmp() -> ctypes.CDLL | None:
     return None
 
 
-POOL = Pool(torch.get_num_threads, _openmp())
+THREADS = Threads(torch.get_num_threads, _openmp())
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -50,9 +50,9 @@ def fits_kernels(value: Tensor) -> bool:
 def merge_rows(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, float | None]:
     """Distinct ids, their summed rows in new tensors, and on the CPU the norm of those."""
     rows = widened(rows)
-    if rows.is_cpu and rows.dtype == torch.float32 and rows.dim() == 2:
-        merged = grouping.merge(on_host(ids), on_host(rows), POOL)
-        return torch.from_numpy(merged.ids), torch.from_numpy(merged.values), merged.norm
+    if rows.is_cpu and rows.dtype == torch.float32 and rows.dim() == 2 and rows.shape[1]:
+        merged = row_gradients.merge(on_host(ids), on_host(rows), THREADS)
+        return torch.from_numpy(merged.ids), torch.from_numpy(merged.rows), merged.norms[0]
     distinct, inverse = torch.unique(ids.to(rows.device), return_inverse=True)
     sums = rows.new_zeros((len(distinct), *rows.shape[1:]))
     return distinct, sums.index_put_((inverse,), rows, accumulate=True), None
@@ -109,7 +109,8 @@ class TorchBackend:
     def norms(self, values: Sequence[Tensor]) -> ndarray:
         result = np.empty(len(values))
         fast = [i for i, value in enumerate(values) if fits_kernels(value)]
-        result[fast] = grouping.norms([on_host(values[i]).reshape(-1) for i in fast], POOL)
+        vectors = [(values[i].data_ptr(), values[i].numel()) for i in fast]
+        result[fast] = row_gradients.norms(vectors, THREADS)
         others = sorted(set(range(len(values))).difference(fast))
         if others:
             wide_values = [widened(values[i]) for i in others]
@@ -174,7 +175,7 @@ class TorchBackend:
 
     def weights(self, parameter: Parameter, ids: Tensor | None, owned: bool) -> Tensor:
         if parameter.store is not None:
-            return torch.from_numpy(parameter.store.weights(on_host(ids), POOL, owned=owned))
+            return torch.from_numpy(parameter.store.weights(on_host(ids), THREADS, owned=owned))
         weights = parameter.native.detach()
         return weights if ids is None else weights[ids]
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, optim
 
-from ..kernels.update import update
-from ..stores.rows import addressed
-from ..update import formulas as fused
+from ..update import formulas
 from ..update.formulas import Formula
-from .backend import POOL, fits_kernels, on_host
+from ..update.matrix import Matrix
+from .backend import THREADS, fits_kernels, on_host
 
 Group = dict[str, Any]
 
@@ -29,7 +26,7 @@ STATE_KEYS = {
 
 def adam_formula(group: Group) -> Formula:
     decay = group["weight_decay"]
-    formula = fused.adam(
+    formula = formulas.adam(
         float(group["lr"]),
         *map(float, group["betas"]),
         eps=group["eps"],
@@ -42,7 +39,7 @@ def adam_formula(group: Group) -> Formula:
 
 
 def _signed(formula: Formula, group: Group) -> Formula:
-    return formula._replace(sign=-1.0) if group["maximize"] else formula
+    return formula.maximizing() if group["maximize"] else formula
 
 
 def formula_of(optimizer: optim.Optimizer, group: Group) -> Formula | None:
@@ -51,7 +48,7 @@ def formula_of(optimizer: optim.Optimizer, group: Group) -> Formula | None:
     if kind in (optim.Adam, optim.AdamW):
         return adam_formula(group)
     if kind is optim.Adagrad:
-        formula = fused.adagrad(
+        formula = formulas.adagrad(
             float(group["lr"]),
             initial=optimizer.defaults["initial_accumulator_value"],
             eps=group["eps"],
@@ -59,7 +56,7 @@ def formula_of(optimizer: optim.Optimizer, group: Group) -> Formula | None:
             l2=group["weight_decay"],
         )
     elif kind is optim.SGD:
-        formula = fused.sgd(
+        formula = formulas.sgd(
             float(group["lr"]),
             momentum=group["momentum"],
             dampening=group["dampening"],
@@ -67,7 +64,7 @@ def formula_of(optimizer: optim.Optimizer, group: Group) -> Formula | None:
             l2=float(group["weight_decay"]),
         )
     elif kind is optim.SparseAdam:
-        formula = fused.adam(float(group["lr"]), *group["betas"], raw_eps=group["eps"])
+        formula = formulas.adam(float(group["lr"]), *group["betas"], raw_eps=group["eps"])
     else:
         return None
     return _signed(formula, group)
@@ -77,9 +74,9 @@ def start_state(state: dict[str, Any], param: Tensor, formula: Formula) -> list[
     """The formula's full-size state under PyTorch's own names, made as the optimizer would."""
     tensors = []
     for slot in formula.slots:
-        if slot.wide:
+        if slot.per_element:
             if state.get(STATE_KEYS[slot.name]) is None:
-                state[STATE_KEYS[slot.name]] = torch.full_like(param, slot.first)
+                state[STATE_KEYS[slot.name]] = torch.full_like(param, slot.initial)
             tensors.append(state[STATE_KEYS[slot.name]])
             if slot.name != "momentum":
                 state.setdefault("step", torch.tensor(0.0))
@@ -90,26 +87,16 @@ def update_embedding(
     state: dict[str, Any], param: Tensor, ids: Tensor, grads: Tensor, formula: Formula
 ) -> bool:
     """Update distinct rows in range with the fused kernel. Returns False if it does not apply."""
-    if not (fits_kernels(param) and all(slot.wide for slot in formula.slots)):
+    if not (fits_kernels(param) and all(slot.per_element for slot in formula.slots)):
         return False
     tensors = start_state(state, param, formula)
     if len(param) >= 2**31 or not all(fits_kernels(t) and t.shape == param.shape for t in tensors):
         return False
-    step = 1
+    steps = int(state.get("step", 0))
+    states = [tensor.data_ptr() - param.data_ptr() for tensor in tensors]
+    matrix = Matrix(on_host(param), param.shape[1])
+    matrix.step(formula, states, steps, on_host(ids), on_host(grads), 1.0, THREADS)
     if "step" in state:
         state["step"] += 1
-        step = int(state["step"])
-    places = np.zeros(4, np.int64)
-    places[: len(tensors)] = [tensor.data_ptr() - param.data_ptr() for tensor in tensors]
-    arguments = (
-        *addressed(on_host(param), param.shape[1]),
-        places,
-        on_host(ids).astype(np.int32),
-        np.ascontiguousarray(on_host(grads), np.float32),
-        formula.code,
-        np.array(formula.settings(step), np.float64),
-        formula.sign,
-    )
-    POOL.over(partial(update, *arguments), len(ids), grads.numel() * (2 + len(tensors)))
     torch.autograd.graph.increment_version(param)
     return True

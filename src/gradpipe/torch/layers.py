@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -11,13 +12,17 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from ..ids.keys import refusal
-from ..stores import lookup, snapshot
-from ..stores.lookup import Field
-from ..table import BaseTable, resolve, resolve_fields
-from . import pooling
-from .anchor import TableParameter
-from .backend import POOL, dtype_name, on_host
+from ..ids.batch import Batch, batch_of, check_layer, columns_by_name, columns_of
+from ..ids.keys import naming, refusal
+from ..stores import snapshot
+from ..table import BaseTable, resolve, resolve_fields, store_of
+from .anchor import Anchors, TableParameter
+from .backend import dtype_name, on_host
+from .lookup import look_up
+
+_PARAMETERS, _WEIGHT = operator.attrgetter("_parameters"), operator.itemgetter("weight")
+_SETTINGS = operator.attrgetter("training", "padding_id", "max_norm")
+_FORM = operator.attrgetter("dtype", "shape", "device")
 
 
 def draw_seed() -> int:
@@ -32,34 +37,38 @@ def _ids(ids: Any) -> Any:
     return ids.numpy(force=True)
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, fields: list[Field], shape: tuple[int, ...], *anchors: Tensor) -> Tensor:
-        ctx.fields, ctx.anchors = fields, anchors
-        return torch.from_numpy(lookup.read(fields, True, POOL).reshape(shape))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        merged = lookup.gradients(ctx.fields, wanted, on_host(grads[0]), POOL)
-        results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        for i, gradient in zip(wanted, merged, strict=True):
-            ctx.anchors[i].staged.append(gradient)
-            results[2 + i] = ctx.anchors[i].native_gradient(gradient)
-        return tuple(results)
+def _columns(given: list[Any]) -> list[Any] | ndarray:
+    if set(map(type, given)) == {Tensor} and len(set(map(_FORM, given))) == 1:
+        return _ids(torch.stack(given))
+    return list(map(_ids, given))
 
 
-def _read(fields: list[Field], anchors: list[TableParameter], shape: tuple[int, ...]) -> Tensor:
-    """The fused lookup, on the anchors' device and of their type."""
-    if torch.is_grad_enabled() and any(anchor.requires_grad for anchor in anchors):
-        rows = _Lookup.apply(fields, shape, *anchors)
-    else:
-        rows = torch.from_numpy(lookup.read(fields, False, POOL).reshape(shape))
-    like = anchors[0]
-    return rows if like.is_cpu and like.dtype == torch.float32 else rows.to(like.device, like.dtype)
+class _IdLayer(nn.Module):
+    _known: Anchors | None = None
+
+    def _anchors(self, layers: Sequence[nn.Module]) -> Anchors:
+        """The parameters that these layers have now."""
+        weights = list(map(_WEIGHT, map(_PARAMETERS, layers)))
+        if self._known is None or not self._known.are(weights):
+            self._known = Anchors(list(map(_anchor_of, layers)))
+        return self._known
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_known"}
 
 
-class _TableLayer(nn.Module):
+def _anchor_of(layer: nn.Module) -> TableParameter:
+    anchor = _WEIGHT(_PARAMETERS(layer))
+    if not isinstance(anchor, TableParameter):
+        raise RuntimeError(
+            f"The weight of a {type(layer).__name__} was replaced, as FSDP and the meta device "
+            "do, which cuts it off from its table. Leave the layer out of such conversions; "
+            "to set rows, use layer.table.upsert()."
+        )
+    return anchor
+
+
+class _TableLayer(_IdLayer):
     weight: TableParameter
 
     def __init__(
@@ -72,26 +81,16 @@ class _TableLayer(nn.Module):
         **table_options: Any,
     ) -> None:
         super().__init__()
-        lookup.check_layer(padding_id, max_norm)
+        check_layer(padding_id, max_norm)
         table = resolve(dim, table, table_options)
-        table._store.settle_seed(draw_seed)
+        store_of(table).ensure_seed(draw_seed)
         self.dim, self.padding_id, self.max_norm = table.dim, padding_id, max_norm
         self.weight = TableParameter.of(table)
 
     @property
     def table(self) -> Any:
         """The store of rows: a `Table`, `ShardedTable` or `RedisTable`."""
-        return self._anchor().table
-
-    def _anchor(self) -> TableParameter:
-        anchor = self._parameters["weight"]
-        if not isinstance(anchor, TableParameter):
-            raise RuntimeError(
-                f"The weight of a {type(self).__name__} was replaced, as FSDP and the meta device "
-                "do, which cuts it off from its table. Leave the layer out of such conversions; "
-                "to set rows, use layer.table.upsert()."
-            )
-        return anchor
+        return _anchor_of(self).table
 
     def extra_repr(self) -> str:
         options = {
@@ -101,42 +100,16 @@ class _TableLayer(nn.Module):
             [repr(self.table), *(f"{k}={v!r}" for k, v in options.items() if v is not None)]
         )
 
-    def _field(self, ids: Any, offsets: ndarray | None = None) -> Field:
-        store = self._anchor().table._store
-        return Field(store, _ids(ids), self.training, self.padding_id, offsets)
-
-    def _fusable(self) -> bool:
-        return self.max_norm is None and self._anchor().is_cpu
-
-    def _pooled(
-        self,
-        field: Field,
-        shape: tuple[int, ...],
-        combiner: str = "sum",
-        weights: Tensor | None = None,
-    ) -> Tensor:
-        anchor = self._anchor()
-        learned = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-        if self._fusable() and not learned:
-            if combiner != "sum" or weights is not None:
-                field.weigh(combiner, None if weights is None else on_host(weights))
-            return _read([field], [anchor], shape)
-        # Only the distinct rows go to the device, and stock operations do the rest.
-        distinct = field.distinct()
-        rows = _read([distinct], [anchor], (distinct.bags, self.dim))
-        rows = pooling.limit_norm(rows, self.max_norm)
-        index = torch.from_numpy(field.grouping().inverse.astype(np.int64)).to(rows.device)
-        if not len(field.offsets):
-            return nn.functional.embedding(index, rows).reshape(shape)
-        if weights is not None:
-            weights = weights.reshape(-1)
-            weights = weights if field.kept is None else weights[torch.from_numpy(field.kept)]
-        starts = torch.from_numpy(field.offsets[:-1]).to(rows.device)
-        return pooling.pool(rows, index, starts, weights, combiner).reshape(shape)
+    def _batch(self, ids: Any, offsets: ndarray | None = None) -> tuple[Anchors, Batch]:
+        anchors, name = self._anchors((self,)), type(self).__name__
+        with naming(name):
+            columns = [_ids(ids)]
+        spaces = anchors.group.spaces
+        return anchors, batch_of(spaces, columns, self.training, self.padding_id, offsets, (name,))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, array in self.table._store.snapshot().items():
+        for name, array in store_of(self.table).snapshot().items():
             destination[f"{prefix}table.{name}"] = torch.from_numpy(array)
 
     def _load_from_state_dict(
@@ -164,7 +137,7 @@ class _TableLayer(nn.Module):
         else:
             try:
                 arrays = {known[key]: on_host(value) for key, value in own.items() if key in known}
-                self.table._store.restore(arrays)
+                store_of(self.table).restore(arrays)
             except ValueError as error:
                 error_msgs.append(f"{prefix}table: {error}")
 
@@ -185,9 +158,8 @@ class DynamicEmbedding(_TableLayer):
 
     @torch.compiler.disable
     def forward(self, ids: Any) -> Tensor:
-        with lookup.named(type(self).__name__):
-            field = self._field(ids)
-        return self._pooled(field, (*field.shape, self.dim))
+        anchors, batch = self._batch(ids)
+        return look_up(anchors, batch, (*batch.shape, self.dim), self.max_norm)
 
 
 class DynamicEmbeddingBag(_TableLayer):
@@ -202,19 +174,20 @@ class DynamicEmbeddingBag(_TableLayer):
     def __init__(
         self, dim: int, *, combiner: str = "mean", include_last_offset: bool = False, **options: Any
     ) -> None:
-        lookup.check_layer(None, None, combiner)
+        check_layer(None, None, combiner)
         super().__init__(dim, **options)
         self.combiner, self.include_last_offset = combiner, include_last_offset
 
     @torch.compiler.disable
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
         """``input`` is ``[bags, n]``, flat with ``offsets``, jagged, or a list of lists."""
-        with lookup.named(type(self).__name__):
+        with naming(type(self).__name__):
             ids, bounds, weights = as_bags(
                 input, offsets, per_sample_weights, self.include_last_offset
             )
-            field = self._field(ids, bounds)
-        return self._pooled(field, (field.bags, self.dim), self.combiner, weights)
+        anchors, batch = self._batch(ids, bounds)
+        shape = batch.bags, self.dim
+        return look_up(anchors, batch, shape, self.max_norm, self.combiner, weights)
 
 
 def as_bags(
@@ -258,7 +231,7 @@ def as_bags(
     return ids, bounds, weights
 
 
-class DynamicEmbeddingCollection(nn.Module):
+class DynamicEmbeddingCollection(_IdLayer):
     """Many named fields, each with a table of its own, in one call.
 
     It maps ``[batch, fields]``, or a dict of ``[batch]`` ids, to ``[batch, fields, dim]``. Each
@@ -284,7 +257,7 @@ class DynamicEmbeddingCollection(nn.Module):
             self._modules[name] = layer
 
     def _layers(self) -> list[Any]:
-        return [self._modules[name] for name in self.fields]
+        return list(map(self._modules.__getitem__, self.fields))
 
     @property
     def tables(self) -> Mapping[str, Any]:
@@ -294,18 +267,15 @@ class DynamicEmbeddingCollection(nn.Module):
 
     @torch.compiler.disable
     def forward(self, ids: Any) -> Tensor:
-        layers, fields = self._layers(), []
-        with lookup.named(type(self).__name__):
-            columns = lookup.split_fields(_ids(ids), self.fields)
-        for name, layer, column in zip(self.fields, layers, columns, strict=True):
-            with lookup.named(name):
-                fields.append(layer._field(column))
-        shape = fields[0].shape
-        if any(field.shape != shape for field in fields):
-            shapes = {name: field.shape for name, field in zip(self.fields, fields, strict=True)}
-            raise ValueError(f"The fields' ids have shapes {shapes}. Give them all the same.")
-        if layers[0]._fusable():
-            anchors = [layer._anchor() for layer in layers]
-            return _read(fields, anchors, (*shape, len(fields), self.dim))
-        pairs = zip(layers, fields, strict=True)
-        return torch.stack([layer._pooled(field, (*shape, self.dim)) for layer, field in pairs], -2)
+        layers, names = self._layers(), self.fields
+        with naming(type(self).__name__):
+            if isinstance(ids, Mapping):
+                columns = _columns(columns_by_name(ids, names))
+            else:
+                columns = columns_of(_ids(ids), names)
+        (training, padding_id, max_norm), *others = set(map(_SETTINGS, layers))
+        if others:  # Some fields have been given settings of their own.
+            return torch.stack([layer(c) for layer, c in zip(layers, columns, strict=True)], -2)
+        anchors = self._anchors(layers)
+        batch = batch_of(anchors.group.spaces, columns, training, padding_id, None, names)
+        return look_up(anchors, batch, (*batch.shape, len(names), self.dim), max_norm)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
-from .. import _checks
+from .. import _checks, _saved
 from ..pipeline import stages as plan
 from ..pipeline.accumulate import Accumulate
 from ..pipeline.allreduce import AllReduce, ShardExchange
@@ -21,7 +21,6 @@ from ..pipeline.health import Health
 from ..pipeline.ledger import TRANSIENT, Step
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import Piece, Pipeline, Run
-from ..stores import snapshot
 from . import amp
 from .anchor import WRAPPERS, TableParameter, several_ranks
 from .backend import OPS, DictMemory, describe, entry_of, on_host
@@ -176,15 +175,15 @@ class Optimizer(amp.SeesOverflows):
             name = view.names.get(id(param), f"parameter{index}")
             if hasattr(param, "device_mesh"):
                 raise sharded_error(name)
-            store = param.table._store if isinstance(param, TableParameter) else None
+            store = param.store if isinstance(param, TableParameter) else None
             reduced = store is None and id(param) in view.under_ddp
             parameters.append(describe(name, index, param, store=store, reduced=reduced))
             if store is not None:
                 self._updater.check_table(parameters[-1], self._groups[index])
         self._parameters = parameters
         self._names = list(dict.fromkeys([*view.names.values(), *(p.name for p in parameters)]))
-        apart = [p.store for p in parameters if p.store is not None and not p.store.copied]
-        needed = any(store.sharded or view.under_ddp for store in apart)
+        apart = [p.store for p in parameters if p.store is not None and not p.store.replicated]
+        needed = any(store.peers is not None or view.under_ddp for store in apart)
         self._implicit = _SHARD_EXCHANGE if needed else None
 
     def _gradients(self) -> Gradients:
@@ -193,11 +192,13 @@ class Optimizer(amp.SeesOverflows):
             native = parameter.native
             if parameter.store is not None:
                 if found := native.gradient():
-                    (ids, rows, norm), factor = found
-                    tensors = torch.from_numpy(rows), torch.from_numpy(ids)
-                    entries.append(
-                        Entry(parameter, *tensors, norm, None if factor == 1 else factor)
+                    own, factor = found
+                    tensors = torch.from_numpy(own.rows), torch.from_numpy(own.ids)
+                    entry = Entry(
+                        parameter, *tensors, own.norms[0], None if factor == 1 else factor
                     )
+                    entry.origin = own.positions, own.epochs
+                    entries.append(entry)
                     continue
             elif native.grad is not None:
                 entries.append(entry_of(parameter, native.grad))
@@ -217,7 +218,11 @@ class Optimizer(amp.SeesOverflows):
         peers, pipeline = self._connect(), self._pipeline
         if peers.size > 1 and not pipeline.has(AllReduce):
             for parameter in self._parameters:
-                if parameter.store and parameter.store.copied and parameter.native.requires_grad:
+                if (
+                    parameter.store
+                    and parameter.store.replicated
+                    and parameter.native.requires_grad
+                ):
                     raise RuntimeError(
                         f"Each rank has its own copy of the table {parameter.name}, and nothing "
                         "combines their gradients (DDP cannot), so the copies would drift apart. "
@@ -345,7 +350,7 @@ class Optimizer(amp.SeesOverflows):
         values = {k: v for k, v in self._memory.values.items() if not k.startswith(TRANSIENT)}
         values |= self._pipeline.host_state(self._rank())
         own = {
-            "version": snapshot.VERSION,
+            "version": _saved.VERSION,
             "tensors": {k: v.clone() for k, v in values.items() if isinstance(v, Tensor)},
             "host": {
                 k: torch.from_numpy(np.array(v))
@@ -362,9 +367,9 @@ class Optimizer(amp.SeesOverflows):
         """Load what `state_dict` gave, or the state of the wrapped optimizer alone."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        own = state_dict.get("gradpipe", {"version": snapshot.VERSION, "tensors": {}, "host": {}})
-        with snapshot.reading("the optimizer's state"):
-            snapshot.check_version(own["version"])
+        own = state_dict.get("gradpipe", {"version": _saved.VERSION, "tensors": {}, "host": {}})
+        with _saved.reading("the optimizer's state"):
+            _saved.check_version(own["version"])
             values = {key: on_host(value).copy()[()] for key, value in own["host"].items()}
             values |= {key: value.clone() for key, value in own["tensors"].items()}
         self._pipeline.check_saved(values, self._rank())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
+from .._signals import held
 from . import amp, formulas
 from .anchor import TableParameter
 from .backend import describe, entry_of, widened
@@ -42,6 +43,11 @@ class SparseAdam(torch.optim.Adam):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        with held:
+            self._update()
+        return loss
+
+    def _update(self) -> None:
         sparse, dense = [], []
         for group in self.param_groups:
             for param in group["params"]:
@@ -69,35 +75,38 @@ class SparseAdam(torch.optim.Adam):
                 self.state[param]["row_steps"] += 1
         for group, param, _, entry in sparse:
             if entry.ids is not None:
-                self._step_rows(group, param, entry.ids, entry.value)
-        return loss
+                step_rows(self.state[param], group, param, entry.ids, entry.value)
 
-    def _step_rows(self, group: formulas.Group, param: Tensor, ids: Tensor, grad: Tensor) -> None:
-        state, formula = self.state[param], formulas.adam_formula(group)
-        if formulas.update_embedding(state, param, ids, grad, formula):
-            return
-        tensors = formulas.start_state(state, param, formula)
-        rows, mean, square, *peak = (widened(tensor[ids]) for tensor in (param, *tensors))
-        lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], group["betas"]
-        state["step"] += 1
-        step: Any = float(state["step"])
-        if group["bias_correction"] == "per_row":
-            if "row_steps" not in state:
-                state["row_steps"] = torch.full((len(param), 1), step - 1, device=param.device)
-            state["row_steps"][ids] += 1
-            step = state["row_steps"][ids].float()
-        grad = grad * formula.sign
-        if group["decoupled_weight_decay"]:
-            rows *= 1 - lr * decay
-        else:
-            grad += decay * rows
-        mean.lerp_(grad, 1 - beta1)
-        square.lerp_(grad * grad, 1 - beta2)
-        peak = [torch.maximum(peak[0], square)] if peak else []
-        size = ((peak or [square])[0] / _correction(beta2, step)).sqrt()
-        rows -= lr * mean / _correction(beta1, step) / (size + group["eps"])
-        for target, new in zip((param, *tensors), (rows, mean, square, *peak), strict=True):
-            target[ids] = new.to(target.dtype)
+
+def step_rows(
+    state: dict[str, Any], group: formulas.Group, param: Tensor, ids: Tensor, grad: Tensor
+) -> None:
+    """One step on the rows at distinct ``ids``, which are in range."""
+    formula = formulas.adam_formula(group)
+    if formulas.update_embedding(state, param, ids, grad, formula):
+        return
+    tensors = formulas.start_state(state, param, formula)
+    rows, mean, square, *peak = (widened(tensor[ids]) for tensor in (param, *tensors))
+    lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], group["betas"]
+    state["step"] += 1
+    step: Any = float(state["step"])
+    if group["bias_correction"] == "per_row":
+        if "row_steps" not in state:
+            state["row_steps"] = torch.full((len(param), 1), step - 1, device=param.device)
+        state["row_steps"][ids] += 1
+        step = state["row_steps"][ids].float()
+    grad = grad * formula.settings.sign
+    if group["decoupled_weight_decay"]:
+        rows *= 1 - lr * decay
+    else:
+        grad += decay * rows
+    mean.lerp_(grad, 1 - beta1)
+    square.lerp_(grad * grad, 1 - beta2)
+    peak = [torch.maximum(peak[0], square)] if peak else []
+    size = ((peak or [square])[0] / _correction(beta2, step)).sqrt()
+    rows -= lr * mean / _correction(beta1, step) / (size + group["eps"])
+    for target, new in zip((param, *tensors), (rows, mean, square, *peak), strict=True):
+        target[ids] = new.to(target.dtype)
 
 
 def _correction(beta: float, step: Any) -> Any:

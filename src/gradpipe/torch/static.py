@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..ids.keys import parse, refusal
 from ..io import static
+from ..table import store_of
 from . import pooling
 from .backend import dtype_name
 from .layers import DynamicEmbedding, DynamicEmbeddingBag, DynamicEmbeddingCollection
@@ -27,10 +28,10 @@ class StaticRows(nn.Module):
 
     def __init__(self, layer: DynamicEmbedding | DynamicEmbeddingBag) -> None:
         super().__init__()
-        keys, rows = static.contents(layer.table._store)
+        keys, rows = static.contents(store_of(layer.table))
         self.vocabulary: dict[Any, int] | None = None
         if keys.dtype == object:
-            self.vocabulary = {s: i for i, s in enumerate(layer.table._store.ids.public(keys))}
+            self.vocabulary = {s: i for i, s in enumerate(store_of(layer.table).space.public(keys))}
             keys = np.arange(len(keys))
         like = layer.weight
         self.register_buffer("ids", torch.from_numpy(np.append(keys, 2**63 - 1)).to(like.device))

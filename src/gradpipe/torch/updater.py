@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,16 @@ from torch import Tensor, optim
 from ..pipeline.allreduce import dense_value
 from ..pipeline.backend import Parameter
 from ..pipeline.gradients import Entry, settle
-from ..stores import lookup
-from ..stores.protocol import Commit
+from ..stores.group import has_kernel
 from ..update.formulas import Formula
+from ..update.gradients import RowGradients
+from ..update.plan import Transaction, run_update
 from . import amp, formulas
 from .anchor import TableParameter
-from .backend import OPS, POOL, on_host
+from .backend import OPS, THREADS, on_host
 from .formulas import Group
-from .general import RowStepper
-from .sparse_adam import SparseAdam
+from .row_stepper import RowStepper
+from .sparse_adam import SparseAdam, step_rows
 
 
 def _refuse_bare_step(optimizer: optim.Optimizer, *_: Any) -> None:
@@ -56,7 +57,7 @@ class Updater:
     def check_table(self, parameter: Parameter, group: Group) -> None:
         """Refuse an optimizer that cannot train the table."""
         assert parameter.store is not None
-        if parameter.store.options.rule is None and self._formula(group) is None:
+        if not has_kernel(parameter.store, self._formula(group)):
             with torch.no_grad():
                 refusal = self._stepper(parameter, group).refusal
             if refusal:
@@ -87,15 +88,14 @@ class Updater:
                 lazy.append(entry)
             else:
                 dense.append(entry)
-        commits = self._prepare_tables(tables, groups)
-        settle(lazy, OPS)
-        self._step_dense(dense, parameters, arguments)
-        for entry in lazy:
-            self._update_embedding(entry, groups[entry.parameter.index])
-        work = sum(4 * entry.value.numel() for entry in tables)
-        lookup.update_all(
-            commits, [e.parameter.store for e in tables if e.parameter.store], work, POOL
-        )
+
+        def step_weights() -> None:
+            settle(lazy, OPS)
+            self._step_dense(dense, parameters, arguments)
+            for entry in lazy:
+                self._update_embedding(entry, groups[entry.parameter.index])
+
+        run_update(self._prepare_tables(tables, groups), step_weights)
 
     def _step_dense(
         self, entries: list[Entry], parameters: Sequence[Parameter], arguments: Sequence[Any]
@@ -119,26 +119,22 @@ class Updater:
         stock = type(optimizer).__module__.startswith("torch.optim")
         return not stock or "step" in vars(optimizer) or hooks > 1
 
-    def _prepare_tables(self, entries: Sequence[Entry], groups: Sequence[Group]) -> list[Commit]:
-        commits = []
-        by_group: dict[int, Formula | None] = {}
+    def _prepare_tables(
+        self, entries: Sequence[Entry], groups: Sequence[Group]
+    ) -> Iterator[Transaction]:
         for entry in entries:
             parameter, store = entry.parameter, entry.parameter.store
             assert store is not None
             group, ids = groups[parameter.index], on_host(entry.ids)
-            if id(group) not in by_group:
-                by_group[id(group)] = self._formula(group)
-            formula = store.own_formula() or by_group[id(group)]
-            if formula is None:
-                settle([entry], OPS)
-                commits.append(
-                    self._stepper(parameter, group).prepare_table(group, store, ids, entry.value)
-                )
+            formula = self._formula(group)
+            if has_kernel(store, formula):
+                rows = on_host(entry.value)
+                gradients = RowGradients.joined((store.dim,), [len(ids)], ids, rows, entry.origin)
+                scale = np.array([1.0 if entry.factor is None else float(entry.factor)])
+                yield from parameter.native.group.prepare(gradients, [formula], scale, THREADS)
             else:
-                grads = np.ascontiguousarray(on_host(entry.value), np.float32)
-                factor = 1.0 if entry.factor is None else float(entry.factor)
-                commits.append(store.prepare(ids, grads, formula, factor, POOL))
-        return commits
+                settle([entry], OPS)
+                yield self._stepper(parameter, group).prepare_table(group, store, ids, entry.value)
 
     def _can_be_lazy(self, parameter: Parameter, group: Group) -> bool:
         if self._formula(group) is not None or isinstance(self.optimizer, SparseAdam):
@@ -157,7 +153,7 @@ class Updater:
         ids, grads = entry.ids.to(param.device), entry.value.to(param.device)
         formula = self._formula(group)
         if isinstance(optimizer, SparseAdam):
-            optimizer._step_rows(group, param, ids, grads)
+            step_rows(optimizer.state[param], group, param, ids, grads)
         elif not (
             formula
             and formulas.update_embedding(optimizer.state[param], param, ids, grads, formula)

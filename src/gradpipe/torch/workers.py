@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +13,13 @@ import torch.distributed as dist
 from numpy import ndarray
 from torch import Tensor, nn
 
+from .. import _saved
+from .._signals import PATIENCE, deliver
 from ..pipeline.allreduce import COMPRESSED, buckets
 from ..pipeline.backend import Parameter, Workers
 from ..pipeline.gradients import wide
-from ..stores import snapshot
 from ..stores.protocol import Store
+from ..stores.sharded import ShardedStore
 from .anchor import TableParameter
 from .backend import dtype_name, on_host
 
@@ -45,10 +49,21 @@ class TorchWorkers(Workers):
         self.bytes_sent = 0  # The payload handed to the collectives.
         self._buckets: list[Tensor] = []
 
+    def _wait(self, transfer: dist.Work | None) -> None:
+        """Python runs no signal's handler while it is in ``wait``, so that is done in slices."""
+        while transfer is not None and self.device.type == "cpu" and not transfer.is_completed():
+            try:
+                transfer.wait(datetime.timedelta(seconds=PATIENCE))
+                return
+            except RuntimeError:  # The slice has ended, or the transfer has failed.
+                deliver()
+        if transfer is not None:
+            transfer.wait()
+
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         tensor = tensor.to(self.device)
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor, self.group)
+        self._wait(dist.all_gather(parts, tensor, self.group, async_op=True))
         self.bytes_sent += tensor.nbytes
         return parts
 
@@ -77,7 +92,7 @@ class TorchWorkers(Workers):
             transfers.append(dist.all_reduce(bucket, group=self.group, async_op=True))
             self.bytes_sent += bucket.nbytes
         for transfer in transfers:
-            transfer.wait()
+            self._wait(transfer)
         return [r.to(v.dtype) if compression else r for r, v in zip(results, values, strict=True)]
 
     def _bucket(self, number: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -104,26 +119,28 @@ class TorchWorkers(Workers):
             for like, *pieces in zip(tensors, *split, strict=True)
         ]
 
-    def exchange(self, parts: Sequence[Tensor], counts: list[int] | None = None) -> list[Tensor]:
-        """Send ``parts[r]`` to rank ``r``, and return what each sent, of lengths ``counts``."""
-        like = parts[0]
-        sent = [len(part) for part in parts]
-        if counts is None:
-            incoming = torch.empty(self.size, dtype=torch.int64, device=self.device)
-            dist.all_to_all_single(
-                incoming, torch.tensor(sent, device=self.device), group=self.group
-            )
-            counts = incoming.tolist()
-        width = like.element_size() * like.shape[1:].numel()
-        data = _as_bytes(torch.cat(list(parts)), self.device)
-        received = torch.empty(sum(counts) * width, dtype=torch.uint8, device=self.device)
-        sizes = [[count * width for count in side] for side in (counts, sent)]
-        dist.all_to_all_single(received, data, sizes[0], sizes[1], group=self.group)
-        self.bytes_sent += len(data) - sent[self.rank] * width
-        return list(_from_bytes(received, like).split(counts))
+    def _all_to_all(self, data: ndarray, sent: list[int], received: list[int]) -> ndarray:
+        given = torch.from_numpy(data).to(self.device)
+        result = given.new_empty(sum(received))
+        self._wait(dist.all_to_all_single(result, given, received, sent, self.group, async_op=True))
+        return on_host(result)
 
-    def to_owners(self, store: Any, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return store.to_owners(ids, rows)
+    def exchange(self, parts: Sequence[ndarray], sizes: list[int] | None = None) -> list[ndarray]:
+        """See `gradpipe.stores.peers.Peers`."""
+        sent, ones = [len(part) for part in parts], [1] * self.size
+        sizes = sizes or self._all_to_all(np.array(sent), ones, ones).tolist()
+        self.bytes_sent += sum(sent) - sent[self.rank]
+        return np.split(self._all_to_all(np.concatenate(parts), sent, sizes), np.cumsum(sizes)[:-1])
+
+    def to_owners(
+        self, stores: Sequence[Any], ids: Sequence[Tensor], rows: Sequence[Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        matrices = [on_host(own.contiguous().view(torch.uint8)) for own in rows]
+        arrived = ShardedStore.to_owners(stores, list(map(on_host, ids)), matrices)
+        return [
+            (torch.from_numpy(handles), _from_bytes(torch.from_numpy(data).reshape(-1), like))
+            for (handles, data), like in zip(arrived, rows, strict=True)
+        ]
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """The first rank's tensor, which may be of another length."""
@@ -145,21 +162,31 @@ class TorchWorkers(Workers):
         }
         for tensor in tensors.values():
             data = _as_bytes(tensor.detach(), self.device)
-            dist.broadcast(data, group=self.group, group_src=0)
+            self._wait(dist.broadcast(data, group=self.group, group_src=0, async_op=True))
             if len(data):
                 tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
-        stores = [t.table._store for t in tensors.values() if isinstance(t, TableParameter)]
-        for store in (store for store in stores if store.copied):
+        stores = [t.store for t in tensors.values() if isinstance(t, TableParameter)]
+        for store in (store for store in stores if store.replicated):
             prints = self.agree(np.array([store.fingerprint()]))
             if (prints != prints[0]).any():
                 self._copy_table(store)
 
     def _copy_table(self, store: Store) -> None:
         arrays = store.snapshot()
-        shapes = snapshot.encode_json({name: array.shape for name, array in arrays.items()})
-        for name, shape in snapshot.decode_json(
+        shapes = _saved.encode_json({name: array.shape for name, array in arrays.items()})
+        for name, shape in _saved.decode_json(
             on_host(self.broadcast(torch.from_numpy(shapes)))
         ).items():
             data = self.broadcast(torch.from_numpy(arrays[name]).reshape(-1))
             arrays[name] = on_host(data).reshape(shape)
         store.restore(arrays)
+
+
+_worlds: weakref.WeakKeyDictionary[object, TorchWorkers] = weakref.WeakKeyDictionary()
+
+
+def all_ranks() -> TorchWorkers:
+    """One object for the default group, by which sharded tables know that they travel together."""
+    if dist.group.WORLD not in _worlds:
+        _worlds[dist.group.WORLD] = TorchWorkers()
+    return _worlds[dist.group.WORLD]

@@ -1,109 +1,166 @@
-"""Merging repeated ids and summing their gradients, with one result on any number of threads."""
+"""Gradients of rows, with repeated ids summed."""
 
 from __future__ import annotations
 
-import itertools
-import math
-import secrets
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from ..ids.batch import MAX_IDS, NO_FACTORS, NO_OFFSETS, NO_POSITIONS, Batch
 from ..kernels import memory
-from ..kernels import merge as kernels
-from ..kernels.rows import width_tag
-from ..kernels.threads import Pool
+from ..kernels import merge as merge_kernels
+from ..kernels import norms as norm_kernels
+from ..kernels.head import STALE
+from ..kernels.machine import address_of
+from ..kernels.threads import Threads
+from ..kernels.widths import Widths, widths_of
 
-NO_OFFSETS = np.empty(0, np.int64)
-NO_FACTORS = np.empty(0, np.float32)
-
-_SALT = secrets.randbits(63)
-_BLOCK = 2**19  # Floats in a task. Partial sums are per task, so this cannot follow the threads.
+Count = Any  # An int, or a tensor in a graph.
+_PILE = 2**16
 
 
-class RowGradient(NamedTuple):
-    """Distinct ids, their summed gradients, and the L2 norm of those."""
+@dataclass(eq=False, slots=True)
+class RowGradients:
+    """For each of some fields, one after another: distinct ids and their summed gradients.
 
+    Attributes:
+        values: A float32 vector.
+        starts: ``[2, fields + 1]``: where each field begins in ``ids``, and in ``values``.
+        norms: Each field's L2 norm; NaN where it has not been taken.
+        positions: Where the lookup found each id. They hold while a table is at its field's
+            ``epochs``, so that the update need not search again.
+    """
+
+    dims: tuple[int, ...]
     ids: ndarray
     values: ndarray
-    norm: float
+    starts: ndarray
+    norms: ndarray
+    positions: ndarray
+    epochs: ndarray
 
-
-class Grouping:
-    """The distinct ids of a batch, in order of first appearance, and where each occurs."""
-
-    def __init__(
-        self,
+    @classmethod
+    def joined(
+        cls,
+        dims: tuple[int, ...],
+        counts: Sequence[int] | ndarray,
         ids: ndarray,
-        offsets: ndarray = NO_OFFSETS,
-        factors: ndarray = NO_FACTORS,
-        kernel: Callable[..., int] | None = None,
-    ) -> None:
-        """``offsets`` and ``factors`` say which bag each position is in, and with what weight.
-
-        ``kernel`` may do the work along with its own: it fills the arrays, and counts the ids.
-        """
-        count = len(ids)
-        if count >= 2**30:
-            raise ValueError(f"A batch has {count:,} ids; the most is 2**30 - 1. Split it.")
-        size = 1 << (3 * count // 2).bit_length()
-        distinct = memory.empty((count,), np.int64)
-        space = memory.empty((size + 3 * count + 1,), np.int32)
-        self.inverse = space[size : size + count]
-        self._sources = space[size + count : size + 2 * count]
-        self._starts = space[size + 2 * count :]
-        self._factors = np.empty_like(factors) if len(factors) else factors
-        scratch, routes = space[:size], (self._sources, self._factors)
-        if kernel is not None:
-            found = kernel(distinct, scratch, self.inverse, self._starts, *routes)
+        values: ndarray,
+        found: tuple[ndarray, ndarray] | None = None,
+    ) -> RowGradients:
+        """From arrays that hold ``counts`` distinct ids of each field, and their positions and
+        epochs if those were ``found``. Kernels trust the result, so it is checked here."""
+        starts = np.zeros((2, len(dims) + 1), np.int64)
+        np.cumsum([counts, np.multiply(counts, dims)], axis=1, out=starts[:, 1:])
+        if ids.shape != (starts[0, -1],) or values.size != starts[1, -1]:
+            raise ValueError(
+                f"A table's gradient has ids of shape {ids.shape} and values of shape "
+                f"{values.shape}, but its rows have width {dims[0]}. Keep a gradient's shape."
+            )
+        if found is None or found[0].shape != ids.shape:
+            positions, epochs = np.empty(len(ids), np.int32), np.full(len(dims), STALE)
         else:
-            found = kernels.group(ids, _SALT, scratch, distinct, self.inverse, self._starts)
-            kernels.sort_positions(self.inverse, self._starts, offsets, factors, *routes)
-        self.ids = distinct[:found]
+            positions, epochs = np.array(found[0], np.int32), np.array(found[1], np.int64)
+        values = np.ascontiguousarray(values, np.float32).reshape(-1)
+        norms = np.full(len(dims), np.nan)
+        return cls(dims, np.array(ids, np.int64), values, starts, norms, positions, epochs)
 
-    def sum(self, grads: ndarray, column: int, dim: int, pool: Pool) -> RowGradient:
-        """Sum ``grads[:, column:column + dim]``, float32 with a row for each bag, by id."""
-        count = len(self.ids)
-        values = memory.empty((count, dim))
-        routes = self._starts, self._sources, self._factors
-        task = partial(kernels.sum_rows, width_tag(dim), grads, column, *routes, values)
-        work = len(self.inverse) * dim
-        if work <= _BLOCK:
-            squares = task(0, count)
-        else:
-            marks = np.arange(0, len(self.inverse), max(_BLOCK // dim, 1), dtype=np.int32)
-            bounds = [*np.searchsorted(self._starts[:count], marks).tolist(), count]
-            squares = sum(pool.run([partial(task, *s) for s in itertools.pairwise(bounds)], work))
-        return RowGradient(self.ids, values, _root(squares, values))
+    @property
+    def rows(self) -> ndarray:
+        """``values`` as a matrix, where all fields have one width."""
+        return self.values.reshape(len(self.ids), self.dims[0])
+
+    def field(self, number: int) -> RowGradients:
+        """One field, as views."""
+        if len(self.dims) == 1:
+            return self
+        starts, own = self.starts[:, number : number + 2], slice(number, number + 1)
+        (first, last), (begin, end) = starts.tolist()
+        return RowGradients(
+            self.dims[own],
+            self.ids[first:last],
+            self.values[begin:end],
+            np.array([[0, last - first], [0, end - begin]]),
+            self.norms[own],
+            self.positions[first:last],
+            self.epochs[own],
+        )
 
 
-def merge(ids: ndarray, values: ndarray, pool: Pool) -> RowGradient:
+def merge_batch(
+    batch: Batch,
+    widths: Widths,
+    grads: ndarray,
+    threads: Threads,
+    found: tuple[ndarray, ndarray] | None = None,
+    chosen: ndarray | None = None,
+    ordered: bool = False,
+) -> RowGradients:
+    """Sum the gradient of a batch's output by id, for all fields or the ``chosen`` ones.
+
+    ``found`` has the lookup's positions and epochs. Outside training, ids that had no position get
+    no gradient. ``ordered`` ids come in order of first appearance, which takes longer.
+    """
+    count, dims = len(batch.ids), widths.dims
+    positions, epochs = found or (NO_POSITIONS, np.full(batch.fields, STALE))
+    grads = np.ascontiguousarray(grads, np.float32)
+    if grads.size != batch.bags * widths.total or (found and len(positions) != count):
+        raise ValueError(f"A lookup's gradient has shape {grads.shape}, which is not its output's.")
+    if chosen is None:
+        chosen, epochs = widths.fields, epochs.copy()
+    else:
+        dims, epochs = tuple(np.array(dims)[chosen].tolist()), epochs[chosen]
+    ids, kept = memory.empty((count,), np.int64), memory.empty((count,), np.int32)
+    values = memory.empty((count * widths.widest,))
+    scratch = memory.empty((merge_kernels.scratch_size(count, len(dims)),), np.int64)
+    starts, norms = np.empty((2, len(dims) + 1), np.int64), np.zeros(len(dims))
+    merge_kernels.merge(
+        *(threads.team(count * (widths.widest + 16)), widths.summers, widths.columns, chosen),
+        *(
+            batch.ids,
+            batch.offsets,
+            batch.factors,
+            positions,
+            batch.bags,
+            address_of(grads.ravel()),
+        ),
+        *(merge_kernels.SALT, not batch.training, ordered, scratch),
+        *(starts, ids, kept, values, norms),
+    )
+    distinct, floats = starts[:, -1].tolist()
+    return RowGradients(
+        dims, ids[:distinct], values[:floats], starts, norms, kept[:distinct], epochs
+    )
+
+
+def merge(ids: ndarray, values: ndarray, threads: Threads, ordered: bool = False) -> RowGradients:
     """Sum the rows of ``values`` (``[len(ids), width]``) that have the same id."""
-    if values.ndim != 2 or ids.shape != values.shape[:1]:
+    if values.ndim != 2 or ids.shape != values.shape[:1] or len(ids) > MAX_IDS:
         raise ValueError(
             f"A sparse gradient has ids of shape {ids.shape} and values of shape {values.shape}. "
-            "It needs one row for each id."
+            "It needs one row for each id, and fewer than 2**30."
         )
-    values = np.ascontiguousarray(values, np.float32)
-    grouping = Grouping(np.ascontiguousarray(ids, np.int64))
-    return grouping.sum(values, 0, values.shape[1], pool)
+    ids = np.require(ids, np.int64, "CWA")
+    batch = Batch(ids, 1, len(ids), ids.shape, True, NO_OFFSETS, NO_FACTORS)
+    return merge_batch(batch, widths_of(values.shape[1:]), values, threads, ordered=ordered)
 
 
-def _root(squares: float, values: ndarray) -> float:
-    if not 1e-24 < squares < math.inf:  # float32 squares may have overflowed or underflowed.
-        squares = kernels.exact_squares(values.reshape(-1))
-    return math.sqrt(squares)
+def is_worth_merging(unmerged: Count, merged: Count) -> Count:
+    """Whether to merge rows that have piled up. The total cost is then linear in their number."""
+    return (unmerged > 2 * merged) & (unmerged > _PILE)
 
 
-def norms(arrays: list[ndarray], pool: Pool) -> list[float]:
-    """The L2 norm of each contiguous float32 vector. It is finite exactly if every element is."""
-    size = 4 * _BLOCK
-    parts = [(i, a[at : at + size]) for i, a in enumerate(arrays) for at in range(0, len(a), size)]
-    tasks = [partial(kernels.squares, part) for _, part in parts]
-    totals = [0.0] * len(arrays)
-    for (i, _), squares in zip(parts, pool.run(tasks, sum(map(len, arrays)) // 2), strict=True):
-        totals[i] += squares
-    return [_root(squares, array) for squares, array in zip(totals, arrays, strict=True)]
+def norms(vectors: Sequence[tuple[int, int]], threads: Threads) -> ndarray:
+    """The L2 norms of float32 vectors, given by address and length, which the caller keeps alive.
+
+    A norm is finite exactly if every element is.
+    """
+    table, result = np.array(vectors, np.int64).reshape(-1, 2), np.empty(len(vectors))
+    firsts = np.zeros(len(vectors) + 1, np.int64)
+    np.cumsum(-(-table[:, 1] // norm_kernels.TASK_FLOATS), out=firsts[1:])
+    team = threads.team(int(table[:, 1].sum()) // 4)
+    norm_kernels.norms(team, table, firsts, np.empty(firsts[-1]), result)
+    return result

@@ -14,37 +14,38 @@ import tensorflow as tf
 from ... import _checks
 from ...pipeline.backend import Tensor
 from ...pipeline.gradients import Entry
-from ...update import formulas as fused
+from ...stores.group import has_kernel
+from ...update import formulas
 from .. import tables
 from ..anchor import link_of
 from ..backend import TensorFlowBackend
-from ..general import block_rows, in_blocks
 from ..graph import Effects
 from ..optimizer import Optimizer
 from ..pairs import Pair, clips_of, from_pairs
+from ..row_stepper import block_rows, in_blocks
 from ..workers import Reduced
 from .optimizers import Proxy, as_op
 
 train = tf.compat.v1.train
 
 
-def _formula(optimizer: Any) -> tuple[list[Any], Callable[..., fused.Formula] | None]:
+def _formula(optimizer: Any) -> tuple[list[Any], Callable[..., formulas.Formula] | None]:
     """A stock optimizer's settings, which may be tensors, and its formula given their values."""
     kind = type(optimizer)
-    formula: Callable[..., fused.Formula]
+    formula: Callable[..., formulas.Formula]
     if kind is train.GradientDescentOptimizer:
-        names, formula = ["_learning_rate"], fused.sgd
+        names, formula = ["_learning_rate"], formulas.sgd
     elif kind is train.MomentumOptimizer:
         names, nesterov = ["_learning_rate", "_momentum"], optimizer._use_nesterov
-        formula = lambda lr, momentum: fused.sgd(lr, momentum=momentum, nesterov=nesterov)  # noqa: E731
+        formula = lambda lr, momentum: formulas.sgd(lr, momentum=momentum, nesterov=nesterov)  # noqa: E731
     elif kind is train.AdagradOptimizer:
         names, formula = (
             ["_learning_rate"],
-            partial(fused.adagrad, initial=optimizer._initial_accumulator_value),
+            partial(formulas.adagrad, initial=optimizer._initial_accumulator_value),
         )
     elif kind is train.AdamOptimizer:
         names = ["_lr", "_beta1", "_beta2", "_epsilon"]
-        formula = lambda lr, beta1, beta2, eps: fused.adam(lr, beta1, beta2, raw_eps=eps)  # noqa: E731
+        formula = lambda lr, beta1, beta2, eps: formulas.adam(lr, beta1, beta2, raw_eps=eps)  # noqa: E731
     else:
         return [], None
     settings = [getattr(optimizer, name) for name in names]
@@ -74,13 +75,14 @@ class _TableTrainer(Proxy):
             if link is not None:
                 link.claimed = True
         settings, formula = _formula(self._inner)
-        updates = []
+        fused, updates = [], []
         for entry in from_pairs(tabled, ops)[0]._entries:
             assert entry.parameter.store is not None
-            if formula is not None or entry.parameter.store.options.rule is not None:
-                updates.append(tables.by_formula(entry, ops, settings, formula))
+            if has_kernel(entry.parameter.store, formula):
+                fused.append(entry)
             else:
                 updates.append(self._by_steps(entry, ops))
+        updates += tables.by_formula(fused, ops, settings, formula)
         tables.apply(updates, ops, self._write_back)
         if any(grad is not None for grad, _ in pairs) or not updates:
             ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, pairs, global_step)))

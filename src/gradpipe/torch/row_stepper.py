@@ -6,14 +6,14 @@ import copy
 from collections import OrderedDict, UserDict, defaultdict
 from typing import Any
 
-import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, optim
 
-from ..stores.protocol import Commit, Store
-from ..update import formulas as fused
-from ..update.formulas import Slot
+from ..stores.protocol import Store
+from ..update import slots as slot_module
+from ..update.plan import Transaction
+from ..update.slots import Slot
 from .backend import dtype_name, on_host
 from .formulas import STATE_KEYS, Group
 
@@ -138,23 +138,27 @@ class RowStepper:
             after = self._step(group, spare, spare.clone(), None, scalars)
         return {key: value for key, value in after.items() if not _per_row(value)}
 
-    def prepare_table(self, group: Group, store: Store, ids: ndarray, grads: Tensor) -> Commit:
+    def prepare_table(self, group: Group, store: Store, ids: ndarray, grads: Tensor) -> Transaction:
         kind = type(self.optimizer).__name__
         known = (
             {v: k for k, v in STATE_KEYS.items()} if isinstance(self.optimizer, optim.Adam) else {}
         )
         slots = [
-            Slot(known.get(key, key), wide=shape == (-1,)) for key, shape in self.shapes.items()
+            Slot(known.get(key, key), per_element=shape == (-1,))
+            for key, shape in self.shapes.items()
         ]
-        slots += [Slot(f"{kind}_started", wide=False)] if slots else []
-        records = torch.from_numpy(store.fetch(ids, tuple(slots)))
-        columns = [records[:, span] for span in fused.columns(tuple(slots), store.dim).values()]
+        slots += [Slot(f"{kind}_started", per_element=False)] if slots else []
+        fetched = store.fetch(ids, tuple(slots))
+        records = torch.from_numpy(fetched.records.copy())
+        columns = [
+            records[:, span] for span in slot_module.columns(tuple(slots), store.dim).values()
+        ]
         state = {
             key: column if shape else column[:, 0]
             for (key, shape), column in zip(self.shapes.items(), columns, strict=False)
         }
         new = columns[-1][:, 0] == 0 if slots else torch.ones(len(ids), dtype=torch.bool)
-        saved = store.scalars.get(kind, {})
+        saved = fetched.scalars.get(kind, {})
         scalars = {
             k: v if t is None else torch.tensor(v, dtype=getattr(torch, t))
             for k, (v, t) in saved.items()
@@ -168,9 +172,7 @@ class RowStepper:
             else [value, None]
             for key, value in scalars.items()
         }
-        return store.prepare_write(
-            ids, tuple(slots), np.ascontiguousarray(on_host(records)), {kind: saved}
-        )
+        return store.prepare_write(fetched, on_host(records), {kind: saved})
 
     def update_embedding(self, group: Group, param: Tensor, ids: Tensor, grads: Tensor) -> None:
         """A stock embedding, whose full-size state stays where the optimizer keeps it."""

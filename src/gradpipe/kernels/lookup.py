@@ -1,0 +1,213 @@
+"""The two phases of a lookup: finding the ids' positions, and gathering their rows.
+
+A batch's fields follow one another in ``ids``. With ``offsets``, bag ``b`` of field ``f`` is
+``ids[offsets[f * bags + b]:offsets[f * bags + b + 1]]``; without, each id is a bag. ``factors``
+weighs the ids, if it is not empty. ``cells`` has each field's table.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from . import vector as v
+from .head import HITS, MISSES, head_address, head_at, head_in
+from .index import probe
+from .jit import inline, kernel, native
+from .machine import address, atomic_add, call, float32s, int32s, int64s
+from .parallel import spread
+from .rows import first_values, prefetch_floats, record_at, row_key, rows_ahead
+
+PROBE_WORK = 24  # Finding an id costs as much as moving this many floats.
+_TASK_IDS = 1024
+_STREAM_BYTES = 12 << 20  # An output this large would only push the hot rows out of the cache.
+WIDTH = 0  # `native` sets it.
+
+
+@inline
+def first_id(offsets: ndarray, bag: int) -> int:
+    """Where a bag starts in ``ids``. Bags are numbered through all fields."""
+    return offsets[bag] if len(offsets) else bag
+
+
+@inline
+def _pieces(ids: ndarray, fields: int, bags: int) -> int:
+    """Into how many tasks each field is cut."""
+    return max(min(len(ids) // (fields * _TASK_IDS), bags), 1)
+
+
+class _Probe(NamedTuple):
+    cells: ndarray
+    ids: ndarray
+    offsets: ndarray
+    positions: ndarray
+    bags: int
+    pieces: int
+
+
+@spread
+def _probe_pieces(job: _Probe, number: int) -> None:
+    field, piece = divmod(number, job.pieces)
+    start = first_id(job.offsets, field * job.bags + job.bags * piece // job.pieces)
+    stop = first_id(job.offsets, field * job.bags + job.bags * (piece + 1) // job.pieces)
+    table = head_address(job.cells[field])
+    absent = probe(head_at(table), job.ids[start:stop], job.positions[start:stop])
+    atomic_add(table + HITS, stop - start - absent)
+    atomic_add(table + MISSES, absent)
+
+
+@kernel
+def plan(
+    team: ndarray,
+    cells: ndarray,
+    ids: ndarray,
+    offsets: ndarray,
+    bags: int,
+    positions: ndarray,
+    epochs: ndarray,
+) -> None:
+    """Set each id's position, or -1, and each table's epoch."""
+    for field in range(len(cells)):
+        epochs[field] = head_in(cells[field]).epoch
+    job = _Probe(cells, ids, offsets, positions, bags, _pieces(ids, len(cells), bags))
+    _probe_pieces(team, job, len(cells) * job.pieces, len(ids) * PROBE_WORK)
+
+
+class _Gather(NamedTuple):
+    cells: ndarray
+    gatherers: ndarray
+    columns: ndarray
+    ids: ndarray
+    offsets: ndarray
+    factors: ndarray
+    positions: ndarray
+    out: ndarray
+    pieces: int
+    training: bool
+
+
+@spread
+def _gather_pieces(job: _Gather, number: int) -> None:
+    (field, piece), bags = divmod(number, job.pieces), len(job.out)
+    start, stop = bags * piece // job.pieces, bags * (piece + 1) // job.pieces
+    table, bag = head_address(job.cells[field]), field * bags + start
+    first = first_id(job.offsets, bag)
+    arguments = (
+        table,
+        address(job.ids) + 8 * first,
+        address(job.positions) + 4 * first,
+        address(job.factors) + 4 * first if len(job.factors) else 0,
+        address(job.offsets) + 8 * bag if len(job.offsets) else 0,
+        stop - start,
+        address(job.out) + 4 * (start * job.out.shape[1] + job.columns[field]),
+        4 * job.out.shape[1],
+        job.training,
+        4 * job.out.size >= _STREAM_BYTES,
+    )
+    call(job.gatherers[field], arguments)
+
+
+@kernel
+def gather(
+    team: ndarray,
+    cells: ndarray,
+    epochs: ndarray,
+    gatherers: ndarray,
+    columns: ndarray,
+    ids: ndarray,
+    offsets: ndarray,
+    factors: ndarray,
+    positions: ndarray,
+    out: ndarray,
+    training: bool,
+) -> bool:
+    """Write each bag's sum to float32 ``out[bag]``, from its field's column on.
+
+    Position -1 reads as the id's first value in ``training``, and otherwise as zeros. Returns
+    False, having done nothing, if a table has changed since the plan.
+    """
+    for field in range(len(cells)):
+        if epochs[field] != head_in(cells[field]).epoch:
+            return False
+    pieces = _pieces(ids, len(cells), len(out))
+    job = _Gather(
+        cells, gatherers, columns, ids, offsets, factors, positions, out, pieces, training
+    )
+    work = out.size + len(ids) * out.shape[1] // len(cells)
+    _gather_pieces(team, job, len(cells) * pieces, work)
+    return True
+
+
+@inline
+def _put(target: int, left: int, value: v.Vector, add: bool) -> None:
+    v.store(target, left, value + v.load(target, left) if add else value)
+
+
+@inline
+def _put_absent(table: int, key: int, factor: float, target: int, add: bool, train: bool) -> None:
+    head = head_at(table)
+    a, b, dim = np.float32(head.first_a), np.float32(head.first_b), head.dim
+    hashed = row_key(head.seed, key)
+    for j in range(0, dim, v.LANES):
+        value = first_values(head.first_kind, a, b, hashed, j) if train else v.splat(0.0)
+        _put(target + 4 * j, dim - j, value * factor, add)
+
+
+def _gather_rows(
+    table: int,
+    ids_at: int,
+    positions_at: int,
+    factors_at: int,
+    offsets_at: int,
+    bags: int,
+    out: int,
+    out_stride: int,
+    training: int,
+    large: int,
+) -> int:
+    head, offsets = head_at(table), int64s(offsets_at, bags + 1)
+    chunks, shift, stride, dim = head.chunks, head.shift, head.stride, WIDTH or head.dim
+    count = np.uint64(offsets[bags] - offsets[0] if offsets_at else bags)
+    ids, positions = int64s(ids_at, count), int32s(positions_at, count)
+    factors = float32s(factors_at, count)
+    ahead, one = np.uint64(rows_ahead(dim, 96)), np.uint64(1)
+    streaming = large and not offsets_at and (out | out_stride | 4 * dim) % 64 == 0
+    for i in range(min(ahead, count)):
+        if positions[i] >= 0:
+            prefetch_floats(record_at(chunks, shift, stride, positions[i]), dim)
+    i = np.uint64(0)
+    for bag in range(bags):
+        target, start = out + bag * out_stride, i
+        stop = np.uint64(offsets[bag + 1] - offsets[0]) if offsets_at else i + one
+        if not streaming and out_stride > 4 * dim:  # The processor does not foresee long strides.
+            prefetch_floats(target + 16 * out_stride, dim)
+        if start == stop:
+            for j in range(0, dim, v.LANES):
+                v.store(target + 4 * j, dim - j, v.splat(0.0))
+        while i < stop:
+            if i + ahead < count and positions[i + ahead] >= 0:
+                prefetch_floats(record_at(chunks, shift, stride, positions[i + ahead]), dim)
+            factor = factors[i] if factors_at else np.float32(1.0)
+            if positions[i] < 0:
+                _put_absent(table, ids[i], factor, target, i > start, training != 0)
+            else:
+                source = record_at(chunks, shift, stride, positions[i])
+                for j in range(0, dim, v.LANES):
+                    value = v.load(source + 4 * j, dim - j) * factor
+                    if streaming:
+                        v.stream(target + 4 * j, value)
+                    else:
+                        _put(target + 4 * j, dim - j, value, i > start)
+            i += one
+    if streaming:
+        v.fence()
+    return 0
+
+
+@functools.cache
+def gatherer(width: int) -> int:
+    """The function that gathers rows of a width."""
+    return native(_gather_rows, WIDTH=width)

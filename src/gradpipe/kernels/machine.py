@@ -1,0 +1,130 @@
+"""What Numba lacks for working with addresses: views, records, atomics and indirect calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.arrayobj import make_array, populate_array
+from numpy import ndarray
+
+from .jit import inline, kernel
+
+Builder = Value = Any  # llvmlite has no type annotations.
+Instruction = Callable[..., Any]
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+
+
+def instruction(signature: Any) -> Callable[[Instruction], Instruction]:
+    """Make ``emit(builder, *arguments)`` callable from kernels."""
+
+    def define(emit: Instruction) -> Instruction:
+        typed = signature, lambda context, builder, _, values: emit(builder, *values)
+        typers: list[Instruction] = [
+            lambda context: typed,
+            lambda context, a: typed,
+            lambda context, a, b: typed,
+            lambda context, a, b, c: typed,
+        ]
+        return intrinsic(typers[len(signature.args)])
+
+    return define
+
+
+def call_llvm(builder: Builder, name: str, result: Value, *arguments: Value) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def record_view(layout: list[tuple[str, type]]) -> Instruction:
+    """A function from an address to the record there, whose fields a kernel can read and set."""
+
+    @intrinsic
+    def view(context: object, address: object) -> object:
+        def emit(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+        return numba.from_dtype(np.dtype(layout, align=True))(types.int64), emit
+
+    return view
+
+
+def _array_view(element: object, *width: int) -> Instruction:
+    @intrinsic
+    def view(context: object, address: object, length: object) -> object:
+        def emit(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+            array = make_array(signature.return_type)(context, builder)
+            size = context.get_abi_sizeof(context.get_data_type(element))
+            data = builder.inttoptr(values[0], array.data.type)
+            strides = [I64(size * count) for count in (*width, 1)]
+            populate_array(array, data, [values[1], *map(I64, width)], strides, I64(size), None)
+            return array._getvalue()
+
+        return types.Array(element, 1 + len(width), "C")(types.int64, types.int64), emit
+
+    return view
+
+
+# Each is a function from an address and a length to an array.
+uint8s, int32s, int64s = map(_array_view, (types.uint8, types.int32, types.int64))
+uint32s, float32s, float64s = map(_array_view, (types.uint32, types.float32, types.float64))
+pairs = _array_view(types.int64, 2)
+
+
+@inline
+def address(array: ndarray) -> np.int64:
+    return np.int64(array.ctypes.data)
+
+
+@kernel
+def address_of(array: ndarray) -> int:
+    """From Python, at a fifth of the cost of ``array.ctypes.data``."""
+    return address(array)
+
+
+@instruction(types.void(types.int64))
+def prefetch(builder: Builder, address: Value) -> None:
+    """Start fetching a cache line. Any address is safe."""
+    pointer = builder.inttoptr(address, cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+@instruction(types.int64(types.int64, types.int64))
+def atomic_add(builder: Builder, address: Value, amount: Value) -> Value:
+    """Add to the int64 at an address, and return what it held."""
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "seq_cst")
+
+
+@instruction(types.int64(types.int64, types.int64))
+def matches(builder: Builder, address: Value, key: Value) -> Value:
+    """A bit for each of the eight int64 at an aligned address that equals ``key``."""
+    eight = ir.VectorType(I64, 8)
+    held = builder.load(builder.inttoptr(address, eight.as_pointer()), align=64)
+    first = builder.insert_element(ir.Constant(eight, None), key, I32(0))
+    keys = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, 8), None))
+    return builder.zext(builder.bitcast(builder.icmp_signed("==", held, keys), ir.IntType(8)), I64)
+
+
+@instruction(types.int64(types.int64))
+def lowest_bit(builder: Builder, bits: Value) -> Value:
+    return builder.cttz(bits, ir.IntType(1)(0))
+
+
+@intrinsic
+def call(context: object, function: object, arguments: Any) -> object:
+    """Call the C function at an address with a tuple of integers, and return its ``int``."""
+
+    def emit(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
+        integers = [context.cast(builder, value, kind, types.int64) for value, kind in given]
+        pointer = ir.FunctionType(I32, [I64] * len(integers)).as_pointer()
+        return builder.call(builder.inttoptr(values[0], pointer), integers)
+
+    return types.int32(types.int64, arguments), emit

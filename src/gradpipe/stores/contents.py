@@ -1,0 +1,262 @@
+"""All that a table holds in this process: an index, records, and the policies that bound them."""
+
+from __future__ import annotations
+
+import ctypes
+import secrets
+import warnings
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+from numpy import ndarray
+
+from .._saved import Json
+from ..ids.keys import hashes
+from ..ids.space import IdSpace
+from ..kernels import eviction as eviction_kernels
+from ..kernels import memory
+from ..kernels import rows as row_kernels
+from ..kernels.head import Head
+from ..update import slots as slot_module
+from ..update.slots import Slots, shapes
+from .admission import Sketch
+from .changes import Changes, Cursor
+from .eviction import Eviction
+from .index import Index, owners
+from .locks import new_lock
+from .options import Options
+from .rows import HostRows
+
+Shard = tuple[int, int]  # Its number, and how many there are.
+
+
+class Contents:
+    """Callers hold ``lock``, and hold signals back while they change anything.
+
+    Attributes:
+        cell: The address by which kernels find the table, whatever it adopts.
+        edits: A checksum of the changes made by hand.
+        scalars: The state of an optimizer without a kernel that is not per row.
+    """
+
+    def __init__(self, options: Options, seed: int | None, shard: Shard | None = None) -> None:
+        self.options, self.dim, self.shard = options, options.dim, shard
+        self.lock, self.space = new_lock(), IdSpace()
+        self.head = head = Head()
+        self._cell = ctypes.c_int64(ctypes.addressof(head))
+        self.cell = ctypes.addressof(self._cell)
+        options.describe(head)
+        self.set_seed(seed)
+        self.index = Index(head)
+        self.eviction = Eviction(head, self.index, options)
+        counted = options.min_count > 1
+        self.sketch = Sketch(head, options.min_count, options.sketch_size) if counted else None
+        self.changes = Changes()
+        self.edits = 0
+        self.scalars: Json = {}
+        self.set_rows(HostRows(self.dim, options.slots))
+
+    def adopt(self, other: Contents) -> None:
+        """Become the other, but stay what layers and graphs refer to."""
+        self.space.adopt(other.space)
+        kept = {name: vars(self)[name] for name in ("lock", "space", "cell", "_cell")}
+        vars(self).update(vars(other) | kept)
+        self._cell.value = ctypes.addressof(self.head)
+
+    def set_seed(self, seed: int | None) -> None:
+        self.seed, self.head.seed = seed, seed or 0
+
+    def ensure_seed(self, draw: Callable[[], int] = lambda: secrets.randbits(63)) -> None:
+        if self.seed is None:
+            self.set_seed(draw())
+
+    def set_rows(self, rows: HostRows) -> None:
+        self.rows = rows
+        rows.describe(self.head)
+        self.head.state_token, self.head.budget = 0, -1  # So the next update looks again.
+
+    # Reading
+
+    def owns(self, keys: ndarray) -> ndarray | slice:
+        """An index that picks the keys whose rows belong here."""
+        if self.shard is None:
+            return slice(None)
+        return owners(hashes(keys), self.shard[1]) == self.shard[0]
+
+    def last_used(self, positions: ndarray) -> ndarray:
+        """The last update that touched each row, if that is under 2**32 updates ago."""
+        clock = self.head.clock
+        return clock - (np.uint32(clock % 2**32) - self.rows.used[positions]).astype(np.int64)
+
+    def read_state(self, positions: ndarray, slots: Slots, out: ndarray) -> ndarray:
+        """Fill the columns of those ``slots`` that the table has. Position -1 is passed over."""
+        held = shapes(self.rows.slots)
+        for slot, span in zip(slots, slot_module.columns(slots, self.dim).values(), strict=True):
+            if (slot.name, slot.per_element) in held:
+                self.rows.read(
+                    positions, out[:, span.start - self.dim : span.stop - self.dim], slot.name
+                )
+        return out
+
+    def write_state(self, positions: ndarray, slots: Slots, state: ndarray) -> None:
+        for name, span in slot_module.columns(slots, self.dim).items():
+            self.rows.write(positions, state[:, span.start - self.dim : span.stop - self.dim], name)
+
+    def records(self, positions: ndarray, slots: Slots) -> ndarray:
+        """Rows with these slots. An absent row is zeros, and absent state is fresh."""
+        records = slot_module.fresh_records(len(positions), slots, self.dim)
+        self.rows.read(positions, records[:, : self.dim])
+        self.read_state(positions, slots, records[:, self.dim :])
+        return records
+
+    def first_rows(self, keys: ndarray) -> ndarray:
+        self.ensure_seed()
+        return self.options.first_rows(keys, self.space, self.head.seed)
+
+    def sorted_handles(self, since: Cursor | None = None) -> ndarray:
+        """All handles, or those whose rows have changed, in the order of their keys."""
+        handles, positions = self.index.items()
+        if since is not None:
+            revision = self.head.revision
+            ages = np.uint32(revision % 2**32) - self.rows.changed[positions]
+            handles = handles[ages < revision - since.revision]
+        if self.space.kind == "string":
+            return handles[np.argsort(self.space.keys(handles))]
+        handles.view(self.space.kind or "int64").sort()
+        return handles
+
+    @property
+    def bytes(self) -> int:
+        parts = self.index.bytes + self.eviction.bytes + self.space.bytes
+        return self.rows.bytes_for(self.head.extent) + parts + 2 * self.head.sketch_bytes
+
+    # Making room, which changes nothing that can be read
+
+    def reserve(self, extra: int, *, queues: bool = True, limited: bool = False) -> None:
+        """Make room for ``extra`` more rows, or raise with every row as it was.
+
+        Without ``queues``, no row is evicted before the next call. ``limited`` asks for the queue
+        that ``max_rows`` uses, though that may not bind.
+        """
+        head, rows = self.head, self.head.count + extra
+        budget = extra + min(3 * extra, 2**18) + max(head.count // 4, 1024)
+        self.note_departures()
+        head.budget = -1
+        try:
+            memory.require(self.rows.bytes_for(rows - max(self.rows.capacity, head.extent)))
+            self.rows.reserve(rows, head.extent)
+            self.rows.describe(head)
+            self.index.reserve(rows, budget)
+            self.eviction.reserve_scores(rows)
+            if queues:
+                self.eviction.reserve_queues(
+                    limited or 0 < head.max_rows < rows, budget, self.last_used
+                )
+        except MemoryError as error:
+            raise self._cannot_grow(f"by {extra:,} rows", error) from error
+        capacity = min(self.rows.capacity, self.index.capacity, self.eviction.capacity)
+        head.row_limit, head.budget = (capacity, budget) if queues else (rows, -1)
+
+    def _cannot_grow(self, how: str, error: MemoryError) -> MemoryError:
+        return MemoryError(
+            f"A table of {self.head.count:,} rows cannot grow {how}: {error}. It is unchanged. "
+            "Set max_rows, call restrict(), or shard the table."
+        )
+
+    def _suits(self, slots: Slots) -> bool:
+        return shapes(self.rows.slots)[: len(slots)] == shapes(slots)
+
+    def starts_afresh(self, slots: Slots) -> bool:
+        """Whether an optimizer that keeps ``slots`` shares no state with the last one."""
+        return not self._suits(slots) and not set(shapes(self.rows.slots)) & set(shapes(slots))
+
+    def storage_for(self, slots: Slots) -> HostRows | None:
+        """Room for the records of an optimizer that keeps ``slots``, if the present will not do."""
+        if self._suits(slots):
+            return None
+        lost = [name for name, kind in shapes(self.rows.slots) if (name, kind) not in shapes(slots)]
+        if lost and self.head.count:
+            warnings.warn(
+                f"A table holds another optimizer's state ({', '.join(lost)}), which this one "
+                "does not use and now replaces. The rows are kept. To resume instead, train with "
+                "the optimizer that it was trained with.",
+                stacklevel=2,
+            )
+        storage, extent = HostRows(self.dim, slots), self.head.extent
+        try:
+            memory.require(storage.bytes_for(extent) - self.rows.bytes_for(extent))
+            storage.reserve(self.rows.capacity, 0)
+        except MemoryError as error:
+            raise self._cannot_grow("by an optimizer's state", error) from error
+        return storage
+
+    # Changes
+
+    def use_slots(self, slots: Slots, storage: HostRows | None = None) -> None:
+        """Keep ``slots`` from now on, in what `storage_for` gave if it gave anything."""
+        head = self.head
+        if self._suits(slots):  # Their initial values may still differ.
+            self.rows.slots = slots + self.rows.slots[len(slots) :]
+        else:
+            if self.starts_afresh(slots):
+                head.steps, self.scalars = 0, {}
+            storage = storage or HostRows(self.dim, slots)
+            storage.reserve(self.rows.capacity, 0)
+            self.rows.move_to(storage, head.extent)
+            self.rows = storage
+            self.changes.forget()
+        self.rows.describe(head)
+        head.state_token = slot_module.token_of(slots)
+
+    def note_departures(self) -> ndarray:
+        """Tell the strings and the cursors of the rows that kernels have removed."""
+        handles = self.index.take_departures()
+        if len(handles):
+            self.changes.removed(self.space.keys(handles), self.head.count)
+            self.space.release(handles)
+        return handles
+
+    def _edited(self, *arrays: ndarray) -> None:
+        self.head.revision += 1
+        for array in arrays:
+            self.edits = zlib.crc32(np.ascontiguousarray(array).data, self.edits)
+
+    def upsert(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:
+        """Set the rows of distinct keys, if they belong here."""
+        head, table, mine = self.head, ctypes.addressof(self.head), self.owns(keys)
+        keys, rows = keys[mine], rows[mine]
+        self.reserve(len(keys))
+        scratch = memory.empty((2 * len(keys),), np.int64)
+        self.space.kind = self.space.kind or kind
+        handles = self.space.handles(keys, remember=True)
+        new = self.index.find(handles) < 0
+        positions = self.index.add(handles)
+        row_kernels.reset_state(table, positions[new])
+        if head.by_use or head.by_score:
+            eviction_kernels.enqueue(table, handles[new], scratch)
+        head.budget = -1
+        if self.eviction.lfu:
+            self.eviction.scores[positions[new]] = head.floor + 1
+        self.space.keep(handles)
+        self.rows.write(positions, rows)
+        self._edited(handles, rows)
+        self.rows.used[positions] = head.clock % 2**32
+        self.rows.changed[positions] = head.revision % 2**32
+
+    def remove(self, keys: ndarray) -> int:
+        self.note_departures()
+        self.index.remove(self.space.handles(keys))
+        return self._left_by_hand()
+
+    def restrict(self, rows: int) -> int:
+        if self.head.count <= rows:
+            return 0
+        self.reserve(0, limited=True)
+        eviction_kernels.restrict(ctypes.addressof(self.head), rows)
+        return self._left_by_hand()
+
+    def _left_by_hand(self) -> int:
+        handles = self.note_departures()
+        self._edited(handles)
+        return len(handles)

@@ -1,0 +1,212 @@
+"""The tables of one layer call, which go through each phase together.
+
+batch -> `plan` -> `gather` -> `gradients` -> (processors) -> `prepare` -> commit
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy import ndarray
+
+from ..ids.batch import Batch
+from ..kernels.head import STALE
+from ..kernels.threads import Threads
+from ..kernels.widths import widths_of
+from ..rules import formula_of, slots_of
+from ..update import slots as slot_module
+from ..update.formulas import Formula
+from ..update.gradients import RowGradients, merge_batch
+from ..update.matrix import Matrix
+from ..update.plan import Transaction
+from .local_tables import LocalTables, LocalUpdate, gather_rows
+from .protocol import Found, Store
+
+_PROGRESS = operator.attrgetter("head.steps", "head.state_token")
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    """Where a batch's rows are. Making one reads no row, and the update uses it again.
+
+    Attributes:
+        positions: For each id, its row's position or -1: in its table while that is at its field's
+            ``epochs``, or else among the rows of ``requests``.
+        requests: Each field's distinct keys, if kernels cannot read the tables directly.
+    """
+
+    batch: Batch
+    positions: ndarray
+    epochs: ndarray
+    requests: list[ndarray] | None = None
+
+
+class StoreGroup:
+    """A store for each field. Tables of integer ids in this process take one kernel call for each
+    phase, and no Python for each field. The others are asked for their distinct keys."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.stores = list(stores)
+        self.spaces = [store.space for store in stores]
+        self.widths = widths_of(tuple(store.dim for store in stores))
+        here = [store.contents for store in stores if store.contents is not None]
+        self._local = LocalTables(here) if len(here) == len(stores) else None
+        whole = self._local and all(store.replicated for store in stores)
+        self._direct = (
+            self._local if whole and self._local and not self._local.with_functions else None
+        )
+        self._rules = [store.options.rule for store in stores]
+        self._one_rule = self._rules.count(self._rules[0]) == len(stores)
+        self._subsets: dict[tuple[int, ...], StoreGroup] = {}
+
+    def subset(self, fields: tuple[int, ...]) -> StoreGroup:
+        if len(fields) == len(self.stores):
+            return self
+        if fields not in self._subsets:
+            self._subsets[fields] = StoreGroup([self.stores[number] for number in fields])
+        return self._subsets[fields]
+
+    @functools.cached_property
+    def fields_of(self) -> dict[Store, list[int]]:
+        """Fields may share a store."""
+        found: dict[Store, list[int]] = {}
+        for number, store in enumerate(self.stores):
+            found.setdefault(store, []).append(number)
+        return found
+
+    # Reading
+
+    def plan(self, batch: Batch, threads: Threads) -> Plan:
+        if self._direct is not None and not batch.strings:
+            return Plan(batch, *self._direct.plan(batch, threads))
+        ids, starts, positions = batch.distinct_ids(threads)
+        requests = np.split(ids, starts[1:-1])
+        for number, start in enumerate(starts[:-1].tolist()):
+            positions[batch.span(number)] -= start
+            if number in batch.strings:
+                requests[number] = batch.strings[number][requests[number]]
+        return Plan(batch, positions, np.full(batch.fields, STALE), requests)
+
+    def gather(self, plan: Plan, threads: Threads) -> ndarray:
+        """The fields' bags side by side, as a new float32 ``[bags, sum of widths]``."""
+        batch = plan.batch
+        if plan.requests is None:
+            assert self._direct is not None
+            return self._direct.gather(batch, plan.positions, plan.epochs, threads)
+        matrices = []
+        for number, (rows, present) in enumerate(
+            self._read(plan.requests, batch.training, threads)
+        ):
+            matrices.append(Matrix(rows, rows.shape[1]))
+            if not batch.training:
+                positions = plan.positions[batch.span(number)]
+                positions[~present[positions]] = -1
+        cells = np.array([matrix.cell for matrix in matrices])
+        rows = gather_rows(cells, self.widths, batch, plan.positions, plan.epochs, threads)
+        assert rows is not None
+        return rows
+
+    def _read(self, requests: list[ndarray], training: bool, threads: Threads) -> list[Found]:
+        routes: dict[Hashable, list[int]] = {}
+        for number, store in enumerate(self.stores):
+            routes.setdefault((type(store), store.peers), []).append(number)
+        found: dict[int, Found] = {}
+        for numbers in routes.values():
+            stores, keys = [self.stores[n] for n in numbers], [requests[n] for n in numbers]
+            replies = stores[0].read_together(stores, keys, training, threads)
+            found.update(zip(numbers, replies, strict=True))
+        return [found[number] for number in range(len(self.stores))]
+
+    def gradients(
+        self, plan: Plan, grads: ndarray, threads: Threads, fields: tuple[int, ...] | None = None
+    ) -> RowGradients:
+        """The gradients of all fields or of some, from that of what `gather` returned."""
+        batch = plan.batch
+        if batch.strings:
+            batch = replace(batch, ids=batch.ids.copy())
+            for number, strings in batch.strings.items():
+                if fields is None or number in fields:
+                    self._to_handles(plan, number, strings, batch.ids[batch.span(number)])
+        chosen = None if fields is None or len(fields) == batch.fields else np.array(fields)
+        return merge_batch(
+            batch, self.widths, grads, threads, (plan.positions, plan.epochs), chosen
+        )
+
+    def _to_handles(self, plan: Plan, field: int, strings: ndarray, ids: ndarray) -> None:
+        """Replace numbers by handles. Only the strings that get a gradient are remembered."""
+        wanted, handles = np.zeros(len(strings), bool), np.zeros(len(strings), np.int64)
+        wanted[ids[plan.positions[plan.batch.span(field)] >= 0]] = True
+        handles[wanted] = self.stores[field].remember(strings[wanted])
+        ids[:] = handles[ids]
+
+    # Updating
+
+    def prepare(
+        self,
+        gradients: RowGradients,
+        formulas: Sequence[Formula | None],
+        scales: ndarray,
+        threads: Threads,
+        write_back: str | None = None,
+    ) -> Iterator[Transaction]:
+        """Get ready to update distinct tables with ``scales`` times their gradients.
+
+        A table follows its own rule, or else its formula. ``formulas`` and ``scales`` are one for
+        all tables, or one for each. A sharded table's gradient is of the ids that it owns.
+        """
+        if gradients.dims != self.widths.dims or len(self.fields_of) < len(self.stores):
+            raise ValueError(
+                f"Gradients of widths {gradients.dims} cannot update tables of {self.widths.dims}, "
+                "or one table twice. Keep a gradient's shape, and sum a shared table's first."
+            )
+        chosen = self._formulas(formulas)
+        if self._local is not None:
+            update = LocalUpdate(self._local, gradients, [f.slots for f in chosen], threads)
+            yield Transaction(update.by_formulas(chosen, scales).commit)
+            return
+        for number, store in enumerate(self.stores):
+            own, formula = gradients.field(number), chosen[number % len(chosen)]
+            fetched = store.fetch(own.ids, formula.slots)
+            records, spans = (
+                fetched.records.copy(),
+                slot_module.columns(formula.slots, store.dim).values(),
+            )
+            Matrix(records, store.dim).step(
+                *(formula, [4 * span.start for span in spans], fetched.steps),
+                *(np.arange(len(records)), own.values, scales[number % len(scales)], threads),
+            )
+            yield store.prepare_write(fetched, records, {}, write_back)
+
+    def _formulas(self, given: Sequence[Formula | None]) -> list[Formula]:
+        rule, count = self._rules[0], len(self.stores)
+        if self._one_rule and rule is None:
+            count = len(given)
+        elif self._one_rule and rule is not None:
+            if not callable(rule.lr):
+                return self._constant_formula
+            if self._local is not None and len(set(map(_PROGRESS, self._local.tables))) == 1:
+                count = 1
+        return [self._formula(number, given[number % len(given)]) for number in range(count)]
+
+    @functools.cached_property
+    def _constant_formula(self) -> list[Formula]:
+        return [self._formula(0, None)]
+
+    def _formula(self, number: int, given: Formula | None) -> Formula:
+        rule = self._rules[number]
+        if rule is None:
+            assert given is not None
+            return given
+        return formula_of(rule, lambda: self.stores[number].steps_for(slots_of(rule)))
+
+
+def has_kernel(store: Store, formula: object) -> bool:
+    """Whether `StoreGroup.prepare` can train the table, given its optimizer's formula or None.
+
+    If not, the optimizer itself runs on what `Store.fetch` returns.
+    """
+    return formula is not None or store.options.rule is not None

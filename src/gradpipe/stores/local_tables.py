@@ -1,0 +1,206 @@
+"""Any number of tables in this process, served by one kernel call for each phase."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from numpy import ndarray
+
+from .._saved import Json
+from .._signals import held
+from ..ids.batch import Batch
+from ..ids.keys import NO_IDS
+from ..kernels import lookup, memory
+from ..kernels import update as kernels
+from ..kernels.machine import address_of
+from ..kernels.threads import Threads
+from ..kernels.widths import Widths, widths_of
+from ..update.formulas import Formula
+from ..update.gradients import RowGradients
+from ..update.slots import Slots, token_of
+from .contents import Contents
+from .locks import Locks
+from .rows import HostRows
+
+_KIND = operator.attrgetter("space.kind")
+_SEED = operator.attrgetter("seed")
+_NO_SETTINGS = np.empty((0, 0))
+_ONE = np.ones(1)
+
+
+def gather_rows(
+    cells: ndarray,
+    widths: Widths,
+    batch: Batch,
+    positions: ndarray,
+    epochs: ndarray,
+    threads: Threads,
+) -> ndarray | None:
+    """The bags' sums, or None if a table has changed since ``positions`` were found."""
+    out = memory.empty((batch.bags, widths.total))
+    done = lookup.gather(
+        *(threads.team(out.size + len(batch.ids) * widths.widest), cells, epochs),
+        *(widths.gatherers, widths.columns, batch.ids, batch.offsets, batch.factors),
+        *(positions, out, batch.training),
+    )
+    return out if done else None
+
+
+class LocalTables:
+    """What kernels need to serve these tables together."""
+
+    def __init__(self, tables: Sequence[Contents]) -> None:
+        self.tables = list(tables)
+        self.cells = np.array([table.cell for table in tables])
+        self.widths = widths_of(tuple(table.dim for table in tables))
+        self.locks = Locks(table.lock for table in tables)
+        self.with_functions = any(callable(table.options.initializer) for table in tables)
+
+    def plan(self, batch: Batch, threads: Threads) -> tuple[ndarray, ndarray]:
+        """Each id's position or -1, and the epoch of each table at which that holds."""
+        positions, epochs = memory.empty(batch.ids.shape, np.int32), np.empty_like(self.cells)
+        self.locks.run(self._plan, batch, positions, epochs, threads)
+        return positions, epochs
+
+    def _plan(self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads) -> None:
+        team = threads.team(len(positions) * lookup.PROBE_WORK)
+        lookup.plan(team, self.cells, batch.ids, batch.offsets, batch.bags, positions, epochs)
+
+    def gather(
+        self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads
+    ) -> ndarray:
+        """The bags' sums. If a table has changed since the plan, that is brought up to date."""
+        return self.locks.run(self._gather, batch, positions, epochs, threads)
+
+    def _gather(
+        self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads
+    ) -> ndarray:
+        if batch.training and None in map(_SEED, self.tables):
+            for table in self.tables:
+                table.ensure_seed()
+        while (
+            out := gather_rows(self.cells, self.widths, batch, positions, epochs, threads)
+        ) is None:
+            self._plan(batch, positions, epochs, threads)
+        return out
+
+    def needing_python(self) -> list[int]:
+        """The tables whose first values no kernel can make: of strings, or from a function."""
+        if not self.with_functions and "string" not in map(_KIND, self.tables):
+            return []
+        return [
+            number
+            for number, table in enumerate(self.tables)
+            if table.space.kind == "string" or callable(table.options.initializer)
+        ]
+
+
+class LocalUpdate:
+    """`by_formulas` or `by_writing` does all that can fail, and changes nothing. `commit` does."""
+
+    def __init__(
+        self,
+        local: LocalTables,
+        gradients: RowGradients,
+        slots: Sequence[Slots],
+        threads: Threads,
+    ) -> None:
+        """``slots`` is the optimizer's state: one list for all tables, or one for each."""
+        self._local, self._gradients, self._slots = local, gradients, slots
+        self._tokens = np.array(list(map(token_of, slots)))
+        self._team = threads.team(3 * len(gradients.values) + 24 * len(gradients.ids))
+        self._notes = np.empty((3, len(local.tables) + 1), np.int64)
+        self._steppers, self._settings, self._scales = NO_IDS, _NO_SETTINGS, _ONE
+        self._written: tuple[ndarray, Json] | None = None
+        self._storages: dict[int, HostRows | None] = {}
+        self._first_rows: dict[int, ndarray] = {}
+
+    def by_formulas(self, formulas: Sequence[Formula], scales: ndarray) -> LocalUpdate:
+        """Apply ``scales`` times the gradients. Each is one for all tables, or one for each."""
+        widths = self._local.widths
+        found = [widths.steppers(formula.rule, formula.states) for formula in formulas]
+        self._steppers = found[0] if len(found) == 1 else np.diagonal(found).copy()
+        self._settings = np.array([formula.settings for formula in formulas], np.float64)
+        self._scales = scales
+        return self._prepared()
+
+    def by_writing(self, records: ndarray, scalars: Json) -> LocalUpdate:
+        """Write records that an optimizer has computed, for one table."""
+        self._written = records, scalars
+        return self._prepared()
+
+    def _prepared(self) -> LocalUpdate:
+        with held:
+            self._local.locks.run(self._prepare)
+        return self
+
+    def _where(self) -> tuple[ndarray, ...]:
+        found = self._gradients
+        arrays = found.epochs, found.starts, found.ids, found.positions, self._tokens
+        return self._team, self._local.cells, *arrays
+
+    def _prepare(self) -> None:
+        tables, notes = self._local.tables, self._notes
+        absent, ready = kernels.prepare(*self._where(), notes)
+        for number in () if ready else np.flatnonzero(notes[kernels.READY, :-1] == 0).tolist():
+            table, slots = tables[number], self._slots[number % len(self._slots)]
+            table.ensure_seed()
+            table.reserve(int(notes[kernels.ABSENT, number]))
+            if table.head.state_token != token_of(slots) and number not in self._storages:
+                self._storages[number] = table.storage_for(slots)
+        size = kernels.SCRATCH * len(self._gradients.ids)
+        self._scratch = memory.empty((size,), np.int64) if absent else NO_IDS
+        if not ready:
+            self._run(0)  # No stage: this compiles the kernel while a failure is harmless.
+        self._by_hand = self._local.needing_python()
+        for number in self._by_hand:
+            own = self._gradients.field(number)
+            keys = tables[number].space.keys(own.ids[own.positions < 0])
+            self._first_rows[number] = tables[number].first_rows(keys)
+
+    def _run(self, stages: int) -> bool:
+        rule = self._steppers, self._settings, self._scales
+        grads = address_of(self._gradients.values)
+        return kernels.commit(*self._where(), grads, *rule, self._notes, self._scratch, stages)
+
+    def commit(self) -> None:
+        with held:
+            self._local.locks.run(self._commit)
+
+    def _commit(self) -> None:
+        tables = self._local.tables
+        while True:
+            while self._storages:
+                number, storage = self._storages.popitem()
+                tables[number].use_slots(self._slots[number % len(self._slots)], storage)
+            if self._by_hand or self._written:
+                if self._commit_in_stages():
+                    return
+            elif self._run(kernels.WHOLE):
+                return
+            self._prepare()  # Another thread, or a hook, has changed a table meanwhile.
+
+    def _commit_in_stages(self) -> bool:
+        tables, gradients = self._local.tables, self._gradients
+        fields = [gradients.field(number) for number in range(len(tables))]
+        absent = [field.positions < 0 for field in fields]
+        if not self._run(kernels.ADMIT):
+            return False
+        for number, (table, field, new) in enumerate(zip(tables, fields, absent, strict=True)):
+            rows = self._first_rows.get(number)
+            rows = table.first_rows(field.ids[new]) if rows is None else rows
+            table.rows.write(field.positions[new], rows)
+            table.space.keep(field.ids[new & (field.positions >= 0)])
+        self._run(kernels.STEP)
+        if self._written:
+            (table,), (records, scalars) = tables, self._written
+            table.rows.write(gradients.positions, records[:, : table.dim])
+            table.write_state(gradients.positions, self._slots[0], records[:, table.dim :])
+            table.scalars = scalars or table.scalars
+        self._run(kernels.FINISH)
+        for number in self._by_hand:
+            tables[number].note_departures()
+            tables[number].space.tick()
+        return True

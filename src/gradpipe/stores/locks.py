@@ -1,0 +1,61 @@
+"""Tables' locks, which one call may take many of."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_RLock = type(threading.RLock())
+_exhaust = collections.deque[object](maxlen=0).extend
+_every: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+_held_for_fork: list[threading.RLock] = []
+
+
+def new_lock() -> threading.RLock:
+    lock = threading.RLock()
+    _every.add(lock)
+    return lock
+
+
+class Locks:
+    """Locks that are always taken in one order, so that two groups of tables cannot deadlock."""
+
+    def __init__(self, locks: Iterable[threading.RLock]) -> None:
+        self._locks = sorted(locks, key=id)
+
+    def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Call with all locks held. Taking and freeing them are one call into C each, so that a
+        KeyboardInterrupt at any moment leaves none behind."""
+        taken: list[bool] = []
+        releases = map(_RLock.release, itertools.compress(self._locks, taken))
+        try:
+            taken.extend(map(_RLock.acquire, self._locks))
+            return function(*arguments)
+        finally:
+            _exhaust(releases)
+
+
+def _before_fork() -> None:
+    """A child must not inherit a lock that is held, or a table that is half updated."""
+    for lock in sorted(_every, key=id):
+        lock.acquire()
+        _held_for_fork.append(lock)
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -1,0 +1,83 @@
+"""Reading tables from a forward pass, with a gradient for each table's parameter."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, nn
+
+from ..ids.batch import Batch
+from . import pooling
+from .anchor import Anchors
+from .backend import THREADS, on_host
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Anchors, Batch, Sequence[int]], *_: Tensor) -> Tensor:
+        ctx.anchors, batch, shape = call
+        group = ctx.anchors.group
+        ctx.plan = group.plan(batch, THREADS)
+        return torch.from_numpy(group.gather(ctx.plan, THREADS).reshape(shape))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        anchors, needed = ctx.anchors, ctx.needs_input_grad[1:]
+        fields = None if all(needed) else tuple(itertools.compress(itertools.count(), needed))
+        gradients = anchors.group.gradients(ctx.plan, on_host(grads[0]), THREADS, fields)
+        return None, *anchors.deliver(gradients, fields)
+
+
+# Without the Python around it, which goes through every argument for `torch.func`'s sake.
+_apply = super(torch.autograd.Function, _Lookup).apply  # type: ignore[attr-defined]
+
+
+def _read(anchors: Anchors, batch: Batch, shape: Sequence[int]) -> Tensor:
+    """The kernels' lookup, on the anchors' device and of their type."""
+    group, like = anchors.group, anchors.parameters[0]
+    if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, anchors.parameters)):
+        apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply
+        rows = apply((anchors, batch, shape), *anchors.parameters)
+    else:
+        rows = torch.from_numpy(group.gather(group.plan(batch, THREADS), THREADS).reshape(shape))
+    return rows if like.is_cpu and like.dtype == torch.float32 else rows.to(like.device, like.dtype)
+
+
+def look_up(
+    anchors: Anchors,
+    batch: Batch,
+    shape: Sequence[int],
+    max_norm: float | None,
+    combiner: str = "sum",
+    weights: Tensor | None = None,
+) -> Tensor:
+    """``[bags, fields, dim]``, reshaped to ``shape``."""
+    learned = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+    if max_norm is None and not learned and anchors.parameters[0].is_cpu:
+        if combiner != "sum" or weights is not None:
+            batch.weigh(combiner, None if weights is None else on_host(weights))
+        return _read(anchors, batch, shape)
+    # Only the distinct rows go to the device, and stock operations do the rest.
+    distinct, places = batch.distinct(THREADS)
+    rows = _read(anchors, distinct, (distinct.bags * batch.fields, shape[-1]))
+    rows = pooling.limit_norm(rows, max_norm)
+
+    def on_device(array: ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(rows.device)
+
+    if not len(batch.offsets):
+        by_example = places.reshape(batch.fields, batch.bags).T
+        return nn.functional.embedding(on_device(by_example), rows).reshape(shape)
+    if weights is not None:
+        weights = weights.reshape(-1)
+        weights = weights if batch.kept is None else weights[torch.from_numpy(batch.kept)]
+    bags = pooling.pool(rows, on_device(places), on_device(batch.offsets[:-1]), weights, combiner)
+    return bags.reshape(batch.fields, batch.bags, shape[-1]).transpose(0, 1).reshape(shape)

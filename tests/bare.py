@@ -1,0 +1,38 @@
+"""The phases of a step on tables alone, with no framework."""
+
+import numpy as np
+
+from gradpipe.ids.batch import batch_of
+from gradpipe.kernels.threads import DEFAULT_THREADS
+from gradpipe.stores.group import StoreGroup
+from gradpipe.table import store_of
+from gradpipe.update import formulas
+from gradpipe.update.plan import run_update
+
+SGD = formulas.sgd(1.0)
+
+
+def look_up(tables, columns, training=True, threads=DEFAULT_THREADS, offsets=None):
+    """The tables' group, the plan, and the fields' rows side by side."""
+    group = StoreGroup([store_of(table) for table in tables])
+    plan = group.plan(batch_of(group.spaces, columns, training, None, offsets), threads)
+    return group, plan, group.gather(plan, threads)
+
+
+def prepare(tables, columns, grads=1.0, formula=SGD, threads=DEFAULT_THREADS, offsets=None):
+    """What was read, and the transactions. A gradient's norm is limited to 1e9."""
+    group, plan, rows = look_up(tables, columns, True, threads, offsets)
+    merged = group.gradients(plan, np.broadcast_to(grads, rows.shape), threads)
+    scales = 1 / np.maximum(merged.norms, 1e9) * 1e9
+    return rows, list(group.prepare(merged, [formula], scales, threads))
+
+
+def train(table, ids, *arguments, **options):
+    """One update; by default, SGD at rate 1. Returns what was read."""
+    rows, transactions = prepare([table], [ids], *arguments, **options)
+    run_update(transactions)
+    return rows
+
+
+def first_values(table, ids):
+    return look_up([table], [ids])[2]
