@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T", bound=type)
-FindFunction = Callable[[str], Any]
+FindFunction = Callable[[str], object]
 
-_CLASSES: dict[str, type] = {}
+_CLASSES: dict[str, dict[str, type]] = {}  # By label, and then by `_path`.
 
 
 def _label(cls: type) -> str:
@@ -20,16 +20,43 @@ def _label(cls: type) -> str:
     return cls.__name__
 
 
+def _path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _identity(cls: type) -> dict[str, str]:
+    """A label finds a class that has moved. The path tells two classes with one label apart."""
+    own = cls.__module__.startswith("gradpipe.")
+    return {"type": _label(cls)} if own else {"type": _label(cls), "path": _path(cls)}
+
+
+def _find_class(label: str, path: str | None) -> type:
+    known = _CLASSES.get(label, {})
+    if path in known:
+        return known[path]
+    if len(known) == 1:
+        return next(iter(known.values()))
+    if not known:
+        raise ValueError(
+            f"Cannot load {label}: no class of that name is registered. "
+            "Decorate it with @gradpipe.register, and import it before loading."
+        )
+    raise ValueError(
+        f"Cannot load {path or label}: it could be any of {', '.join(known)}. "
+        "Register only the one that was saved."
+    )
+
+
 def register(cls: T) -> T:
     """Class decorator that lets a saved Keras model load a processor of your own.
 
     The class must be a dataclass, or take no arguments. Its fields are what is saved.
     """
-    _CLASSES[_label(cls)] = cls
+    _CLASSES.setdefault(_label(cls), {})[_path(cls)] = cls
     return cls
 
 
-def to_config(value: Any, argument: str) -> Any:
+def to_config(value: object, argument: str) -> Any:
     """``value`` as JSON data. A function is replaced by the name of its ``argument``."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -42,9 +69,9 @@ def to_config(value: Any, argument: str) -> Any:
     if dataclasses.is_dataclass(value) and not callable(value):
         names = [field.name for field in dataclasses.fields(value) if field.init]
         settings = {name: to_config(getattr(value, name), f"{argument}.{name}") for name in names}
-        return {"type": _label(type(value)), "settings": settings}
+        return {**_identity(type(value)), "settings": settings}
     if not callable(value) and _label(type(value)) in _CLASSES and not vars(value):
-        return {"type": _label(type(value)), "settings": {}}
+        return {**_identity(type(value)), "settings": {}}
     return {"supply": argument}
 
 
@@ -58,10 +85,6 @@ def from_config(config: Any, find: FindFunction) -> Any:
         return find(config["supply"])
     if "mapping" in config:
         return {key: from_config(item, find) for key, item in config["mapping"].items()}
-    if config["type"] not in _CLASSES:
-        raise ValueError(
-            f"Cannot load {config['type']}: no class of that name is registered. "
-            "Decorate it with @gradpipe.register, and import it before loading."
-        )
+    cls = _find_class(config["type"], config.get("path"))
     settings = {name: from_config(item, find) for name, item in config["settings"].items()}
-    return _CLASSES[config["type"]](**settings)
+    return cls(**settings)
