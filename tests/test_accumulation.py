@@ -165,3 +165,43 @@ def test_the_keras_loss_scale_doubles_after_a_run_without_overflow(front):
         rig.step(w=[gradient])
         scales.append(rig.loss_scale())
     assert (scales, rig["w"]) == ([8, 8, 16, 16, 8, 8, 8, 16], -7)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_long_window_merges_each_row_a_few_times_and_resumes_exactly(
+    framework, stock, monkeypatch, tmp_path
+):
+    """Merging at every step would make the cost grow with the square of the window's length."""
+    from gradpipe.pipeline import window
+
+    monkeypatch.setattr(window, "is_worth_merging", counted := Counted(window.is_worth_merging))
+
+    def build():
+        part = Stock(np.zeros((400_000, 1))) if stock else zeros_table(seed=0)
+        return make(framework, [gp.Accumulate(200), gp.GlobalNormClip(0.5)], {"e": part})
+
+    rng, expected = np.random.default_rng(0), np.zeros(400_000)
+    steps = [(rng.integers(400_000, size=2000), rng.normal(size=2000)) for _ in range(200)]
+    whole, resumed = build(), build()
+    for number, given in enumerate(steps):
+        if number == 150:
+            whole.save(tmp_path)
+        norm = whole.step(e=given).global_norm
+        np.add.at(expected, *given)
+    resumed.load(tmp_path)
+    for given in steps[150:]:
+        resumed.step(e=given)
+    everything = np.arange(400_000)
+    close(whole.rows("e", everything)[:, 0], -0.5 * expected / np.linalg.norm(expected), 1e-4)
+    same(resumed.rows("e", everything), whole.rows("e", everything))
+    assert resumed.last.global_norm == norm
+    assert framework != "torch" or 0 < sum(counted.results) < 5
+
+
+class Counted:
+    def __init__(self, function):
+        self.function, self.results = function, []
+
+    def __call__(self, *arguments):
+        self.results.append(self.function(*arguments))
+        return self.results[-1]

@@ -11,7 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradpipe as gp
-from gradpipe.torch import DynamicEmbedding, DynamicEmbeddingBag, Optimizer
+from gradpipe.torch import (
+    DynamicEmbedding,
+    DynamicEmbeddingBag,
+    DynamicEmbeddingCollection,
+    Optimizer,
+)
 
 START = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
 BATCHES = [torch.tensor(ids) for ids in ([0, 1, 1], [2, 0, 5], [3, 3, 3], [4, 1, 0])]
@@ -366,3 +371,33 @@ def test_a_fused_optimizer_applies_the_clip_and_step_hooks_run():
         stock.step()
     close(models[0].numbers(), models[1].numbers())
     assert calls == [1, 2, 3, 4]
+
+
+def test_many_backward_passes_add_up():
+    layer, rng = DynamicEmbedding(1, initializer=0.0), np.random.default_rng(0)
+    optimizer = Optimizer(torch.optim.SGD(layer.parameters(), 1), model=layer)
+    batches = rng.integers(50_000, size=(60, 5000))
+    for ids in batches:
+        layer(ids).sum().backward()
+    assert len(layer.weight.inbox) < 30
+    optimizer.step()
+    same(layer.table.lookup(np.arange(50_000))[:, 0], -np.bincount(batches.ravel(), None, 50_000))
+
+
+@pytest.mark.parametrize("twist", ["inputs", "frozen", "shared", "own mode", "hook", "ids change"])
+def test_a_collection_off_its_usual_path(twist):
+    tables = dict.fromkeys("ab", zeros_table()) if twist == "shared" else {}
+    layer = DynamicEmbeddingCollection(list("abc"), 1, tables=tables, initializer=0.0)
+    optimizer, calls = Optimizer(torch.optim.SGD(layer.parameters(), 1), model=layer), []
+    for _ in range(2):  # The second step finds the layer's anchors cached.
+        layer.b.requires_grad_(twist != "frozen").train(twist != "own mode")
+        if twist == "hook" and not calls:
+            layer.b.weight.register_post_accumulate_grad_hook(lambda p: calls.append(float(p.grad)))
+        loss = (layer(ids := torch.full((1, 3), 7))[0, :, 0] * torch.tensor([1, 2, 4])).sum()
+        ids += twist == "ids change"
+        loss.backward(inputs=[layer.a.weight, layer.c.weight] if twist == "inputs" else None)
+        optimizer.step()
+    b = 0 if twist in ("inputs", "frozen", "own mode") else -4
+    expected = [-6, -6, -8] if twist == "shared" else [-2, b, -8]
+    assert [table.lookup(7).item() for table in layer.tables.values()] == expected
+    assert calls == [2, 2] * (twist == "hook")

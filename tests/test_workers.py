@@ -16,6 +16,7 @@ SHARED = (
     "one_workers_fault_stops_all",
     "unused_parameters_and_empty_batches",
     "compression",
+    "a_subclass_of_all_reduce_runs_and_reduces_once",
     "pieces_equal_the_whole",
 )
 TORCH = (
@@ -25,6 +26,9 @@ TORCH = (
     "beside_ddp",
     "sharded_pieces_equal_the_whole",
     "sharded_policies_and_strings",
+    "shards_keep_the_stores_contract",
+    "sharded_fields_travel_together",
+    "a_wait_for_a_rank_can_be_interrupted",
     "another_ranks_state_raises",
 )
 JOBS = {

@@ -7,16 +7,19 @@ in `gradpipe.torch` and `gradpipe.tensorflow`.
 from . import init, rules
 from ._config import register
 from ._moved import register_earlier_paths as _register_earlier_paths
-from .pipeline.accumulate import Accumulate
-from .pipeline.allreduce import AllReduce
-from .pipeline.checks import CheckGradient, FilterNoneGrad, RequireGradients, SkipNonFinite
-from .pipeline.clipping import AdaptiveClip, AutoClip, GlobalNormClip, NormClip, ValueClip
+from .pipeline.backend import Ops
+from .pipeline.context import Context, Sample
 from .pipeline.gradients import Gradients
 from .pipeline.health import Health
 from .pipeline.ledger import Step
-from .pipeline.monitoring import PrintGradient, SummaryGradient
-from .pipeline.processor import Context, GradientProcessor
-from .pipeline.selection import Freeze, MapGradient, ScaleGradient, TrainOnly
+from .pipeline.processor import GradientProcessor
+from .pipeline.standalone import process
+from .processors.accumulate import Accumulate
+from .processors.allreduce import AllReduce
+from .processors.checks import CheckGradient, FilterNoneGrad, RequireGradients, SkipNonFinite
+from .processors.clipping import AdaptiveClip, AutoClip, GlobalNormClip, NormClip, ValueClip
+from .processors.monitoring import PrintGradient, SummaryGradient
+from .processors.selection import Freeze, MapGradient, ScaleGradient, TrainOnly
 from .redis_table import RedisTable
 from .table import Table
 
@@ -39,9 +42,11 @@ __all__ = [
     "Health",
     "MapGradient",
     "NormClip",
+    "Ops",
     "PrintGradient",
     "RedisTable",
     "RequireGradients",
+    "Sample",
     "ScaleGradient",
     "SkipNonFinite",
     "Step",
@@ -50,6 +55,7 @@ __all__ = [
     "TrainOnly",
     "ValueClip",
     "init",
+    "process",
     "register",
     "rules",
 ]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Self, TypedDict, TypeVar, Unpack
 
 import numpy as np
 from numpy import ndarray
@@ -245,6 +245,14 @@ class Table(BaseTable):
         table = cls(dim, **options)
         tfra.read(table._store.contents, Path(path), name, int(steps))
         return table
+
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    AnyTable = typing_extensions.TypeVar("AnyTable", bound=BaseTable, default=Table)
+else:
+    AnyTable = TypeVar("AnyTable", bound=BaseTable)
 
 
 def resolve(dim: int, table: BaseTable | None, options: TableOptions) -> BaseTable:

@@ -4,10 +4,14 @@ import datetime
 import functools
 import os
 import signal
+import threading
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
 import rig
+import store_contract
 import torch
 import torch.distributed as dist
 import worker_cases
@@ -17,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from worker_cases import RANK, SIZE, own
 
 import gradpipe as gp
-from gradpipe.torch import DynamicEmbedding, Optimizer, ShardedTable
+from gradpipe.torch import DynamicEmbedding, DynamicEmbeddingCollection, Optimizer, ShardedTable
 
 make = functools.partial(rig.make, "torch")
 for case in worker_cases.CASES:
@@ -136,6 +140,39 @@ def sharded_policies_and_strings(folder):
     for _ in range(2):
         job.step(t=([str(i) for i in range(100)], np.ones(100)))
     assert sum(everyones(len(table))) == 10
+
+
+def shards_keep_the_stores_contract(folder):
+    for check in store_contract.CHECKS:
+        for ids in (store_contract.INTEGERS, store_contract.STRINGS):
+            check(lambda **options: ShardedTable(2, **{"initializer": 0.0, **options}), ids)
+
+
+def sharded_fields_travel_together(folder):
+    calls = []
+    for count, max_norm in ((1, None), (26, None), (26, 99.0)):
+        tables = {f"f{i}": ShardedTable(3, initializer=0.0) for i in range(count)}
+        layer = DynamicEmbeddingCollection(tables, 3, tables=tables, max_norm=max_norm)
+        optimizer = Optimizer(torch.optim.SGD(layer.parameters(), 1), [gp.AllReduce()], model=layer)
+        ids = torch.arange(8)[:, None] + torch.arange(count)
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+            (layer(ids) * ids[..., None]).sum().backward()
+            optimizer.step()
+        calls.append(spy.call_count)
+        close(layer(ids).detach(), -ids[..., None].expand(-1, -1, 3))
+    assert calls == [5, 5, 5]  # Sizes and ids, then rows; sizes, and then ids with gradients.
+
+
+def a_wait_for_a_rank_can_be_interrupted(folder):
+    """The first rank's handler runs while it waits, and the last rank comes only after that."""
+    job, flag = make([gp.AllReduce()], {"w": [0], "t": zeros_table()}), folder / "handled"
+    signal.signal(signal.SIGUSR1, lambda *_: flag.write_text(str(job["w"].item())))
+    if RANK == 0:
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    for _ in range(300 * (RANK == SIZE - 1)):
+        time.sleep(0 if flag.exists() else 0.1)
+    job.step(w=[1], t=([1], [1]))
+    assert (flag.read_text(), job["w"]) == ("0.0", -1)
 
 
 def another_ranks_state_raises(folder):

@@ -82,6 +82,22 @@ def compression(make):
         same([rig["w"], rig.rows("t", [1])[0]], [[-rounded]] * 2)
 
 
+def a_subclass_of_all_reduce_runs_and_reduces_once(make):
+    class Before(gp.AllReduce):
+        def process(self, grads, context):
+            return grads.with_values(context.ops.clamp(grads.values, -2, 2))
+
+    class After(gp.AllReduce):
+        def process(self, grads, context):
+            reduced = super().process(grads, context)
+            return reduced.with_values(context.ops.clamp(reduced.values, -2, 2))
+
+    for kind, expected in ((Before, -1), (After, -2)):
+        rig = make([kind("sum")], {"w": [0]})
+        rig.step(w=[own(10, -1)])
+        close(rig["w"], [expected])
+
+
 def pieces_equal_the_whole(make, table=gp.Table):
     for seed in range(3):
         rng = np.random.default_rng(seed)
@@ -112,5 +128,6 @@ CASES = [
     one_workers_fault_stops_all,
     unused_parameters_and_empty_batches,
     compression,
+    a_subclass_of_all_reduce_runs_and_reduces_once,
     pieces_equal_the_whole,
 ]

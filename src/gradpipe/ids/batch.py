@@ -82,9 +82,25 @@ class Batch:
         scratch = memory.empty((kernels.scratch_size(count, self.fields),), np.int64)
         starts, team = np.empty((2, self.fields + 1), np.int64), threads.team(16 * count)
         kernels.merge(
-            *(team, every, np.zeros(self.fields + 1, np.int64), every),
-            *(self.ids, self.offsets, NO_FACTORS, NO_POSITIONS, self.bags, 0),
-            *(kernels.SALT, False, False, scratch, starts, ids, inverse, NO_FACTORS, np.empty(0)),
+            team,
+            every,
+            np.zeros(self.fields + 1, np.int64),
+            every,
+            self.ids,
+            self.offsets,
+            NO_FACTORS,
+            NO_POSITIONS,
+            self.bags,
+            0,
+            kernels.SALT,
+            False,
+            False,
+            scratch,
+            starts,
+            ids,
+            inverse,
+            NO_FACTORS,
+            np.empty(0),
         )
         return ids[: starts[0, -1]], starts[0], inverse
 

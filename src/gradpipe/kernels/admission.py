@@ -40,12 +40,12 @@ def keep_admitted(head: Head, ids: ndarray, places: ndarray) -> int:
             at = _counter(ids[places[i]], probe, size)
             current[at] = min(current[at] + 1, 255)
     for place in places:
-        count = 255
+        count = np.int64(255)
         for probe in range(PROBES):
             at = _counter(ids[place], probe, size)
             count = min(count, np.int64(current[at]) + np.int64(previous[at]))
         places[kept] = place
-        kept += count >= head.min_count
+        kept += int(count >= head.min_count)
     head.sightings += len(places)
     head.sketch_updates += 1
     if head.sightings >= head.sketch_size or head.sketch_updates >= GENERATION_UPDATES:

@@ -126,7 +126,7 @@ def _place(head: Head, key: int, position: int) -> None:
 
 
 @inline
-def insert(head: Head, key: int) -> int:
+def insert(head: Head, key: int) -> int | np.int64:
     """Give an absent id a position, for which there is room. Freed ones are used again first."""
     if CHECKED and head.count >= head.row_limit:
         raise IndexError("no room was reserved")

@@ -175,9 +175,9 @@ def _gather_rows(
     factors = float32s(factors_at, count)
     ahead, one = np.uint64(rows_ahead(dim, 96)), np.uint64(1)
     streaming = large and not offsets_at and (out | out_stride | 4 * dim) % 64 == 0
-    for i in range(min(ahead, count)):
-        if positions[i] >= 0:
-            prefetch_floats(record_at(chunks, shift, stride, positions[i]), dim)
+    for position in positions[:ahead]:
+        if position >= 0:
+            prefetch_floats(record_at(chunks, shift, stride, position), dim)
     i = np.uint64(0)
     for bag in range(bags):
         target, start = out + bag * out_stride, i

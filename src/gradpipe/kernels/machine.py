@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -16,7 +16,8 @@ from numpy import ndarray
 
 from .jit import inline, kernel
 
-Builder = Value = Any  # llvmlite has no type annotations.
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 Instruction = Callable[..., Any]
 
 I32, I64 = ir.IntType(32), ir.IntType(64)

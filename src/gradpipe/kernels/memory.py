@@ -105,3 +105,8 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> ndarray:
     if 4 * count < _LARGE:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, _buffers.take(count * np.dtype(dtype).itemsize))
+
+
+def plain(array: ndarray, dtype: DTypeLike) -> ndarray:
+    """The array, or a copy, in the one form that kernels are compiled for."""
+    return np.require(array, dtype, ["C", "W", "A"])

@@ -165,8 +165,8 @@ def _sum_classes(job: _Merge, number: int) -> None:
         if len(job.positions):
             positions[u] = job.positions[np.uint32(places[k])]
     if not job.grads:  # Only the distinct ids are wanted, and where each of the batch's went.
-        for k in range(start, stop):
-            job.out_positions[job.places[k]] = first + job.targets[k]
+        for at in range(start, stop):
+            job.out_positions[job.places[at]] = first + job.targets[at]
         return
     dim = job.columns[field + 1] - job.columns[field]
     skipped = (first - job.class_firsts[job.first_classes[choice]]) * dim

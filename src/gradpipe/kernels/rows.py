@@ -43,7 +43,7 @@ def marks_of(head: Head, position: int) -> ndarray:
 
 
 @inline
-def last_used(head: Head, position: int) -> int:
+def last_used(head: Head, position: int) -> np.int64:
     """The last update that touched a row; right as long as that is under 2**32 updates ago."""
     return head.clock - ((head.clock - np.int64(marks_of(head, position)[USED])) & 0xFFFFFFFF)
 

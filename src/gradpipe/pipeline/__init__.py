@@ -1,1 +1,1 @@
-"""Gradient processors, written once for both frameworks. Internal: use `gradpipe`'s names."""
+"""Running processors: what they are given, their state, and the record of their steps."""

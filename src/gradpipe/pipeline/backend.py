@@ -6,15 +6,29 @@ PyTorch, tensors in TensorFlow. Both kinds take Python's operators and the opera
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 from numpy import ndarray
 
 from ..stores.protocol import Store
 
-Tensor = Any
+Tensor = Any  # Of whichever framework runs, or a number.
+F = TypeVar("F", bound=Callable[..., list[Tensor]])
+
+
+def one_or_many(method: F) -> F:
+    """Let an operation on a list of values take a single one too."""
+
+    @functools.wraps(method)
+    def call(self: object, values: Tensor, *arguments: object, **options: object) -> Tensor:
+        if hasattr(values, "shape"):
+            return method(self, [values], *arguments, **options)[0]
+        return method(self, values, *arguments, **options)
+
+    return cast(F, call)
 
 
 @dataclass(eq=False)
@@ -24,7 +38,7 @@ class Parameter:
     name: str
     key: str  # Unique, and the same after loading: state is kept under it.
     index: int
-    native: Any
+    native: Tensor
     shape: tuple[int, ...]  # A table's first size means nothing.
     dtype: str
     store: Store | None = None
@@ -38,11 +52,21 @@ class Ops(Protocol):
     def norms(self, values: Sequence[Tensor]) -> Tensor:
         """Each value's L2 norm, as a float64 vector. Large finite float32 does not overflow."""
 
-    def scale(self, values: Sequence[Tensor], factors: Any) -> list[Tensor]:
-        """Multiply by one scalar, or by a list with one for each value. May overwrite them."""
+    def peaks(self, values: Sequence[Tensor]) -> Tensor:
+        """Each value's largest magnitude, as a float64 vector."""
 
-    def clamp(self, values: Sequence[Tensor], low: float, high: float) -> list[Tensor]:
-        """Limit every element; NaN stays NaN. May overwrite the values."""
+    def scale(
+        self, values: Sequence[Tensor], factors: Tensor, *, overwrite: bool = False
+    ) -> list[Tensor]:
+        """Multiply by one scalar, or by a list with one for each value.
+
+        With ``overwrite``, the values may be changed in place. Use the result either way.
+        """
+
+    def clamp(
+        self, values: Sequence[Tensor], low: float, high: float, *, overwrite: bool = False
+    ) -> list[Tensor]:
+        """Limit every element; NaN stays NaN. ``overwrite`` is as for `scale`."""
 
     def sum(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
         """The sum of all elements, or along ``axes``, which are kept with size 1."""
@@ -62,6 +86,18 @@ class Ops(Protocol):
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         """Convert to the type of that name, such as ``"float32"``."""
 
+    def stack(self, scalars: Sequence[Tensor]) -> Tensor:
+        """Scalars as a float64 vector."""
+
+    def sort(self, x: Tensor) -> Tensor:
+        """A vector of statistics in rising order."""
+
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+        """``x[positions]``."""
+
+    def known(self, predicate: Tensor) -> bool | None:
+        """A predicate's value, or None if it depends on a graph's input."""
+
 
 class Backend(Ops, Protocol):
     """The rest, for gradpipe's own use."""
@@ -69,13 +105,12 @@ class Backend(Ops, Protocol):
     traced: bool  # A graph is being built, so no tensor has a value yet.
     fixed_shapes: bool  # XLA: state cannot change shape, and nothing can call back or raise.
 
-    def known(self, predicate: Tensor) -> bool | None:
-        """A predicate's value, or None if it depends on a graph's input."""
-
     def branch(self, predicate: Tensor, yes: Callable[[], None], no: Callable[[], None]) -> None:
         """Run one of two functions for their effects."""
 
-    def host(self, function: Callable[..., Any], inputs: Sequence[Tensor], *dtypes: str) -> Any:
+    def host(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], *dtypes: str
+    ) -> list[Tensor]:
         """Call a NumPy function, which returns a vector of each of ``dtypes``."""
 
     def check(
@@ -83,14 +118,11 @@ class Backend(Ops, Protocol):
     ) -> None:
         """Raise ``messages[which]`` if ``failed``."""
 
-    def peaks(self, values: Sequence[Tensor]) -> Tensor:
-        """Each value's largest magnitude, as a float64 vector."""
-
-    def hypot(self, scalars: Sequence[Any]) -> Tensor:
+    def hypot(self, scalars: Sequence[Tensor]) -> Tensor:
         """The L2 norm of scalars, in float64."""
 
     def add_scaled(
-        self, totals: Sequence[Tensor], values: Sequence[Tensor], factors: Sequence[Any]
+        self, totals: Sequence[Tensor], values: Sequence[Tensor], factors: Sequence[Tensor]
     ) -> list[Tensor]:
         """``total + factor * value``, in at least float32. Overwrites totals; None is zero."""
 
@@ -100,9 +132,15 @@ class Backend(Ops, Protocol):
         """If ``predicate``: no rows for sparse ones (ids too), and zeros for the others."""
 
     def merge(
-        self, ids: Tensor, rows: Tensor, parameter: Parameter
+        self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Distinct ids, their summed rows, and the norm of those if it came for free."""
+        """Distinct ids, their summed rows, and the norm of those if it came for free.
+
+        ``ordered`` ids come in an order that merging some of them beforehand would not change.
+        """
+
+    def from_host(self, array: ndarray) -> Tensor:
+        """A value that shares the array's memory."""
 
     def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor: ...
 
@@ -112,14 +150,11 @@ class Backend(Ops, Protocol):
     def weights(self, parameter: Parameter, ids: Tensor, owned: bool) -> Tensor:
         """A parameter's present value, or its rows at ``ids``."""
 
-    def adopt(self, value: Any, like: Tensor) -> Tensor:
+    def adopt(self, value: Tensor, like: Tensor) -> Tensor:
         """A user's result as a tensor of ``like``'s type that the pipeline may overwrite."""
 
-    def dtype(self, value: Tensor) -> str: ...
-    def stack(self, scalars: Sequence[Any]) -> Tensor: ...
     def concat(self, tensors: Sequence[Tensor]) -> Tensor: ...
-    def sort(self, x: Tensor) -> Tensor: ...
-    def take(self, x: Tensor, positions: Tensor) -> Tensor: ...
+    def length(self, x: Tensor) -> Tensor: ...
     def argmax(self, x: Tensor) -> Tensor: ...
     def nonzero(self, x: Tensor) -> Tensor: ...
 
@@ -127,13 +162,21 @@ class Backend(Ops, Protocol):
 class Memory(Protocol):
     """The pipeline's state, kept by the front end so that ordinary checkpoints cover it."""
 
+    keeps_piles: bool  # Whether it has `pile` and `push`.
+
     def __contains__(self, key: str) -> bool: ...
 
-    def read(self, key: str, initial: Any) -> Tensor:
+    def read(self, key: str, initial: Tensor) -> Tensor:
         """The value last written, or ``initial``, a NumPy value. A first size of 0 can grow."""
 
     def buffer(self, key: str, shape: tuple[int, ...], dtype: str) -> Tensor:
         """The same for a value that starts as zeros, which the front end may give as None."""
+
+    def pile(self, key: str, shape: tuple[int, ...], dtype: str) -> list[Tensor]:
+        """All that has been pushed since the key was cleared, in order."""
+
+    def push(self, key: str, value: Tensor) -> None:
+        """Add to a pile, at a cost that does not depend on its size."""
 
     def write(self, key: str, value: Tensor) -> None:
         """Set a key that has been read."""
@@ -141,8 +184,11 @@ class Memory(Protocol):
     def clear(self, key: str) -> None:
         """Go back to the initial value."""
 
-    def peek(self, key: str, default: Any) -> Any:
+    def peek(self, key: str, default: Tensor) -> Tensor:
         """The present value in NumPy, from outside a step."""
+
+    def save(self) -> dict[str, Tensor]:
+        """Every value, from outside a step. A pile is a list."""
 
 
 class Workers:
@@ -165,7 +211,7 @@ class Workers:
         return statistic
 
     def sum(
-        self, values: list[Tensor], factors: list[Any], compression: str | None
+        self, values: list[Tensor], factors: list[Tensor], compression: str | None
     ) -> list[Tensor]:
         """The sum of ``factor * value`` over the workers, for each value."""
         raise NotImplementedError

@@ -4,49 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from .backend import Backend, Parameter, Tensor, Workers
+from .entries import Bundle, Entry, apply_factors
 
 ALONE = Workers()
-
-
-@dataclass(eq=False, slots=True)
-class Entry:
-    """One parameter's gradient: ``factor * value``. Scaling waits, so that it is done once."""
-
-    parameter: Parameter
-    value: Tensor
-    ids: Tensor = None  # Distinct rows, if it is sparse.
-    norm: Tensor = None  # Of `value`, if it is known.
-    factor: Any = None
-    present: Any = True  # In a graph, a predicate where only the run can tell if there is one.
-    partial: bool = False  # These are one shard's rows, and other workers have the rest.
-    origin: Any = None  # The front end's note of the lookup, while `ids` are still that one's.
-
-    def with_value(self, value: Tensor) -> Entry:
-        own = self.present, self.partial, self.origin
-        return Entry(self.parameter, value, self.ids, None, None, *own)
-
-    def times(self, factor: Any) -> Entry:
-        factor = factor if self.factor is None else self.factor * factor
-        own = self.present, self.partial, self.origin
-        return Entry(self.parameter, self.value, self.ids, self.norm, factor, *own)
-
-
-def settle(entries: Sequence[Entry], ops: Backend) -> None:
-    """Apply the waiting factors."""
-    waiting = [entry for entry in entries if entry.factor is not None]
-    if waiting:
-        scaled = ops.scale([e.value for e in waiting], [e.factor for e in waiting])
-        for entry, value in zip(waiting, scaled, strict=True):
-            entry.value, entry.factor, entry.norm = value, None, None
-
-
-def wide(dtype: str) -> str:
-    """The type that sums of ``dtype`` are kept in."""
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
+Part = Entry | Bundle
 
 
 class Gradients:
@@ -58,20 +21,20 @@ class Gradients:
 
     def __init__(
         self,
-        entries: list[Entry],
+        parts: Sequence[Part],
         absent: list[Parameter],
         ops: Backend,
         workers: Workers = ALONE,
         report_missing: bool = True,
     ) -> None:
-        self._entries = entries
+        self._parts = parts
         self._absent = absent
         self._ops = ops
         self._workers = workers
         self._report_missing = report_missing
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(parameters_of(self))
 
     def __repr__(self) -> str:
         return f"Gradients({self.names})"
@@ -79,70 +42,118 @@ class Gradients:
     @property
     def names(self) -> list[str]:
         """The names of the parameters that have a gradient."""
-        return [entry.parameter.name for entry in self._entries]
+        return [parameter.name for parameter in parameters_of(self)]
 
     @property
-    def values(self) -> list[Any]:
+    def values(self) -> list[Tensor]:
         """The gradients as native tensors; for a sparse one, its rows with repeated ids summed."""
-        settle(self._entries, self._ops)
-        for entry in self._entries:
+        entries = entries_of(self)
+        apply_factors(entries, self._ops, overwrite=False)
+        for entry in entries:
             entry.norm = None  # The caller may change the value in place.
-        return [entry.value for entry in self._entries]
+        return [entry.value for entry in entries]
 
     @property
-    def ids(self) -> list[Any]:
+    def ids(self) -> list[Tensor | None]:
         """None for a dense gradient; for a sparse one, its distinct int64 ids (strings hashed)."""
-        for entry in self._entries:
+        entries = entries_of(self)
+        for entry in entries:
             entry.origin = None  # The caller may change them in place.
-        return [entry.ids for entry in self._entries]
+        return [entry.ids for entry in entries]
 
     @property
-    def params(self) -> list[Any]:
+    def params(self) -> list[Tensor]:
         """The native parameters. A table's is a placeholder: see `weights`."""
-        return [entry.parameter.native for entry in self._entries]
+        return [parameter.native for parameter in parameters_of(self)]
 
     @property
-    def weights(self) -> list[Any]:
+    def weights(self) -> list[Tensor]:
         """The weights that each value belongs to: the parameter, or its rows at `ids`."""
-        return [self._ops.weights(e.parameter, e.ids, e.partial) for e in self._entries]
+        return [self._ops.weights(e.parameter, e.ids, e.partial) for e in entries_of(self)]
+
+    @property
+    def unit_axes(self) -> list[tuple[int, ...] | None]:
+        """For each value, the axes along which one output unit or embedding row lies.
+
+        A vector is one unit, which None stands for.
+        """
+        result: list[tuple[int, ...] | None] = []
+        for entry in entries_of(self):
+            rank, by_row = len(entry.parameter.shape), entry.parameter.units_first
+            axes = range(1, rank) if by_row or entry.ids is not None else range(rank - 1)
+            result.append(None if rank < 2 else tuple(axes))
+        return result
 
     @property
     def missing(self) -> list[str]:
         """The names of trainable parameters that got no gradient, and were not dropped."""
-        return [parameter.name for parameter in self._absent] if self._report_missing else []
+        return [parameter.name for parameter in missing_of(self)]
 
-    def norms(self) -> Any:
+    def norms(self) -> Tensor:
         """Each gradient's L2 norm, as a float64 vector. A sharded table's covers all shards."""
-        return self._ops.stack(self._each_norm())
+        return self._ops.stack(self._norms(entries_of(self)))
 
-    def _each_norm(self) -> list[Tensor]:
-        ops, entries = self._ops, self._entries
-        unknown = [entry for entry in entries if entry.norm is None]
+    def global_norm(self) -> Tensor:
+        """The L2 norm of all together, in float64. It is finite exactly if every element is."""
+        return self._ops.hypot(self._norms(self._parts))
+
+    def _norms(self, parts: Sequence[Part]) -> list[Tensor]:
+        ops = self._ops
+        unknown = [part for part in parts if isinstance(part, Entry) and part.norm is None]
         if unknown:
             found = ops.norms([entry.value for entry in unknown])
             for number, entry in enumerate(unknown):
                 entry.norm = found[number]
-        norms = [e.norm if e.factor is None else e.norm * abs(e.factor) for e in entries]
-        if self._workers.size > 1 and any(entry.partial for entry in entries):
-            whole = ops.sqrt(self._workers.total(ops.stack(norms) ** 2))
-            norms = [whole[i] if entry.partial else norms[i] for i, entry in enumerate(entries)]
+        norms = [p.norm if p.factor is None else p.norm * abs(p.factor) for p in parts]
+        if self._workers.size > 1:
+            partial = [isinstance(part, Entry) and part.partial for part in parts]
+            if any(partial):
+                whole = ops.sqrt(self._workers.total(ops.stack(norms) ** 2))
+                norms = [whole[i] if shard else norms[i] for i, shard in enumerate(partial)]
         return norms
 
-    def with_values(self, values: Iterable[Any]) -> Gradients:
+    def blame_non_finite(self) -> Tensor:
+        """For ``blame=``: the last parameter whose gradient has a NaN or an infinity.
+
+        The backward pass spreads a fault towards the first.
+        """
+        ops = self._ops
+        indices = ops.stack([parameter.index for parameter in parameters_of(self)])
+        faulty = ops.concat([ops.stack([-1]), ops.where(ops.isfinite(self.norms()), -1.0, indices)])
+        return ops.take(faulty, ops.argmax(faulty))
+
+    def blame_missing(self) -> Tensor:
+        """For ``blame=``: the first parameter that is `missing`."""
+        return self._ops.stack([next((p.index for p in missing_of(self)), -1)])[0]
+
+    def with_values(self, values: Iterable[Tensor | None]) -> Gradients:
         """The same gradients with new values, of the same shapes. A None drops its gradient."""
-        values = list(values)
-        if len(values) != len(self):
-            raise ValueError(
-                f"with_values got {len(values)} values for {len(self)} gradients. "
-                "Pass one for each, with None to drop one."
-            )
         entries = []
-        for entry, value in zip(self._entries, values, strict=True):
+        for entry, value in zip(
+            entries_of(self), self._one_each("with_values", values), strict=True
+        ):
             if value is not None:
                 value = value if value is entry.value else self._ops.adopt(value, entry.value)
                 _check_shape(entry, value)
                 entries.append(entry.with_value(value))
-        return self._with(entries)
+        return rebuilt(self, entries)
+
+    def scaled(self, factors: Tensor | Sequence[Tensor]) -> Gradients:
+        """These times one scalar, or times a list with one for each. It costs nothing by itself."""
+        if not isinstance(factors, list | tuple):
+            return rebuilt(self, [part.times(factors) for part in self._parts])
+        pairs = zip(entries_of(self), self._one_each("scaled", factors), strict=True)
+        return rebuilt(
+            self, [e if isinstance(f, float | int) and f == 1 else e.times(f) for e, f in pairs]
+        )
+
+    def _one_each(self, method: str, items: Iterable[Tensor]) -> list[Tensor]:
+        items = list(items)
+        if len(items) != len(self):
+            raise ValueError(
+                f"{method} got {len(items)} values for {len(self)} gradients. Pass one for each."
+            )
+        return items
 
     def select(self, which: str | Iterable[str]) -> Gradients:
         """Only the gradients whose whole name matches a regex, or is in a list."""
@@ -153,23 +164,69 @@ class Gradients:
         matches = _matcher(which)
         return self._filter(lambda name: not matches(name))
 
-    def update(self, changed: Gradients) -> Gradients:
-        """These gradients, with those in ``changed``, which came from `select`, replaced."""
-        new = {entry.parameter: entry for entry in changed._entries}
-        return self._with([new.get(entry.parameter, entry) for entry in self._entries])
+    def drop_missing(self) -> Gradients:
+        """The same, with nothing `missing`."""
+        return Gradients(self._parts, self._absent, self._ops, self._workers, False)
 
-    def _with(self, entries: list[Entry], absent: list[Parameter] | None = None) -> Gradients:
-        absent = self._absent if absent is None else absent
-        return Gradients(entries, absent, self._ops, self._workers, self._report_missing)
+    def update(self, changed: Gradients, *, replacing: Gradients | None = None) -> Gradients:
+        """These gradients, with those in ``changed``, which came from `select`, replaced.
+
+        Those of the selection ``replacing`` that ``changed`` has dropped are dropped here too.
+        """
+        new = {entry.parameter: entry for entry in entries_of(changed)}
+        gone = set(() if replacing is None else parameters_of(replacing)).difference(new)
+        kept = [entry for entry in entries_of(self) if entry.parameter not in gone]
+        return rebuilt(self, [new.get(entry.parameter, entry) for entry in kept])
 
     def _filter(self, keep: Callable[[str], object]) -> Gradients:
-        return self._with(
-            [entry for entry in self._entries if keep(entry.parameter.name)],
-            [parameter for parameter in self._absent if keep(parameter.name)],
-        )
+        parts: list[Part] = []
+        for part in self._parts:
+            if isinstance(part, Bundle) and all(keep(p.name) for p in part.parameters):
+                parts.append(part)
+            else:
+                entries = [part] if isinstance(part, Entry) else part.entries(self._ops)
+                parts += [entry for entry in entries if keep(entry.parameter.name)]
+        return rebuilt(self, parts, [p for p in self._absent if keep(p.name)])
 
-    def _times(self, factor: Any) -> Gradients:
-        return self._with([entry.times(factor) for entry in self._entries])
+
+# For the pipeline and the front ends.
+
+
+def parts_of(grads: Gradients) -> Sequence[Part]:
+    return grads._parts
+
+
+def entries_of(grads: Gradients) -> list[Entry]:
+    """An entry for each parameter. Bundles are split for good, so that changes are not lost."""
+    grads._parts = entries = [
+        entry
+        for part in grads._parts
+        for entry in ([part] if isinstance(part, Entry) else part.entries(grads._ops))
+    ]
+    return entries
+
+
+def parameters_of(grads: Gradients) -> list[Parameter]:
+    result: list[Parameter] = []
+    for part in grads._parts:
+        result += [part.parameter] if isinstance(part, Entry) else part.parameters
+    return result
+
+
+def absent_of(grads: Gradients) -> list[Parameter]:
+    """The trainable parameters without a gradient, whether or not they count as missing."""
+    return grads._absent
+
+
+def missing_of(grads: Gradients) -> list[Parameter]:
+    return grads._absent if grads._report_missing else []
+
+
+def rebuilt(
+    grads: Gradients, parts: Sequence[Part], absent: list[Parameter] | None = None
+) -> Gradients:
+    absent = grads._absent if absent is None else absent
+    return Gradients(parts, absent, grads._ops, grads._workers, grads._report_missing)
 
 
 def _matcher(which: str | Iterable[str]) -> Callable[[str], object]:

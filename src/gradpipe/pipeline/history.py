@@ -27,7 +27,7 @@ class Trace:
         self.data = np.zeros(_HEAD + 2 * COLUMNS) if data is None else np.array(data, np.float64)
 
     @property
-    def _columns(self) -> ndarray:
+    def columns(self) -> ndarray:
         """The sum of the RMS in each column, and the number of samples there."""
         return self.data[_HEAD:].reshape(2, COLUMNS)
 
@@ -51,10 +51,10 @@ class Trace:
         self.data[4] = self.data[4] or size
         while update >= COLUMNS * self.width:
             self.widen()
-        self._columns[:, update // self.width] += size, 1
+        self.columns[:, update // self.width] += size, 1
 
     def widen(self) -> None:
-        columns = self._columns
+        columns = self.columns
         columns[:, : COLUMNS // 2] = columns.reshape(2, -1, 2).sum(axis=2)
         columns[:, COLUMNS // 2 :] = 0
         self.data[5] += 1
@@ -69,5 +69,5 @@ class Trace:
         copy = Trace(self.data)
         while copy.width < width:
             copy.widen()
-        sums, counts = copy._columns
+        sums, counts = copy.columns
         return np.divide(sums, counts, out=np.full(COLUMNS, np.nan), where=counts > 0)

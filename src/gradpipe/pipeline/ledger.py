@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from .health import Health, Skip, describe, mark_vanishing
 from .history import Trace
 
 TRANSIENT = "last/"  # Keys that describe this process's last step, and are not saved.
+_INDEX = operator.attrgetter("index")
 _RECENT = 16
 _APPLIED = 1
 _NO_STEP = np.zeros(2)
@@ -55,7 +56,9 @@ class Ledger:
         self.memory.read("last/step", _NO_STEP)
         self.memory.write("last/step", ops.stack([code, -1.0 if norm is None else norm]))
 
-    def applied(self, norm: Tensor, clips: list[Any], size: int, ops: Backend) -> None:
+    def applied(
+        self, norm: Tensor, clips: Sequence[tuple[list[Parameter], Tensor]], size: int, ops: Backend
+    ) -> None:
         self.ended(_APPLIED, norm, ops)
         self.memory.write("updates", self.memory.read("updates", np.int64(0)) + 1)
         clipped = None
@@ -63,7 +66,7 @@ class Ledger:
             flags = ops.cast(flags, "float64")
             if len(parameters) < size or len(flags.shape):
                 places = np.zeros(size, np.int64)
-                places[[p.index for p in parameters]] = np.arange(1, len(parameters) + 1)
+                places[list(map(_INDEX, parameters))] = np.arange(1, len(parameters) + 1)
                 flags = ops.concat([np.zeros(1), flags + np.zeros(len(parameters))])
                 flags = ops.take(flags, places)
             clipped = flags if clipped is None else ops.maximum(clipped, flags)
@@ -93,7 +96,7 @@ class Ledger:
         if code:
             self.memory.clear("last/error")
             name = parameters[culprit].name if culprit >= 0 else "a parameter"
-            raise self._errors[code](str(self._reasons[code]).format(name))
+            raise self._errors[code](str(self._reasons[code]).replace("{}", name))
 
     @property
     def updates(self) -> int:

@@ -2,124 +2,28 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy import ndarray
 
-from . import stages as plan
-from .accumulate import Accumulate
-from .allreduce import AllReduce
-from .backend import Backend, Memory, Parameter, Tensor, Workers
-from .checks import non_finite
-from .gradients import Entry, Gradients
-from .health import Health
-from .history import Trace
-from .ledger import Ledger
-from .processor import Context, Gate, GradientProcessor, State
+from . import reduction
+from .backend import Backend, Parameter, Tensor, Workers
+from .context import Context, Gate, Shared, gates_of
+from .entries import Entry
+from .gradients import Gradients, entries_of, rebuilt
+from .pipeline import Pipeline
+from .processor import GradientProcessor
+from .stages import NO_OVERFLOW, OVERFLOWED, ImplicitGate, OverflowGate, Stage
 
-_TRACE = "trace/"
+__all__ = ["MicroBatch", "Pipeline", "Run", "raise_for"]  # Saved optimizers look here for Pipeline.
 
 
-class Piece(NamedTuple):
-    """One replica's micro-batch, with any loss scale undone."""
+class MicroBatch(NamedTuple):
+    """One replica's gradients, with any loss scale undone."""
 
     grads: Gradients
-    weight: Any
-
-
-class Pipeline:
-    """A list of processors, with their state and the record of their steps."""
-
-    def __init__(self, processors: Iterable[GradientProcessor], memory: Memory) -> None:
-        self.processors = plan.check_processors(processors)
-        plan.warn_of_order(self.processors)
-        self.memory = memory
-        self.ledger = Ledger(memory)
-        self.parameters: list[Parameter] = []
-        self.stages: list[plan.Stage] = []
-        self._bound: tuple[Any, ...] | None = None
-        self._ordered = list(self.processors)
-        self._traces: dict[str, Trace] = {}
-        self._event_files: dict[str, Any] = {}
-        self._warned: set[str] = set()
-
-    def bind(
-        self, parameters: list[Parameter], names: Sequence[str], implicit: AllReduce | None = None
-    ) -> None:
-        """Check the processors against the parameters, if either has changed since last time."""
-        if self._bound == (self.processors, parameters, implicit):
-            return
-        processors = plan.check_processors(self.processors)
-        if processors != self._ordered:
-            plan.warn_of_order(processors)
-        for processor in processors:
-            processor._bind(names)
-        stages = plan.stages(processors, implicit)
-        if set(self._open_windows(self.stages)) - set(self._open_windows(stages)):
-            raise RuntimeError(
-                "Accumulate was removed while it held gradients, which would be lost. "
-                "Put it back and call flush() first."
-            )
-        self.stages, self.parameters, self._ordered = stages, parameters, processors
-        self._bound = (processors, parameters, implicit)
-
-    def has(self, kind: Any) -> bool:
-        return any(isinstance(processor, kind) for processor in self.processors)
-
-    def _open_windows(self, stages: Sequence[plan.Stage]) -> list[str]:
-        prefixes = [stage.prefix for stage in stages if isinstance(stage.processor, Accumulate)]
-        return [prefix for prefix in prefixes if self.memory.peek(prefix + "count", 0) > 0]
-
-    @property
-    def holding(self) -> bool:
-        """Whether a window is partly filled."""
-        return bool(self._open_windows(self.stages))
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
-
-    def trace(self, prefix: str, parameter: Parameter) -> Trace:
-        key = f"{_TRACE}{prefix}{parameter.key}"
-        if key not in self._traces:
-            self._traces[key] = Trace()
-        return self._traces[key]
-
-    def event_file(self, logdir: str) -> Any:
-        from .events import EventFile
-
-        if logdir not in self._event_files:
-            self._event_files[logdir] = EventFile(logdir)
-        return self._event_files[logdir]
-
-    def health(self) -> Health:
-        traces = {key.split("/", 2)[2]: self._traces[key] for key in sorted(self._traces)[::-1]}
-        return self.ledger.health(self.parameters, traces)
-
-    def host_state(self, workers: Workers) -> dict[str, ndarray]:
-        """What is saved beside the front end's memory."""
-        traces = {key: trace.data.copy() for key, trace in self._traces.items()}
-        return {"worker": np.array([workers.rank, workers.size]), **traces}
-
-    def check_saved(self, state: dict[str, Any], workers: Workers) -> None:
-        """Refuse another worker's half-filled window."""
-        rank, size = np.asarray(state.get("worker", (workers.rank, workers.size))).tolist()
-        counts = [key for key in state if key.startswith("Accumulate#") and key.endswith("/count")]
-        if (rank, size) != (workers.rank, workers.size) and any(state[key] > 0 for key in counts):
-            raise ValueError(
-                f"This optimizer state holds a half-filled window of rank {rank} of {size}, but "
-                f"this is rank {workers.rank} of {workers.size}. Load each rank's own state, or "
-                "save after an applied update or after flush()."
-            )
-
-    def load_host_state(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Take what `host_state` gave, and return the rest, which is the front end's memory."""
-        self._traces = {key: Trace(data) for key, data in state.items() if key.startswith(_TRACE)}
-        return {k: v for k, v in state.items() if k != "worker" and not k.startswith(_TRACE)}
+    weight: Tensor
 
 
 class Run:
@@ -130,54 +34,70 @@ class Run:
     ) -> None:
         self.pipeline, self.ops, self.workers, self._apply = pipeline, ops, workers, apply
         self.memory, self.parameters = pipeline.memory, pipeline.parameters
-        self.flushing = False
-        self.reduced = False
-        self.global_norm: Tensor = None
-        self.clips: list[Any] = []
+        own = pipeline.traces, pipeline.warned
+        self.shared = Shared(ops, workers, self.memory, self.parameters, *own)
 
-    def step(self, pieces: Sequence[Piece], overflow: Tensor = None) -> None:
-        """``overflow`` is given under loss scaling: whether any piece is not finite."""
+    def step(self, replicas: Sequence[MicroBatch], overflow: Tensor = None) -> None:
+        """``overflow`` is given under loss scaling: whether any gradient is not finite."""
         ops = self.ops
         if overflow is not None:
-            blamed = self.memory.read(plan.SPOILED, np.float64(-2))
-            for grads, _ in pieces if ops.known(overflow) is not False else ():
-                culprit = ops.where(overflow, non_finite(grads)[1](), -2.0)
+            blamed = self.memory.read(OVERFLOWED, np.float64(NO_OVERFLOW))
+            for grads, _ in replicas if ops.known(overflow) is not False else ():
+                culprit = ops.where(overflow, grads.blame_non_finite(), NO_OVERFLOW)
                 blamed = ops.maximum(blamed, culprit)
-            self.memory.write(plan.SPOILED, blamed)
+            self.memory.write(OVERFLOWED, blamed)
         lanes = []
-        for grads, weight in pieces:
+        for grads, weight in replicas:
             useless = weight <= 0
-            if overflow is not None and self.pipeline.has(Accumulate):
+            if overflow is not None and "window" in self.pipeline.roles:
                 useless = overflow | useless
-            lanes.append(Piece(self._discard(grads, useless), weight))
+            lanes.append(MicroBatch(self._discard(grads, useless), weight))
         self._run(0, lanes)
+        self.forget_strings()
+
+    def _held(self) -> Tensor:
+        """How many calls the windows hold."""
+        return sum(self.memory.read(key, np.int64(0)) for key in self.pipeline.window_counts)
+
+    def forget_strings(self) -> None:
+        """A table remembers a string for as long as a gradient may refer to it. An update ends
+        that, but a frozen table, or one whose steps are skipped, gets none."""
+        if stores := self.pipeline.string_tables():
+
+            def forget(held: int) -> None:
+                for store in () if held else stores:
+                    store.forget_unused()
+
+            self.ops.host(forget, [self._held()])
 
     def flush(self, replicas: int = 1) -> None:
         """End a partly filled window."""
-        ledger, ops, stages = self.pipeline.ledger, self.ops, self.pipeline.stages
-        windows = [i for i, stage in enumerate(stages) if isinstance(stage.processor, Accumulate)]
-        held = sum(self.memory.read(stages[i].prefix + "count", np.int64(0)) for i in windows)
-        self.flushing = True
+        ledger, ops, shared = self.pipeline.ledger, self.ops, self.shared
+        roles, shared.flushing = [stage.processor.role for stage in self.pipeline.stages], True
 
         def release() -> None:
-            self.reduced = any(isinstance(s.processor, AllReduce) for s in stages[: windows[0]])
-            nothing = Piece(Gradients([], [], ops, self.workers), np.float64(0))
-            self._run(windows[0], [nothing] * (1 if self.reduced else replicas))
+            first = roles.index("window")
+            shared.reduced = "reduce" in roles[:first]
+            nothing = MicroBatch(Gradients([], [], ops, self.workers), np.float64(0))
+            self._run(first, [nothing] * (1 if shared.reduced else replicas))
 
         ops.branch(
-            held > 0, release, lambda: ledger.ended(ledger.code("nothing to flush"), None, ops)
+            self._held() > 0,
+            release,
+            lambda: ledger.ended(ledger.code("nothing to flush"), None, ops),
         )
 
     def _discard(self, grads: Gradients, useless: Tensor) -> Gradients:
-        """A piece that overflowed or weighs nothing goes on as zeros, even if it was NaN."""
-        known, entries = self.ops.known(useless), grads._entries
-        if known is False:
+        """A micro-batch that overflowed or weighs nothing goes on as zeros, even if it was NaN."""
+        if (known := self.ops.known(useless)) is False:
             return grads
+        entries = entries_of(grads)
         tensors = [e.value for e in entries] + [e.ids for e in entries if e.ids is not None]
         sparse = [e.ids is not None for e in entries] + [True] * (len(tensors) - len(entries))
         results = self.ops.discard(useless, tensors, sparse)
         ids = iter(results[len(entries) :])
-        return grads._with(
+        return rebuilt(
+            grads,
             [
                 Entry(
                     e.parameter,
@@ -188,25 +108,23 @@ class Run:
                     not known,
                 )
                 for e, value in zip(entries, results, strict=False)
-            ]
+            ],
         )
 
-    def _run(self, start: int, lanes: list[Piece]) -> None:
-        stages = self.pipeline.stages
+    def _run(self, start: int, lanes: list[MicroBatch]) -> None:
+        stages, shared = self.pipeline.stages, self.shared
         for number in range(start, len(stages)):
             stage = stages[number]
             processor = stage.processor
-            if isinstance(processor, AllReduce):
-                if len(lanes) > 1 or self.workers.size > 1:
-                    lanes = [Piece(*processor._combine(lanes, self.parameters))]
-                self.reduced = True
+            if isinstance(processor, ImplicitGate) and processor.idle(shared, lanes[0].weight):
                 continue
-            if isinstance(processor, plan.ImplicitGate) and processor.idle(self, lanes):
-                continue
+            if processor.role == "reduce" and len(lanes) > 1:
+                how = processor.sums_replicas(), self.parameters, self.ops
+                lanes = [MicroBatch(*reduction.across_replicas(lanes, *how))]
             contexts, results = [], []
             for lane, (grads, weight) in enumerate(lanes):
                 prefix = f"{stage.prefix[:-1]}@{lane}/" if lane else stage.prefix
-                contexts.append(Context(self, State(self.memory, prefix, stage.declared), weight))
+                contexts.append(Context(shared, prefix, stage.declared, weight))
                 results.append(processor.process(grads, contexts[-1]))
                 if not isinstance(results[-1], Gradients):
                     raise TypeError(
@@ -221,30 +139,33 @@ class Run:
             self._branch(number, ending, contexts, results)
             return
         self._apply(lanes[0].grads)
-        self.pipeline.ledger.applied(self.global_norm, self.clips, len(self.parameters), self.ops)
+        self.pipeline.ledger.applied(
+            shared.global_norm, shared.clips, len(self.parameters), self.ops
+        )
 
-    @staticmethod
     def _resume(
-        processor: GradientProcessor, contexts: list[Context], results: list[Gradients]
-    ) -> list[Piece]:
-        return [
-            Piece(processor._resume(grads, context), context.weight)
+        self, processor: GradientProcessor, contexts: list[Context], results: list[Gradients]
+    ) -> list[MicroBatch]:
+        lanes = [
+            MicroBatch(processor.on_continue(grads, context), context.weight)
             for grads, context in zip(results, contexts, strict=True)
         ]
+        self.shared.reduced |= processor.role == "reduce"
+        return lanes
 
-    def _ending(self, stage: plan.Stage, contexts: list[Context]) -> Tensor:
+    def _ending(self, stage: Stage, contexts: list[Context]) -> Tensor:
         """The number, from 1, of the last gate that is closed on any worker; 0 or None if none."""
-        ops, gates = self.ops, contexts[0]._gates
+        ops, gates = self.ops, gates_of(contexts[0])
         ending = None
         for context in contexts:
-            for number, gate in enumerate(context._gates, 1):
+            for number, gate in enumerate(gates_of(context), 1):
                 if ops.known(gate.predicate) is not False:
                     closed = ops.stack([gate.predicate])[0] * number
                     ending = closed if ending is None else ops.maximum(ending, closed)
         if self.workers.size > 1 and (not stage.builtin or any(not gate.hold for gate in gates)):
             # After the reduction all see the same gradients, but an overflow is each one's own.
-            local = isinstance(stage.processor, plan.OverflowGate) or not stage.builtin
-            if local or not self.reduced:
+            local = isinstance(stage.processor, OverflowGate) or not stage.builtin
+            if local or not self.shared.reduced:
                 ending = self.workers.highest(ops.stack([0 if ending is None else ending])[0])
         return ending
 
@@ -258,27 +179,35 @@ class Run:
             lambda: self._run(number + 1, self._resume(stage.processor, contexts, results)),
         )
 
-    def _stop(self, stage: plan.Stage, ending: Tensor, contexts: list[Context]) -> None:
+    def _stop(self, stage: Stage, ending: Tensor, contexts: list[Context]) -> None:
         ops, ledger = self.ops, self.pipeline.ledger
-        gates: list[Gate] = max((context._gates for context in contexts), key=len)
+        gates: list[Gate] = max((gates_of(context) for context in contexts), key=len)
         reasons = ["error" if gate.error else gate.reason for gate in gates] + ["another worker"]
         which = ops.cast(ops.minimum(ending, len(reasons)) - 1, "int64")
         code = ops.take(ops.stack([ledger.code(reason) for reason in reasons]), which)
-        ledger.ended(code, self.global_norm, ops)
-        if gates and gates[0].hold:
-            return
+        ledger.ended(code, self.shared.global_norm, ops)
+        if not gates or not all(gate.hold for gate in gates):
+            holds = ops.take(ops.stack([*(gate.hold for gate in gates), False]), which) > 0
+            holds = holds if any(gate.hold for gate in gates) else False
+            ops.branch(holds, lambda: None, lambda: self._skip(stage, ending, contexts, gates))
+
+    def _skip(
+        self, stage: Stage, ending: Tensor, contexts: list[Context], gates: list[Gate]
+    ) -> None:
+        ops, ledger = self.ops, self.pipeline.ledger
         culprit = ops.stack([-1])[0]
         for context in contexts:
-            if context._gates and context._gates[0].blame is not None:
-                culprit = ops.maximum(culprit, context._gates[0].blame())
-            stage.processor._stopped(context)
+            for blame in dict.fromkeys(gate.blame for gate in gates_of(context)):
+                culprit = culprit if blame is None else ops.maximum(culprit, blame())
+            stage.processor.on_skip(context)
         culprit = self.workers.highest(culprit)
         ledger.skipped(culprit, len(self.parameters), ops)
         for number, gate in enumerate(gates, 1):
+            counts = abs(ending - number) < 0.5
             if gate.error is not None and ops.fixed_shapes:
-                ledger.failed(ending >= number, gate.error, gate.reason, culprit, ops)
+                ledger.failed(counts, gate.error, gate.reason, culprit, ops)
             elif gate.error is not None:
-                raise_for(gate, ending >= number, culprit, self.parameters, ops)
+                raise_for(gate, counts, culprit, self.parameters, ops)
 
 
 def raise_for(
@@ -286,5 +215,5 @@ def raise_for(
 ) -> None:
     assert gate.error is not None
     names = ["a parameter", *(parameter.name for parameter in parameters)]
-    messages = [gate.reason.format(name) for name in names]
+    messages = [gate.reason.replace("{}", name) for name in names]
     ops.check(failed, gate.error, messages, ops.cast(culprit + 1, "int64"))

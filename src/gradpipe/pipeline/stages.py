@@ -4,62 +4,74 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from .accumulate import Accumulate
-from .allreduce import AllReduce
-from .checks import FiniteCheck
-from .clipping import Clip
+from .backend import Tensor
+from .context import Context, Shared, shared_of
 from .gradients import Gradients
-from .processor import Context, Gate, GradientProcessor
+from .processor import GradientProcessor
+from .reduction import Reduction
 
-SPOILED = "overflowed"
+OVERFLOWED = "overflowed"  # In memory: the parameter that overflowed in this window, or...
+NO_OVERFLOW = -2.0
 
 
 class Stage(NamedTuple):
     processor: GradientProcessor
     prefix: str  # Of its state: its class and its number among those, never its position.
-    declared: Mapping[str, Any]
-    builtin: bool
+    declared: Mapping[str, Tensor]
+    builtin: bool  # So it sets the same gates on every worker.
 
 
 class ImplicitGate(GradientProcessor):
     """A stage that every pipeline has, and that most steps can pass over."""
 
-    def idle(self, run: Any, lanes: Sequence[Any]) -> bool:
+    def idle(self, shared: Shared, weight: Tensor) -> bool:
         raise NotImplementedError
 
 
 class OverflowGate(ImplicitGate):
     """Discards a window in which the loss scale overflowed, at its normal end."""
 
-    def idle(self, run: Any, lanes: Sequence[Any]) -> bool:
-        return SPOILED not in run.memory
+    def idle(self, shared: Shared, weight: Tensor) -> bool:
+        return OVERFLOWED not in shared.memory
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        blamed = context._run.memory.read(SPOILED, np.float64(-2))
-        context._gates.append(Gate(blamed > -2, "overflow", lambda: blamed))
+        blamed = shared_of(context).memory.read(OVERFLOWED, np.float64(NO_OVERFLOW))
+        context.skip_if(blamed > NO_OVERFLOW, "overflow", blame=lambda: blamed)
         return grads
 
-    def _stopped(self, context: Context) -> None:
-        context._run.memory.write(SPOILED, -2.0)
+    def on_skip(self, context: Context) -> None:
+        shared_of(context).memory.write(OVERFLOWED, NO_OVERFLOW)
 
 
 class _WeightGate(ImplicitGate):
     """Applies nothing if the total weight is 0."""
 
-    def idle(self, run: Any, lanes: Sequence[Any]) -> bool:
-        return run.ops.known(lanes[0].weight > 0) is True
+    def idle(self, shared: Shared, weight: Tensor) -> bool:
+        return shared.ops.known(weight > 0) is True
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        context._gates.append(Gate(context.weight <= 0, "zero weight", hold=True))
+        context.hold_if(context.weight <= 0, "zero weight")
         return grads
 
 
-def check_processors(processors: Any) -> list[GradientProcessor]:
+class ShardExchange(GradientProcessor):
+    """What tables that are not replicated need beside DDP, when no reduction is listed."""
+
+    role = "reduce"
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        shared = shared_of(context)
+        how = Reduction(shared.ops, shared.workers, only_tables=True)
+        grads, context.weight = how.across_workers(grads, context.weight, shared.parameters)
+        return grads
+
+
+def check_processors(processors: Iterable[GradientProcessor]) -> list[GradientProcessor]:
     if isinstance(processors, GradientProcessor) or not hasattr(processors, "__iter__"):
         raise TypeError(f"processors is {processors!r}. Pass a list, such as [gp.ValueClip()].")
     listed = list(processors)
@@ -67,14 +79,14 @@ def check_processors(processors: Any) -> list[GradientProcessor]:
         if not isinstance(item, GradientProcessor):
             hint = f"Call it: {item.__name__}(...)" if isinstance(item, type) else "Subclass that"
             raise TypeError(f"{item!r} is not a GradientProcessor. {hint}, or use MapGradient.")
-    if sum(isinstance(item, AllReduce) for item in listed) > 1:
+    if sum(item.role == "reduce" for item in listed) > 1:
         raise ValueError("AllReduce is listed twice, which would reduce twice. List it once.")
     return listed
 
 
 def warn_of_order(processors: Sequence[GradientProcessor]) -> None:
-    check = next((i for i, p in enumerate(processors) if isinstance(p, FiniteCheck)), 0)
-    for clip in (p for p in processors[:check] if isinstance(p, Clip)):
+    check = next((i for i, p in enumerate(processors) if p.role == "check"), 0)
+    for clip in (p for p in processors[:check] if p.role == "clip"):
         clip_name, check_name = type(clip).__name__, type(processors[check]).__name__
         warnings.warn(
             f"{clip_name} is listed before {check_name}, and a clip can hide an infinity. "
@@ -83,26 +95,36 @@ def warn_of_order(processors: Sequence[GradientProcessor]) -> None:
         )
 
 
-def _after_last(processors: Sequence[GradientProcessor], kinds: Any) -> int:
-    return max((i + 1 for i, p in enumerate(processors) if isinstance(p, kinds)), default=0)
+def _after_last(processors: Sequence[GradientProcessor], *roles: str) -> int:
+    return max((i + 1 for i, p in enumerate(processors) if p.role in roles), default=0)
 
 
-def stages(processors: Sequence[GradientProcessor], implicit: AllReduce | None) -> list[Stage]:
+def stages_of(
+    processors: Sequence[GradientProcessor], implicit: GradientProcessor | None = None
+) -> list[Stage]:
     """``implicit`` is the reduction that the front end needs if none is listed."""
     listed = list(processors)
-    if implicit is not None and not _after_last(listed, AllReduce):
-        leading = next(
-            (i for i, p in enumerate(listed) if not isinstance(p, Accumulate)), len(listed)
-        )
+    if implicit is not None and not _after_last(listed, "reduce"):
+        leading = next((i for i, p in enumerate(listed) if p.role != "window"), len(listed))
         listed.insert(leading, implicit)
-    listed.insert(_after_last(listed, Accumulate | AllReduce), _WeightGate())
-    listed.insert(_after_last(listed, Accumulate), OverflowGate())
+    listed.insert(_after_last(listed, "window", "reduce"), _WeightGate())
+    listed.insert(_after_last(listed, "window"), OverflowGate())
     seen: Counter[str] = Counter()
     result = []
     for processor in listed:
         kind = type(processor)
         seen[kind.__name__] += 1
         declared = {name: np.asarray(v)[()] for name, v in processor.initial_state().items()}
+        if processor.role == "window" and "count" not in declared:
+            raise TypeError(
+                f"{kind.__name__} has the role 'window', so flush() must know what it holds. "
+                "Declare the state 'count', the number of calls that it has held back."
+            )
         prefix = f"{kind.__name__}#{seen[kind.__name__]}/"
         result.append(Stage(processor, prefix, declared, kind.__module__.startswith("gradpipe.")))
     return result
+
+
+def window_counts(stages: Sequence[Stage]) -> list[str]:
+    """The keys under which windows count what they hold."""
+    return [stage.prefix + "count" for stage in stages if stage.processor.role == "window"]

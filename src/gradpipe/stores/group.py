@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -61,6 +61,7 @@ class StoreGroup:
         )
         self._rules = [store.options.rule for store in stores]
         self._one_rule = self._rules.count(self._rules[0]) == len(stores)
+        self.all_have_rules = None not in self._rules
         self._subsets: dict[tuple[int, ...], StoreGroup] = {}
 
     def subset(self, fields: tuple[int, ...]) -> StoreGroup:
@@ -106,12 +107,12 @@ class StoreGroup:
                 positions = plan.positions[batch.span(number)]
                 positions[~present[positions]] = -1
         cells = np.array([matrix.cell for matrix in matrices])
-        rows = gather_rows(cells, self.widths, batch, plan.positions, plan.epochs, threads)
-        assert rows is not None
-        return rows
+        out = gather_rows(cells, self.widths, batch, plan.positions, plan.epochs, threads)
+        assert out is not None
+        return out
 
     def _read(self, requests: list[ndarray], training: bool, threads: Threads) -> list[Found]:
-        routes: dict[Hashable, list[int]] = {}
+        routes: dict[tuple[type, object], list[int]] = {}
         for number, store in enumerate(self.stores):
             routes.setdefault((type(store), store.peers), []).append(number)
         found: dict[int, Found] = {}
@@ -176,8 +177,13 @@ class StoreGroup:
                 slot_module.columns(formula.slots, store.dim).values(),
             )
             Matrix(records, store.dim).step(
-                *(formula, [4 * span.start for span in spans], fetched.steps),
-                *(np.arange(len(records)), own.values, scales[number % len(scales)], threads),
+                formula,
+                [4 * span.start for span in spans],
+                fetched.steps,
+                np.arange(len(records)),
+                own.values,
+                scales[number % len(scales)],
+                threads,
             )
             yield store.prepare_write(fetched, records, {}, write_back)
 

@@ -53,17 +53,17 @@ class Index:
     def find(self, handles: ndarray) -> ndarray:
         """Each id's position, or -1."""
         positions = np.empty(len(handles), np.int32)
-        kernels.find_all(self._table, np.require(handles, np.int64, "CWA"), positions)
+        kernels.find_all(self._table, memory.plain(handles, np.int64), positions)
         return positions
 
     def add(self, handles: ndarray) -> ndarray:
         """Each id's position. Room has been reserved for those that have none yet."""
         positions = np.empty(len(handles), np.int32)
-        kernels.insert_all(self._table, np.require(handles, np.int64, "CWA"), positions)
+        kernels.insert_all(self._table, memory.plain(handles, np.int64), positions)
         return positions
 
     def remove(self, handles: ndarray) -> None:
-        kernels.erase_all(self._table, np.require(handles, np.int64, "CWA"))
+        kernels.erase_all(self._table, memory.plain(handles, np.int64))
 
     def take_departures(self) -> ndarray:
         """The ids that have been removed or evicted since the last call."""

@@ -10,6 +10,7 @@ from numpy import ndarray
 from .._saved import Arrays, Json
 from .._signals import held
 from ..ids.batch import NO_FACTORS, NO_OFFSETS, Batch
+from ..kernels import memory
 from ..kernels.threads import DEFAULT_THREADS, Threads
 from ..update.gradients import RowGradients
 from ..update.plan import Transaction
@@ -36,7 +37,7 @@ class LocalStore(Store):
 
     def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
         with held, self.lock:
-            handles = np.require(self.space.handles(keys), np.int64, "CWA")
+            handles = memory.plain(self.space.handles(keys), np.int64)
             by_hand = training and (keys.dtype == object or callable(self.options.initializer))
             batch = Batch(
                 handles, 1, len(keys), keys.shape, training and not by_hand, NO_OFFSETS, NO_FACTORS

@@ -41,9 +41,17 @@ def gather_rows(
     """The bags' sums, or None if a table has changed since ``positions`` were found."""
     out = memory.empty((batch.bags, widths.total))
     done = lookup.gather(
-        *(threads.team(out.size + len(batch.ids) * widths.widest), cells, epochs),
-        *(widths.gatherers, widths.columns, batch.ids, batch.offsets, batch.factors),
-        *(positions, out, batch.training),
+        threads.team(out.size + len(batch.ids) * widths.widest),
+        cells,
+        epochs,
+        widths.gatherers,
+        widths.columns,
+        batch.ids,
+        batch.offsets,
+        batch.factors,
+        positions,
+        out,
+        batch.training,
     )
     return out if done else None
 
@@ -136,7 +144,7 @@ class LocalUpdate:
             self._local.locks.run(self._prepare)
         return self
 
-    def _where(self) -> tuple[ndarray, ...]:
+    def _where(self) -> tuple[ndarray, ndarray, ndarray, ndarray, ndarray, ndarray, ndarray]:
         found = self._gradients
         arrays = found.epochs, found.starts, found.ids, found.positions, self._tokens
         return self._team, self._local.cells, *arrays

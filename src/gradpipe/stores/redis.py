@@ -142,7 +142,7 @@ class RedisStore(Store):
 
     def _records(self, keys: ndarray, slots: Slots, training: bool) -> Found:
         """Where the server has none: zeros, or first values in training, and fresh state."""
-        fields, calls = _fields(keys), self._client.pipeline(transaction=False)
+        fields, calls = _hash_fields(keys), self._client.pipeline(transaction=False)
         for at in range(0, len(fields), _BATCH_IDS):
             calls.hmget(self._rows, fields[at : at + _BATCH_IDS])
         values = [value for reply in self._call(calls.execute) for value in reply]
@@ -162,7 +162,7 @@ class RedisStore(Store):
             with self.lock:
                 if len(self._seen) > _MAX_SEEN:  # Lookups that no update follows.
                     self._seen.clear()
-                for field, present in zip(_fields(keys), found.present.tolist(), strict=True):
+                for field, present in zip(_hash_fields(keys), found.present.tolist(), strict=True):
                     (self._seen.add if present else self._seen.discard)(field)
         return found
 
@@ -184,10 +184,10 @@ class RedisStore(Store):
         with held:
             self._sync()
             self._claim_kind(keys, kind)
-            self._write("upsert", _fields(keys), rows, rows)
+            self._write("upsert", _hash_fields(keys), rows, rows)
 
     def remove(self, keys: ndarray) -> int:
-        fields, calls = _fields(keys), self._client.pipeline(transaction=False)
+        fields, calls = _hash_fields(keys), self._client.pipeline(transaction=False)
         for at in range(0, len(fields), _BATCH_IDS):
             calls.hdel(self._rows, *fields[at : at + _BATCH_IDS])
         with held:
@@ -210,7 +210,7 @@ class RedisStore(Store):
     ) -> Transaction:
         records, slots = checked_records(fetched, records), fetched.slots
         keys, before = self.space.keys(fetched.handles), fetched.records
-        fields, present = _fields(keys), fetched.present.tolist()
+        fields, present = _hash_fields(keys), fetched.present.tolist()
         existed = bytes(p or field in self._seen for p, field in zip(present, fields, strict=True))
         mask = bytes([1] * self.dim)
         mask += bytes(s.additive for s in slots for _ in range(self.dim if s.per_element else 1))
@@ -271,7 +271,7 @@ class RedisStore(Store):
         return type(self), arguments
 
 
-def _fields(keys: ndarray) -> list[bytes]:
+def _hash_fields(keys: ndarray) -> list[bytes]:
     return keys.tolist() if keys.dtype == object else keys.astype("<i8").view("V8").tolist()
 
 

@@ -110,11 +110,11 @@ class ShardedStore(Store):
                     replies, np.split(array, np.cumsum(counts)[:-1]), strict=True
                 ):
                     reply.append(part)
-        counts = np.array([[len(places) for places in sent] for sent in routed.sent])
-        sizes = np.array([4 * store.dim + 1 for store in stores]) @ counts
+        asked_of = [[len(places) for places in sent] for sent in routed.sent]
+        sizes = np.array([4 * store.dim + 1 for store in stores]) @ asked_of
         messages = peers.exchange(list(map(_as_bytes, replies)), sizes.tolist())
         result = []
-        for store, sent, own in zip(stores, routed.sent, counts, strict=True):
+        for store, sent, own in zip(stores, routed.sent, asked_of, strict=True):
             order = np.concatenate(sent)
             found = Found(np.empty((len(order), store.dim), np.float32), np.empty(len(order), bool))
             found.rows[order] = _take(messages, own, 4 * store.dim).view(np.float32)
@@ -137,7 +137,7 @@ class ShardedStore(Store):
         ]
 
     def weights(self, handles: ndarray, threads: Threads, *, owned: bool = False) -> ndarray:
-        return (self.part if owned else super()).weights(handles, threads)
+        return self.part.weights(handles, threads) if owned else super().weights(handles, threads)
 
     # The rest concerns this worker's part alone.
 

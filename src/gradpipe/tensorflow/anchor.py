@@ -18,10 +18,12 @@ import safetensors.numpy
 import tensorflow as tf
 
 from .._config import from_config
+from .._saved import Json
+from ..pipeline.backend import Tensor
 from ..redis_table import RedisTable, connection_of
 from ..stores.protocol import Store
 from ..table import BaseTable, Table, store_of
-from .graph import in_session_graph
+from .graph import Variable, in_session_graph
 
 WRAPPED = contextvars.ContextVar("wrapped", default=False)  # An optimizer may see anchors.
 EMPTY_TABLES = contextvars.ContextVar("empty_tables", default=False)  # Configs give only a dim.
@@ -83,7 +85,7 @@ class TableLink:
         self.token = secrets.randbits(53)
         self.claimed = False  # In graph mode: whether an optimizer that trains tables has it.
 
-    def get_config(self, layer: str = "table") -> dict[str, Any]:
+    def get_config(self, layer: str = "table") -> Json:
         store = store_of(self.table)
         config = {**store.options.to_config(f"{layer}."), "seed": store.seed}
         if isinstance(self.table, RedisTable):
@@ -91,7 +93,7 @@ class TableLink:
             config |= connection_of(self.table, layer)
         return config
 
-    def serialized(self, layer: str) -> dict[str, Any]:
+    def serialized(self, layer: str) -> Json:
         return {
             "class_name": "TableLink",
             "registered_name": "gradpipe>TableLink",
@@ -100,7 +102,7 @@ class TableLink:
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> TableLink:
+    def from_config(cls, config: Json) -> TableLink:
         if EMPTY_TABLES.get():
             return cls(Table(config["dim"], seed=0))
         settings = {key: from_config(value, supplied) for key, value in config.items()}
@@ -148,7 +150,7 @@ class Anchor(keras.Variable):
         stamp = zlib.crc32(str(self.store.fingerprint()).encode()) % 2**24
         return np.full(tuple(self.shape), stamp * 2.0**-60, np.float32)
 
-    def assign(self, value: Any) -> Any:
+    def assign(self, value: Tensor) -> Any:
         if not tf.is_tensor(value) and not np.array_equal(value, self.numpy()):
             warnings.warn(
                 f"set_weights() cannot carry the table {self.path}, so its rows stay as they are "
@@ -159,12 +161,12 @@ class Anchor(keras.Variable):
         return value
 
 
-def link_of(variable: Any) -> TableLink | None:
+def link_of(variable: Variable) -> TableLink | None:
     if isinstance(variable, keras.Variable):
         return variable.link if isinstance(variable, Anchor) else None
     return getattr(variable, "gradpipe_link", None)
 
 
-def store_behind(variable: Any) -> Store | None:
+def store_behind(variable: Variable) -> Store | None:
     link = link_of(variable)
     return None if link is None else store_of(link.table)

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ..pipeline.backend import Parameter, Tensor
-from ..pipeline.gradients import wide
+from ..pipeline.backend import Parameter, Tensor, one_or_many
+from ..pipeline.entries import wide
 from ..update.gradients import merge
-from .graph import THREADS, Effects, callback, in_session_graph, in_xla
+from .graph import THREADS, Effects, Variable, callback, in_session_graph, in_xla
 from .memory import as_tensor
 
 TINY = 1e-30  # TensorFlow flushes denormal float32 to zero, so smaller factors need float64.
@@ -47,11 +47,15 @@ def merge_natively(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return distinct, tf.math.unsorted_segment_sum(widened(rows), inverse, tf.size(distinct))
 
 
-def merge_on_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor, Tensor]]:
+def merge_on_host(
+    pairs: Sequence[tuple[Tensor, Tensor]], ordered: bool = False
+) -> list[tuple[Tensor, Tensor, Tensor]]:
     """For each ids and rows: distinct ids, their summed rows, and the norm of those."""
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        merged = [merge(*pair, THREADS) for pair in zip(arrays[::2], arrays[1::2], strict=True)]
+        merged = [
+            merge(*pair, THREADS, ordered) for pair in zip(arrays[::2], arrays[1::2], strict=True)
+        ]
         return [x for own in merged for x in (own.ids, own.rows, own.norms[0])]
 
     inputs = [x for ids, rows in pairs for x in (ids, widened(rows))]
@@ -62,7 +66,7 @@ def merge_on_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, 
     return list(zip(results[::3], results[1::3], results[2::3], strict=True))
 
 
-def _matched(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+def _matched(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     dtype = next((x.dtype for x in (a, b) if tf.is_tensor(x)), tf.float64)
     return as_tensor(a, dtype), as_tensor(b, dtype)
 
@@ -75,18 +79,18 @@ class TensorFlowBackend:
         self.fixed_shapes = in_xla()
         self.effects = Effects()
 
-    def known(self, predicate: Any) -> bool | None:
+    def known(self, predicate: Tensor) -> bool | None:
         return None if self.traced and tf.is_tensor(predicate) else bool(predicate)
 
-    def branch(self, predicate: Any, yes: Callable[[], None], no: Callable[[], None]) -> None:
+    def branch(self, predicate: Tensor, yes: Callable[[], None], no: Callable[[], None]) -> None:
         known = self.known(predicate)
         if known is None:
             self.effects.branch(predicate, yes, no)
         else:
             (yes if known else no)()
 
-    def host(self, function: Callable[..., Any], inputs: Sequence[Any], *dtypes: str) -> Any:
-        def run(*arrays: Any) -> list[Any]:
+    def host(self, function: Callable[..., Any], inputs: Sequence[Tensor], *dtypes: str) -> Any:
+        def run(*arrays: np.ndarray) -> list[Any]:
             result = function(*arrays)
             return [result] if dtypes else []
 
@@ -94,7 +98,9 @@ class TensorFlowBackend:
         results = self.effects.add(lambda: callback(run, tensors, dtypes))
         return [tf.reshape(result, [-1]) for result in results[: len(dtypes)]]
 
-    def check(self, failed: Any, error: type[Exception], messages: list[str], which: Any) -> None:
+    def check(
+        self, failed: Tensor, error: type[Exception], messages: list[str], which: Tensor
+    ) -> None:
         if not self.traced:
             if failed:
                 raise error(messages[int(which)])
@@ -115,7 +121,10 @@ class TensorFlowBackend:
     def peaks(self, values: Sequence[Tensor]) -> Tensor:
         return self.stack([tf.maximum(tf.reduce_max(v), -tf.reduce_min(v)) for v in values])
 
-    def scale(self, values: Sequence[Tensor], factors: Any) -> list[Tensor]:
+    @one_or_many
+    def scale(
+        self, values: Sequence[Tensor], factors: Tensor, *, overwrite: bool = False
+    ) -> list[Tensor]:
         each = factors if isinstance(factors, list | tuple) else [factors] * len(values)
         pairs = [(widened(value), factor) for value, factor in zip(values, each, strict=True)]
 
@@ -133,11 +142,14 @@ class TensorFlowBackend:
         distinct = list({id(factor): factor for factor in each}.values())
         return _cond_list(tf.reduce_min(tf.abs(self.stack(distinct))) < TINY, exact, plain)
 
-    def clamp(self, values: Sequence[Tensor], low: float, high: float) -> list[Tensor]:
+    @one_or_many
+    def clamp(
+        self, values: Sequence[Tensor], low: float, high: float, *, overwrite: bool = False
+    ) -> list[Tensor]:
         return [tf.where(tf.math.is_nan(v), v, tf.clip_by_value(v, low, high)) for v in values]
 
     def add_scaled(
-        self, totals: Sequence[Any], values: Sequence[Tensor], factors: Sequence[Any]
+        self, totals: Sequence[Tensor], values: Sequence[Tensor], factors: Sequence[Tensor]
     ) -> list[Tensor]:
         results = []
         for total, value, factor in zip(totals, map(widened, values), factors, strict=True):
@@ -147,7 +159,7 @@ class TensorFlowBackend:
         return results
 
     def discard(
-        self, predicate: Any, values: Sequence[Tensor], sparse: Sequence[bool]
+        self, predicate: Tensor, values: Sequence[Tensor], sparse: Sequence[bool]
     ) -> list[Tensor]:
         def nothing() -> list[Tensor]:
             return [v[:0] if s else tf.zeros_like(v) for v, s in zip(values, sparse, strict=True)]
@@ -160,11 +172,17 @@ class TensorFlowBackend:
 
     # Sparse gradients and parameters
 
-    def merge(self, ids: Tensor, rows: Tensor, parameter: Parameter) -> tuple[Tensor, Tensor, Any]:
-        if parameter.store is not None:
-            rows.set_shape([None, parameter.store.dim])
-            return merge_on_host([(ids, rows)])[0]
-        return *merge_natively(ids, rows), None
+    def merge(
+        self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return (
+            merge_on_host([(ids, rows)], ordered)[0]
+            if table
+            else (*merge_natively(ids, rows), None)
+        )
+
+    def from_host(self, array: np.ndarray) -> Tensor:
+        return tf.convert_to_tensor(array)
 
     def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor:
         return tf.math.unsorted_segment_sum(rows, ids, count)
@@ -183,15 +201,15 @@ class TensorFlowBackend:
             return tf.reshape(rows, [-1, store.dim])
         return parameter.native if ids is None else get_rows(parameter.native, ids)
 
-    def adopt(self, value: Any, like: Tensor) -> Tensor:
+    def adopt(self, value: Tensor, like: Tensor) -> Tensor:
         return as_tensor(value, like.dtype)
 
     # Single values
 
-    def dtype(self, value: Tensor) -> str:
-        return value.dtype.name
+    def length(self, x: Tensor) -> Tensor:
+        return tf.shape(x, tf.int64)[0]
 
-    def cast(self, x: Any, dtype: str) -> Any:
+    def cast(self, x: Tensor, dtype: str) -> Any:
         return tf.cast(x, dtype) if tf.is_tensor(x) else np.asarray(x, dtype)[()]
 
     def sum(self, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -203,13 +221,13 @@ class TensorFlowBackend:
     def any(self, x: Tensor) -> Tensor:
         return tf.reduce_any(x)
 
-    def where(self, condition: Any, a: Any, b: Any) -> Tensor:
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return tf.where(condition, *_matched(a, b))
 
-    def minimum(self, a: Any, b: Any) -> Tensor:
+    def minimum(self, a: Tensor, b: Tensor) -> Tensor:
         return tf.minimum(*_matched(a, b))
 
-    def maximum(self, a: Any, b: Any) -> Tensor:
+    def maximum(self, a: Tensor, b: Tensor) -> Tensor:
         return tf.maximum(*_matched(a, b))
 
     def sqrt(self, x: Tensor) -> Tensor:
@@ -218,21 +236,21 @@ class TensorFlowBackend:
     def isfinite(self, x: Tensor) -> Tensor:
         return tf.math.is_finite(x)
 
-    def stack(self, scalars: Sequence[Any]) -> Tensor:
+    def stack(self, scalars: Sequence[Tensor]) -> Tensor:
         if not any(map(tf.is_tensor, scalars)):
             return tf.constant(np.array(scalars, np.float64))
         return tf.stack([as_tensor(scalar, tf.float64) for scalar in scalars])
 
-    def hypot(self, scalars: Sequence[Any]) -> Tensor:
+    def hypot(self, scalars: Sequence[Tensor]) -> Tensor:
         return tf.sqrt(tf.reduce_sum(tf.square(self.stack(scalars))))
 
-    def concat(self, tensors: Sequence[Any]) -> Tensor:
+    def concat(self, tensors: Sequence[Tensor]) -> Tensor:
         return tf.concat(list(tensors), 0)
 
     def sort(self, x: Tensor) -> Tensor:
         return tf.sort(x)
 
-    def take(self, x: Tensor, positions: Any) -> Tensor:
+    def take(self, x: Tensor, positions: Tensor) -> Tensor:
         return tf.gather(x, positions)
 
     def argmax(self, x: Tensor) -> Tensor:
@@ -250,14 +268,14 @@ def _cond_list(
     return tf.cond(predicate, lambda: spare + yes(), lambda: spare + no())[2:]
 
 
-def _share_reads(variable: Any) -> None:
+def _share_reads(variable: Variable) -> None:
     """After a sparse access, TensorFlow copies the whole variable for each dense read, which is how
     Keras's ``Embedding`` reads it. Switch that off, or a step would cost as much as the table."""
     if not in_xla():
         tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
 
-def get_rows(variable: Any, ids: Tensor) -> Tensor:
+def get_rows(variable: Variable, ids: Tensor) -> Tensor:
     """Rows, by a dense read: a sparse one could overtake the model's, which would then copy."""
     variable = copies(variable)[0]
     if in_session_graph():
@@ -269,17 +287,17 @@ def get_rows(variable: Any, ids: Tensor) -> Tensor:
     return rows
 
 
-def set_rows(variable: Any, ids: Tensor, rows: Tensor) -> None:
+def set_rows(variable: Variable, ids: Tensor, rows: Tensor) -> None:
     """Write rows in place."""
     variable.scatter_update(tf.IndexedSlices(rows, ids))
     _share_reads(variable)
 
 
-def copies(variable: Any) -> Sequence[Any]:
+def copies(variable: Variable) -> Sequence[Any]:
     """Under a strategy, one for each of this process's replicas."""
     return tf.distribute.get_strategy().experimental_local_results(raw(variable))
 
 
-def raw(variable: Any) -> Any:
+def raw(variable: Variable) -> Any:
     """The TensorFlow variable behind a Keras one."""
     return variable.value if isinstance(variable, keras.Variable) else variable

@@ -7,20 +7,23 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from .. import _checks, _saved
-from ..pipeline import stages as plan
-from ..pipeline.allreduce import AllReduce
+from .._saved import Json
 from ..pipeline.backend import Parameter, Tensor, Workers
-from ..pipeline.checks import non_finite
 from ..pipeline.gradients import ALONE
+from ..pipeline.numpy_backend import NUMPY
+from ..pipeline.pipeline import Pipeline
 from ..pipeline.processor import GradientProcessor
-from ..pipeline.runner import Piece, Pipeline, Run
+from ..pipeline.runner import MicroBatch, Run
+from ..pipeline.stages import check_processors
+from ..processors.allreduce import AllReduce
 from .anchor import store_behind
 from .backend import TensorFlowBackend, raw
-from .graph import Effects, outside
+from .graph import Effects, Variable, outside, whole_step
 from .loss_scale import LossScale
 from .memory import VariableMemory
 from .pairs import describe, path_of, to_gradients
@@ -55,7 +58,7 @@ class WatchedList(list[GradientProcessor]):
     __iadd__, __imul__ = _notifying("__iadd__"), _notifying("__imul__")
 
 
-def _layer_names(layer: Any, prefix: str, names: dict[int, str]) -> dict[int, str]:
+def _layer_names(layer: keras.Layer, prefix: str, names: dict[int, str]) -> dict[int, str]:
     """Each weight's chain of layer names, by the id of its TensorFlow variable."""
     for child in layer._flatten_layers(include_self=False, recursive=False):
         _layer_names(child, f"{prefix}{child.name}/", names)
@@ -64,7 +67,7 @@ def _layer_names(layer: Any, prefix: str, names: dict[int, str]) -> dict[int, st
     return names
 
 
-def checked_weight(weight: Any) -> Any:
+def checked_weight(weight: Tensor) -> Any:
     if not tf.is_tensor(weight) or tf.executing_eagerly():
         weight = np.asarray(weight)[()] if hasattr(weight, "shape") else weight
         _checks.number("weight", weight, 0)
@@ -78,7 +81,11 @@ def checked_weight(weight: Any) -> Any:
 
 class Engine:
     def __init__(
-        self, optimizer: Any, processors: Iterable[GradientProcessor], model: Any, lazy: bool
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        processors: Iterable[GradientProcessor],
+        model: keras.Model,
+        lazy: bool,
     ) -> None:
         self.optimizer, self.model = optimizer, model
         self.strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
@@ -97,7 +104,7 @@ class Engine:
     # The list of processors
 
     def set_processors(self, processors: Iterable[GradientProcessor]) -> None:
-        watched = WatchedList(plan.check_processors(processors))
+        watched = WatchedList(check_processors(processors))
         watched.changed = self._processors_changed
         self.pipeline.processors = watched
         self._processors_changed()
@@ -126,13 +133,13 @@ class Engine:
 
     # Building
 
-    def names(self, variables: Sequence[Any]) -> list[str]:
+    def names(self, variables: Sequence[Variable]) -> list[str]:
         if self.model is None and len(self.saved_names) == len(variables):
             return list(self.saved_names)
         known = {} if self.model is None else _layer_names(self.model, "", {})
         return [known.get(id(raw(variable))) or path_of(variable) for variable in variables]
 
-    def build(self, variables: Sequence[Any]) -> None:
+    def build(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
             if store_behind(variable) is None and getattr(
                 variable, "overwrite_with_gradient", False
@@ -169,7 +176,7 @@ class Engine:
         self._refuse_stale(ops)
         return Run(self.pipeline, ops, self._workers(), lambda g: self.updater.apply(g, ops)), ops
 
-    def step(self, grads: Sequence[Any], variables: Sequence[Any], weight: Any) -> None:
+    def step(self, grads: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor) -> None:
         if len(grads) != len(variables):
             raise ValueError(
                 f"There are {len(grads)} gradients for {len(variables)} variables. "
@@ -186,15 +193,17 @@ class Engine:
 
     def _step(self, replicas: list[Any]) -> None:
         run, ops = self._start()
-        with tf.control_dependencies(ops.effects.pending):
-            pieces = [Piece(to_gradients(g, p, ops, run.workers), w) for g, p, w in replicas]
+        with whole_step(), tf.control_dependencies(ops.effects.pending):
+            batches = [MicroBatch(to_gradients(g, p, ops, run.workers), w) for g, p, w in replicas]
             overflow: Tensor = None
             if self.loss_scale.used:
                 factor = 1 / tf.cast(self.loss_scale.read(), tf.float64)
-                pieces = [Piece(grads._times(factor), weight) for grads, weight in pieces]
-                overflow = tf.reduce_any([non_finite(grads)[0] for grads, _ in pieces])
+                batches = [MicroBatch(grads.scaled(factor), weight) for grads, weight in batches]
+                overflow = tf.reduce_any(
+                    [~ops.isfinite(grads.global_norm()) for grads, _ in batches]
+                )
                 self.loss_scale.update(run.workers.highest(tf.cast(overflow, tf.float64)) > 0)
-            run.step(pieces, overflow)
+            run.step(batches, overflow)
 
     def flush(self) -> None:
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
@@ -209,7 +218,8 @@ class Engine:
         if not self.parameters:
             return
         run, _ = self._start()
-        run.flush(len(getattr(run.workers, "replicas", [0])))
+        with whole_step():
+            run.flush(len(getattr(run.workers, "replicas", [0])))
 
     def raise_kept(self) -> None:
         if tf.executing_eagerly():
@@ -218,12 +228,11 @@ class Engine:
 
     # Saving
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> Json:
         inner = self._loaded or [variable.numpy() for variable in self.optimizer.variables]
         return {
             "version": np.array(_saved.VERSION),
-            **self.memory.save(),
-            **self.pipeline.host_state(self._workers()),
+            **self.pipeline.state(NUMPY, self._workers()),
             **{f"inner/{number}": np.asarray(value) for number, value in enumerate(inner)},
         }
 

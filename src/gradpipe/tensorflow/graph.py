@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from .._signals import Background, held
 from ..kernels.threads import Threads, available_cores
+from ..pipeline.backend import Tensor
 
 T = TypeVar("T")
+Variable: TypeAlias = keras.Variable | tf.Variable
+GraphOptimizer: TypeAlias = tf.compat.v1.train.Optimizer  # Or anything with its two methods.
 
 THREADS = Threads(
     lambda: tf.config.threading.get_intra_op_parallelism_threads() or available_cores()
@@ -30,21 +35,29 @@ def in_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def whole_step() -> contextlib.AbstractContextManager[None]:
+    """Holds signals back in an eager step. A graph runs to its end before Python looks for any."""
+    return held if tf.executing_eagerly() else contextlib.nullcontext()
+
+
 def outside(function: Callable[[], T]) -> T:
     """Run eagerly and under no strategy. Both belong to a thread, so a new one has neither."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
+    with held:
+        return Background(function).result()
 
 
 def callback(
-    function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any], ordered: bool = True
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    dtypes: Sequence[Any],
+    ordered: bool = True,
 ) -> list[Any]:
     """Call a NumPy function that returns a list. It must neither keep nor change its inputs.
 
     One that is not ``ordered`` waits only for its inputs, and can be part of a gradient.
     """
 
-    def run(*arrays: Any) -> Any:
+    def run(*arrays: np.ndarray) -> Any:
         results = function(*arrays)
         return results if dtypes else True
 
@@ -102,7 +115,7 @@ class Effects:
         with tf.control_dependencies(self.pending):
             return tf.identity(tf.constant(True))
 
-    def branch(self, predicate: Any, yes: Callable[[], None], no: Callable[[], None]) -> None:
+    def branch(self, predicate: Tensor, yes: Callable[[], None], no: Callable[[], None]) -> None:
         outer = self.pending
 
         def side(function: Callable[[], None]) -> Any:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Generic, Unpack, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from .._saved import Json
 from ..ids.batch import check_columns, check_layer, columns_by_name
-from ..ids.keys import naming, padding_key
+from ..ids.keys import Id, naming, padding_key
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Placement
-from ..table import BaseTable, resolve, resolve_fields, store_of
+from ..table import AnyTable, Table, TableOptions, resolve, resolve_fields, store_of
 from . import lookup, pooling
 from .anchor import Anchor, Saved, draw_seed
 from .graph import plain_python
@@ -22,19 +23,29 @@ from .graph import plain_python
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable", "activity_regularizer", "autocast")
 
 
+class LayerOptions(TableOptions, total=False):
+    """A table's arguments, and those of any Keras layer."""
+
+    name: str | None
+    dtype: str | keras.DTypePolicy | None
+    trainable: bool
+    activity_regularizer: str | keras.Regularizer | None
+    autocast: bool
+
+
 class _IdLayer(keras.layers.Layer):
     """A layer that takes ids as they come, and has nothing to build."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        super().__init__(
-            **{name: options.pop(name) for name in _LAYER_ARGUMENTS if name in options}
-        )
+    def __init__(self, options: LayerOptions) -> None:
+        """Takes Keras's own arguments out of ``options``."""
+        given = cast(dict[str, object], options)
+        super().__init__(**{name: given.pop(name) for name in _LAYER_ARGUMENTS if name in given})
         self.supports_jit = False
         self._convert_input_args = False
         self._allow_non_tensor_positional_args = True
         self.built = True
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Json:
         """Keras's own settings, without the constructor's arguments that it would add."""
         dtype = keras.dtype_policies.serialize(self.dtype_policy)
         config = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
@@ -48,38 +59,38 @@ class _IdLayer(keras.layers.Layer):
         return tf.cast(rows, self.compute_dtype)
 
 
-class _TableLayer(_IdLayer):
+class TableLayer(_IdLayer, Generic[AnyTable]):
     def __init__(
         self,
         dim: int,
         *,
-        table: BaseTable | None = None,
-        padding_id: int | str | bytes | None = None,
+        table: AnyTable | None = None,
+        padding_id: Id | None = None,
         max_norm: float | None = None,
-        **table_options: Any,
+        **table_options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(table_options)
         check_layer(padding_id, max_norm)
-        table = resolve(dim, table, table_options)
-        if store_of(table).placement is Placement.SHARDED:
+        own = resolve(dim, table, table_options)
+        if store_of(own).placement is Placement.SHARDED:
             raise TypeError("A ShardedTable is for PyTorch. In Keras, use a Table or a RedisTable.")
-        store_of(table).ensure_seed(draw_seed)
-        self.dim, self.padding_id, self.max_norm = table.dim, padding_id, max_norm
+        store_of(own).ensure_seed(draw_seed)
+        self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
         with keras.name_scope(self.name):
-            anchor = Anchor.of(table)
+            anchor = Anchor.of(own)
         if not self.trainable:
             anchor.trainable = False
         self.embeddings = anchor
-        self.table_state = Saved(store_of(table).snapshot, store_of(table).restore)
+        self.table_state = Saved(anchor.store.snapshot, anchor.store.restore)
         self._reader = lookup.Reader([self.name], [anchor])
         self.static_rows: Any = None  # Set by to_static.
 
     @property
-    def table(self) -> Any:
+    def table(self) -> AnyTable:
         """The store of rows: a `Table` or a `RedisTable`."""
-        return self.embeddings.link.table
+        return cast(AnyTable, self.embeddings.link.table)
 
-    def _ids(self, ids: Any) -> Any:
+    def _ids(self, ids: Tensor) -> Any:
         strings = store_of(self.table).space.kind == "string" or isinstance(
             self.padding_id, str | bytes
         )
@@ -90,6 +101,7 @@ class _TableLayer(_IdLayer):
 
     def _is_padding(self, ids: Tensor) -> Tensor:
         kind = ids.dtype.name if ids.dtype in (tf.string, tf.uint64) else "int64"
+        assert self.padding_id is not None
         key = padding_key(self.padding_id, kind)
         key = key.view(np.uint64) if kind == "uint64" else key
         return tf.equal(ids if kind == "string" else tf.cast(ids, kind), tf.constant(key, kind))
@@ -104,7 +116,7 @@ class _TableLayer(_IdLayer):
                 rows = tf.where(self._is_padding(ids)[:, None], 0.0, rows)
         return pooling.limit_norm(rows, self.max_norm)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Json:
         if self.static_rows is not None:
             raise ValueError(
                 "A static model is for export(). Save the model that it was made from instead."
@@ -119,7 +131,7 @@ class _TableLayer(_IdLayer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Json) -> Any:
         load = keras.saving.deserialize_keras_object
         loaded = {"table": load(config["table"]).table, "padding_id": load(config["padding_id"])}
         return cls(**{**config, **loaded})
@@ -131,7 +143,7 @@ class _TableLayer(_IdLayer):
     def load_own_variables(self, store: Any) -> None:
         store_of(self.table).restore({name: store[name] for name in list(store.keys())})
 
-    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: object) -> Any:
         if save_type != "savedmodel":
             return super()._trackable_children(save_type, **kwargs)
         if self.static_rows is None:
@@ -143,7 +155,7 @@ class _TableLayer(_IdLayer):
 
 
 @keras.saving.register_keras_serializable("gradpipe")
-class DynamicEmbedding(_TableLayer):
+class DynamicEmbedding(TableLayer[AnyTable]):
     """Maps integer or string ids of any shape to ``[..., dim]``, with no vocabulary size.
 
     With ``training=False``, as in ``evaluate`` and ``predict``, an id without a row reads as zeros.
@@ -157,7 +169,7 @@ class DynamicEmbedding(_TableLayer):
     """
 
     @plain_python
-    def call(self, ids: Any, training: bool | None = None) -> Any:
+    def call(self, ids: Tensor, training: bool | None = None) -> Any:
         ids = self._ids(ids)
         if isinstance(ids, tf.SparseTensor):
             raise TypeError(f"{self.name}: ids are sparse. Use DynamicEmbeddingBag, or ragged ids.")
@@ -166,13 +178,13 @@ class DynamicEmbedding(_TableLayer):
         rows = self._rows(tf.reshape(ids, [-1]), training)
         return self._shaped(rows, tf.shape(ids), ids.shape, self.dim)
 
-    def compute_output_spec(self, ids: Any, training: bool | None = None) -> Any:
+    def compute_output_spec(self, ids: Tensor, training: bool | None = None) -> Any:
         lookup.check_symbolic(self.name, ids.dtype)
         return keras.KerasTensor((*ids.shape, self.dim), self.compute_dtype, ragged=ids.ragged)
 
 
 @keras.saving.register_keras_serializable("gradpipe")
-class DynamicEmbeddingBag(_TableLayer):
+class DynamicEmbeddingBag(TableLayer[AnyTable]):
     """Pools the last axis of dense ids, or the rows of ragged or sparse ones, to ``[..., dim]``.
 
     ``"sum"`` gives ``sum(w * row)``; ``"mean"`` divides that by ``sum(w)``, and ``"sqrtn"`` by
@@ -180,13 +192,22 @@ class DynamicEmbeddingBag(_TableLayer):
     are those of `DynamicEmbedding`.
     """
 
-    def __init__(self, dim: int, *, combiner: str = "mean", **options: Any) -> None:
+    def __init__(
+        self,
+        dim: int,
+        *,
+        combiner: str = "mean",
+        table: AnyTable | None = None,
+        padding_id: Id | None = None,
+        max_norm: float | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
         check_layer(None, None, combiner)
-        super().__init__(dim, **options)
+        super().__init__(dim, table=table, padding_id=padding_id, max_norm=max_norm, **options)
         self.combiner = combiner
 
     @plain_python
-    def call(self, ids: Any, weights: Any = None, training: bool | None = None) -> Any:
+    def call(self, ids: Tensor, weights: Tensor = None, training: bool | None = None) -> Any:
         """``weights`` has the structure of ``ids``."""
         if isinstance(ids, list) and ids and all(isinstance(bag, list) for bag in ids):
             flat = self._ids([i for bag in ids for i in bag])
@@ -206,17 +227,17 @@ class DynamicEmbeddingBag(_TableLayer):
         return self._shaped(rows, shape, ids.shape[:-1], self.dim)
 
     def compute_output_spec(
-        self, ids: Any, weights: Any = None, training: bool | None = None
+        self, ids: Tensor, weights: Tensor = None, training: bool | None = None
     ) -> Any:
         lookup.check_symbolic(self.name, ids.dtype)
         return keras.KerasTensor((*ids.shape[:-1], self.dim), self.compute_dtype)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Json:
         return {**super().get_config(), "combiner": self.combiner}
 
 
 @keras.saving.register_keras_serializable("gradpipe")
-class DynamicEmbeddingCollection(_IdLayer):
+class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
     """Many named fields, each with a table of its own, in one call.
 
     It maps ``[batch, fields]``, or a dict of ``[batch]`` ids, to ``[batch, fields, dim]``. Each
@@ -229,14 +250,14 @@ class DynamicEmbeddingCollection(_IdLayer):
         fields: Sequence[str],
         dim: int,
         *,
-        tables: dict[str, BaseTable] | None = None,
-        padding_id: int | str | bytes | None = None,
+        tables: Mapping[str, AnyTable] | None = None,
+        padding_id: Id | None = None,
         max_norm: float | None = None,
-        **table_options: Any,
+        **table_options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(table_options)
         resolved = resolve_fields(fields, dim, tables, table_options)
-        shared = {"padding_id": padding_id, "max_norm": max_norm, "trainable": self.trainable}
+        shared: Json = {"padding_id": padding_id, "max_norm": max_norm, "trainable": self.trainable}
         with keras.name_scope(self.name):
             self.field_layers = [
                 DynamicEmbedding(dim, table=t, name=n, **shared) for n, t in resolved.items()
@@ -250,12 +271,13 @@ class DynamicEmbeddingCollection(_IdLayer):
         return tuple(layer.name for layer in self.field_layers)
 
     @property
-    def tables(self) -> Mapping[str, Any]:
+    def tables(self) -> Mapping[str, AnyTable | Table]:
         """Each field's table."""
-        return MappingProxyType({layer.name: layer.table for layer in self.field_layers})
+        tables = {layer.name: layer.table for layer in self.field_layers}
+        return MappingProxyType(cast("dict[str, AnyTable | Table]", tables))
 
     @plain_python
-    def call(self, ids: Any, training: bool | None = None) -> Any:
+    def call(self, ids: Tensor, training: bool | None = None) -> Any:
         layers, count = self.field_layers, len(self.field_layers)
         if isinstance(ids, Mapping):
             with naming(self.name):
@@ -282,7 +304,7 @@ class DynamicEmbeddingCollection(_IdLayer):
             )
         return self._shaped(rows, shape, static, count, self.dim)
 
-    def compute_output_spec(self, ids: Any, training: bool | None = None) -> Any:
+    def compute_output_spec(self, ids: Tensor, training: bool | None = None) -> Any:
         if isinstance(ids, Mapping):
             columns = columns_by_name(ids, self.fields)
             shape = columns[0].shape
@@ -293,14 +315,14 @@ class DynamicEmbeddingCollection(_IdLayer):
             lookup.check_symbolic(self.name, column.dtype)
         return keras.KerasTensor((*shape, len(self.fields), self.dim), self.compute_dtype)
 
-    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: object) -> Any:
         """``tf.train.Checkpoint`` does not look into a Keras layer's lists."""
         children = super()._trackable_children(save_type, **kwargs)
         if save_type != "savedmodel":
             children |= {f"field_{layer.name}": layer for layer in self.field_layers}
         return children
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Json:
         first = self.field_layers[0].get_config()
         links = {
             f.name: f.embeddings.link.serialized(f"{self.name}.{f.name}") for f in self.field_layers
@@ -313,7 +335,7 @@ class DynamicEmbeddingCollection(_IdLayer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Json) -> Any:
         load = keras.saving.deserialize_keras_object
         tables = {
             n: load(link).table for n, link in zip(config["fields"], config["tables"], strict=True)

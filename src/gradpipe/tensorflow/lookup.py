@@ -11,11 +11,12 @@ import tensorflow as tf
 
 from ..ids.batch import Batch, batch_of
 from ..ids.keys import Id, naming, parse, refusal
+from ..kernels import memory
 from ..pipeline.backend import Tensor
 from ..stores.group import Plan, StoreGroup
 from .anchor import Anchor
 from .backend import Distinct, distinct_slices
-from .graph import THREADS, callback, in_session_graph, in_xla
+from .graph import THREADS, callback, in_session_graph, in_xla, whole_step
 
 
 class FloatIds(TypeError, NotImplementedError):
@@ -46,7 +47,7 @@ def _stand_in(name: str, floats: Tensor, strings: bool) -> Tensor:
         return tf.as_string(floats) if strings else tf.cast(floats, tf.int64)
 
 
-def as_ids(name: str, ids: Any, strings: bool) -> Any:
+def as_ids(name: str, ids: Tensor, strings: bool) -> Any:
     """Ids as a dense, ragged or sparse tensor, without loss. ``strings`` are what is expected."""
     if not tf.is_tensor(ids):
         with naming(name):
@@ -139,8 +140,10 @@ class Reader:
                     f"{names[0]} got a gradient, but a stock optimizer cannot train a table. "
                     "Wrap it in gradpipe.tensorflow.v1.DynamicEmbeddingOptimizer."
                 )
-            found = (np.require(array, requirements="CWA") for array in arrays[:2])
-            own = group.gradients(Plan(batch_from(arrays[2:]), *found), grads, THREADS, fields)
+            positions, epochs = memory.plain(arrays[0], np.int32), memory.plain(arrays[1], np.int64)
+            own = group.gradients(
+                Plan(batch_from(arrays[2:]), positions, epochs), grads, THREADS, fields
+            )
             return [own.ids, own.rows, np.diff(own.starts[0]), own.positions, own.epochs, own.norms]
 
         def look_up() -> list[Tensor]:
@@ -171,4 +174,7 @@ class Reader:
 
         if not fields:
             return look_up()[0]
-        return with_gradient(*(tf.convert_to_tensor(self._anchors[number]) for number in fields))
+        with whole_step():  # Or the variables that a handler reads would count as the lookup's.
+            return with_gradient(
+                *(tf.convert_to_tensor(self._anchors[number]) for number in fields)
+            )

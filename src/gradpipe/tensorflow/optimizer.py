@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -12,12 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from .._config import from_config, to_config
+from .._saved import Json
+from ..pipeline.backend import Tensor
 from ..pipeline.health import Health
 from ..pipeline.ledger import Step
 from ..pipeline.processor import GradientProcessor
 from .anchor import Saved, supplied
 from .engine import Engine
-from .graph import plain_python
+from .graph import Variable, plain_python
 
 _REPLACEMENTS = {
     "clipnorm": "gp.NormClip({})",
@@ -27,7 +29,7 @@ _REPLACEMENTS = {
 }
 
 
-def _check_inner(optimizer: Any) -> None:
+def _check_inner(optimizer: keras.optimizers.Optimizer) -> None:
     if not isinstance(optimizer, keras.optimizers.Optimizer) or isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}. Pass a Keras optimizer that is not "
@@ -64,10 +66,10 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: keras.optimizers.Optimizer,
         processors: Iterable[GradientProcessor] = (),
         *,
-        model: Any = None,
+        model: keras.Model = None,
         lazy: bool = False,
         loss_scaling: bool | None = None,
         name: str | None = None,
@@ -103,15 +105,17 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     def variables(self) -> list[Any]:
         return self.inner_optimizer.variables
 
-    def set_weights(self, weights: Any) -> None:
+    def set_weights(self, weights: Tensor) -> None:
         self.inner_optimizer.set_weights(weights)
 
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+    def exclude_from_weight_decay(
+        self, var_list: Sequence[Variable] | None = None, var_names: Any = None
+    ) -> None:
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     # Loss scaling
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tensor) -> None:
         if name == "loss_scale_factor" and "_engine" in vars(self):  # As a LossScaleOptimizer does.
             raise ValueError(
                 "gradpipe's Optimizer scales the loss itself, and must see overflowed steps. Put "
@@ -132,7 +136,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         return self._engine.loss_scale.variable if self._scales() else None
 
     @plain_python
-    def scale_loss(self, loss: Any) -> Any:
+    def scale_loss(self, loss: Tensor) -> Any:
         """Multiply the loss by the loss scale. In a custom loop, call it inside the tape."""
         if not self._scales():
             return loss
@@ -174,13 +178,19 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         return self._engine.pipeline.health()
 
     @plain_python
-    def build(self, var_list: Any) -> None:
+    def build(self, var_list: Sequence[Variable]) -> None:
         if not self.built:
             self._engine.build(list(var_list))
             self.built = True
 
     @plain_python
-    def apply(self, grads: Any, trainable_variables: Any = None, *, weight: Any = 1) -> None:
+    def apply(
+        self,
+        grads: Sequence[Tensor],
+        trainable_variables: Sequence[Variable] | None = None,
+        *,
+        weight: Tensor = 1,
+    ) -> None:
         """Run the processors, and update unless one of them holds or skips the step.
 
         ``weight`` is the number of examples or tokens that the gradients' mean loss is over.
@@ -197,7 +207,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         self._engine.step(list(grads), variables, weight)
 
     @plain_python
-    def apply_gradients(self, grads_and_vars: Any, *, weight: Any = 1) -> Any:
+    def apply_gradients(self, grads_and_vars: Any, *, weight: Tensor = 1) -> Any:
         pairs = list(grads_and_vars)
         self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
         return self.iterations
@@ -207,7 +217,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         """Apply a partly filled accumulation window. All workers call it together."""
         self._engine.flush()
 
-    def finalize_variable_values(self, var_list: Any) -> None:
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         self._engine.raise_kept()
         if self._engine.pipeline.holding:
             warnings.warn(
@@ -228,10 +238,10 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         else:  # A stock optimizer's, or none.
             self.inner_optimizer.load_own_variables(store)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Json:
         return {**self._settings(), "processors": to_config(list(self.processors), "processors")}
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Json:
         engine, scale = self._engine, self._engine.loss_scale
         variables = [p.native for p in engine.parameters] or getattr(
             engine.model, "trainable_variables", []
@@ -247,7 +257,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Optimizer:
+    def from_config(cls, config: Json, custom_objects: Any = None) -> Optimizer:
         scope = keras.saving.custom_object_scope(custom_objects)
         with scope if custom_objects else contextlib.nullcontext():
             inner = keras.optimizers.deserialize(config["optimizer"])
@@ -255,7 +265,9 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         return cls._assemble(inner, processors, config)
 
     @classmethod
-    def _assemble(cls, inner: Any, processors: Any, config: dict[str, Any]) -> Optimizer:
+    def _assemble(
+        cls, inner: keras.optimizers.Optimizer, processors: Any, config: Json
+    ) -> Optimizer:
         optimizer = cls(inner, processors, lazy=config["lazy"], name=config["name"])
         engine, scale = optimizer._engine, optimizer._engine.loss_scale
         scale.enabled, scale.initial, scale.growth_steps = config["loss_scale"]
@@ -268,3 +280,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         copy = self._assemble(inner, self.processors, self._settings())
         copy._engine.load(self._engine.save())
         return copy
+
+
+def set_write_back(optimizer: Optimizer, write_back: str | None) -> None:
+    """Override how a `RedisTable` takes this optimizer's updates."""
+    optimizer._engine.updater.write_back = write_back

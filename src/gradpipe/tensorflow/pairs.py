@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from ..pipeline.allreduce import check_towers, combine_towers
-from ..pipeline.alone import process_alone
-from ..pipeline.backend import Backend, Parameter, Workers
-from ..pipeline.clipping import GlobalNormClip, NormClip, ValueClip
-from ..pipeline.gradients import ALONE, Entry, Gradients, settle
+from ..pipeline.backend import Backend, Parameter, Tensor, Workers
+from ..pipeline.entries import Entry, apply_factors
+from ..pipeline.gradients import ALONE, Gradients, entries_of, missing_of
 from ..pipeline.processor import GradientProcessor
+from ..pipeline.reduction import check_towers, combine_towers
+from ..pipeline.standalone import process_without_state
+from ..processors.clipping import GlobalNormClip, NormClip, ValueClip
 from .anchor import store_behind
 from .backend import (
     Distinct,
@@ -24,20 +26,20 @@ from .backend import (
     raw,
     widened,
 )
-from .graph import plain_python
+from .graph import Variable, plain_python
 
 Pair = tuple[Any, Any]
 
 
-def path_of(variable: Any) -> str:
+def path_of(variable: Variable) -> str:
     return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
 
-def is_embedding(variable: Any) -> bool:
+def is_embedding(variable: Variable) -> bool:
     return path_of(variable).rsplit("/", 1)[-1] == "embeddings"
 
 
-def describe(variables: Sequence[Any], names: Sequence[str] | None = None) -> list[Parameter]:
+def describe(variables: Sequence[Variable], names: Sequence[str] | None = None) -> list[Parameter]:
     """Parameters, keyed by position, since paths can repeat."""
     return [
         Parameter(
@@ -55,7 +57,7 @@ def describe(variables: Sequence[Any], names: Sequence[str] | None = None) -> li
 
 
 def to_gradients(
-    grads: Sequence[Any],
+    grads: Sequence[Tensor],
     parameters: Sequence[Parameter],
     ops: Backend,
     workers: Workers = ALONE,
@@ -107,7 +109,7 @@ def from_pairs(pairs: Sequence[Pair], ops: TensorFlowBackend) -> tuple[Gradients
 
 
 def native(entry: Entry) -> Any:
-    """A settled gradient as optimizers take it."""
+    """A gradient whose factor has been applied, as optimizers take it."""
     value = tf.cast(entry.value, entry.parameter.dtype)
     if entry.ids is None:
         return value
@@ -116,9 +118,9 @@ def native(entry: Entry) -> Any:
 
 def to_pairs(grads: Gradients) -> list[Pair]:
     """In the parameters' order. A missing gradient is None, and a dropped one is left out."""
-    settle(grads._entries, grads._ops)
-    found = {entry.parameter: native(entry) for entry in grads._entries}
-    missing = grads._absent if grads._report_missing else []
+    apply_factors(entries := entries_of(grads), TensorFlowBackend())
+    found = {entry.parameter: native(entry) for entry in entries}
+    missing = missing_of(grads)
     return [(found.get(p), p.native) for p in sorted({*found, *missing}, key=lambda p: p.index)]
 
 
@@ -129,14 +131,14 @@ def process_pairs(
     ops = TensorFlowBackend()
     grads, parameters = from_pairs(pairs, ops)
     for processor in processors:
-        grads = process_alone(processor, grads, parameters, update)
+        grads = process_without_state(processor, grads, parameters, ops, update)
     if ops.effects.pending:  # A Session runs only what the gradients depend on.
         with tf.control_dependencies(ops.effects.pending):
             grads = grads.with_values(map(tf.identity, grads.values))
     return to_pairs(grads)
 
 
-def clips_of(optimizer: Any) -> list[GradientProcessor]:
+def clips_of(optimizer: keras.optimizers.Optimizer) -> list[GradientProcessor]:
     """A Keras optimizer's clipping options, as processors."""
     kinds = {"clipnorm": NormClip, "global_clipnorm": GlobalNormClip, "clipvalue": ValueClip}
     limits = {name: getattr(optimizer, name, None) for name in kinds}
@@ -153,6 +155,6 @@ def average_gradients(towers: Iterable[Iterable[Pair]]) -> list[Pair]:
     lists = [list(tower) for tower in towers]
     check_towers(lists)
     ops, parameters = TensorFlowBackend(), describe([variable for _, variable in lists[0]])
-    entries = [to_gradients([g for g, _ in tower], parameters, ops)._entries for tower in lists]
+    entries = [entries_of(to_gradients([g for g, _ in tower], parameters, ops)) for tower in lists]
     means = {e.parameter: native(e) for e in combine_towers(entries, 1 / len(lists), ops)}
     return [(means.get(parameter), parameter.native) for parameter in parameters]

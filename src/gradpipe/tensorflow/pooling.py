@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
 
 from ..pipeline.backend import Tensor
@@ -13,7 +11,7 @@ def limit_norm(rows: Tensor, max_norm: float | None) -> Tensor:
     return rows if max_norm is None else tf.clip_by_norm(rows, max_norm, axes=[-1])
 
 
-def as_bags(ids: Any, weights: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def as_bags(ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Flat ids, each bag's start and then the end, flat weights, and the shape of the bags."""
     if isinstance(ids, tf.SparseTensor):
         ids = tf.RaggedTensor.from_value_rowids(*_sparse_rows(ids), ids.dense_shape[0])
@@ -43,7 +41,7 @@ def as_bags(ids: Any, weights: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return flat, offsets, weights, shape
 
 
-def _sparse_rows(tensor: Any) -> tuple[Tensor, Tensor]:
+def _sparse_rows(tensor: Tensor) -> tuple[Tensor, Tensor]:
     if tensor.shape.rank != 2:
         raise ValueError(f"sparse input has rank {tensor.shape.rank}. Pass [bags, n].")
     order = tf.argsort(tensor.indices[:, 0], stable=True)

@@ -27,7 +27,9 @@ class RowStepper:
         refusal: Why the optimizer cannot work on rows, if it cannot.
     """
 
-    def __init__(self, optimizer: Any, shape: tuple[int, ...], dtype: str, decay: bool) -> None:
+    def __init__(
+        self, optimizer: keras.optimizers.Optimizer, shape: tuple[int, ...], dtype: str, decay: bool
+    ) -> None:
         self._shape, self._dtype = shape, dtype
         self._block = block_rows(shape)
         self.slots: dict[str, float | None] = {}
@@ -38,7 +40,7 @@ class RowStepper:
         except Exception as error:
             self.refusal = f"a copy of it cannot take a plain step on a matrix ({error})"
 
-    def _build(self, optimizer: Any, decay: bool) -> None:
+    def _build(self, optimizer: keras.optimizers.Optimizer, decay: bool) -> None:
         config = {**optimizer.get_config(), "learning_rate": 0.1, "use_ema": False}
         self._clone = clone = type(optimizer).from_config(config)
         if not decay:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from .. import _checks
+from .._saved import Json
 from ..pipeline.backend import Tensor
-from ..pipeline.selection import ScaleGradient
+from ..processors.selection import ScaleGradient
 from .backend import get_rows, known_distinct, merge_natively, raw, set_rows
-from .graph import plain_python
+from .graph import Variable, plain_python, whole_step
 from .pairs import clips_of, is_embedding, path_of, process_pairs
 
 
-def refuse_constraint(variable: Any) -> None:
+def refuse_constraint(variable: Variable) -> None:
     if variable.constraint is not None:
         raise ValueError(
             f"{path_of(variable)} has a constraint, which would change every row, but its updates "
@@ -49,7 +51,7 @@ class SparseAdam(keras.optimizers.Adam):
         self.bias_correction = bias_correction
         self._scale, self.loss_scale_factor = self.loss_scale_factor, None
 
-    def build(self, var_list: Any) -> None:
+    def build(self, var_list: Sequence[Variable]) -> None:
         if self.built:
             return
         super().build(var_list)
@@ -69,7 +71,9 @@ class SparseAdam(keras.optimizers.Adam):
         """`update_step` decays what it updates."""
 
     @plain_python
-    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+    def apply(
+        self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
         variables = list(
             self._trainable_variables if trainable_variables is None else trainable_variables
         )
@@ -87,21 +91,22 @@ class SparseAdam(keras.optimizers.Adam):
             unscale = [ScaleGradient((".*", 1 / self._scale), False)] if self._scale else []
             if processors := unscale + clips_of(self):
                 grads = [grad for grad, _ in process_pairs(pairs, processors)]
-        super().apply(grads, trainable_variables)
+        with whole_step():
+            super().apply(grads, trainable_variables)
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
         index, variable = self._get_variable_index(variable), raw(variable)
         dtype, ids = variable.dtype, None
         if isinstance(gradient, tf.IndexedSlices):
             pair = gradient.indices, gradient.values
             ids, gradient = pair if known_distinct(gradient) else merge_natively(*pair)
 
-        def beside(slot: Any) -> Any:
+        def beside(slot: Variable) -> Any:
             """Under a strategy, the copy on this variable's device."""
             copies = self._distribution_strategy.experimental_local_results(raw(slot))
             return next((copy for copy in copies if copy.device == variable.device), copies[0])
 
-        def change(target: Any, function: Any) -> Tensor:
+        def change(target: Variable, function: Any) -> Tensor:
             new = function(tf.convert_to_tensor(target) if ids is None else get_rows(target, ids))
             if ids is None:
                 target.assign(new)
@@ -133,7 +138,7 @@ class SparseAdam(keras.optimizers.Adam):
             variable, lambda rows: rows * shrink - mean * size / (tf.sqrt(square) + self.epsilon)
         )
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Json:
         own = {"bias_correction": self.bias_correction, "loss_scale_factor": self._scale}
         return {**super().get_config(), **own}
 

@@ -13,7 +13,7 @@ from ..pipeline.backend import Tensor
 from ..stores.protocol import Store
 from ..table import store_of
 from .anchor import EMPTY_TABLES, Anchor, setting
-from .layers import _TableLayer
+from .layers import TableLayer
 
 
 class StaticRows(tf.Module):
@@ -45,19 +45,19 @@ class StaticRows(tf.Module):
         return tf.gather(self.rows, positions)
 
 
-def to_static(model: Any) -> Any:
+def to_static(model: keras.Model) -> Any:
     """A copy of a built ``model``, whose tables are frozen into stock tensors.
 
     Its ``export()`` writes a SavedModel that runs without gradpipe. Unknown ids give zeros. The
     model needs a ``get_config``, as it does for saving.
     """
-    layers = [layer for layer in model._flatten_layers() if isinstance(layer, _TableLayer)]
+    layers = [layer for layer in model._flatten_layers() if isinstance(layer, TableLayer)]
     classes = {type(layer).__name__: type(layer) for layer in model._flatten_layers()}
     with keras.saving.custom_object_scope(classes), setting(EMPTY_TABLES):
         copy = type(model).from_config(model.get_config())
         if not copy.built and model.get_build_config():
             copy.build_from_config(model.get_build_config())
-    copies = [layer for layer in copy._flatten_layers() if isinstance(layer, _TableLayer)]
+    copies = [layer for layer in copy._flatten_layers() if isinstance(layer, TableLayer)]
     old, new = ([v for v in m.weights if not isinstance(v, Anchor)] for m in (model, copy))
     if len(layers) != len(copies) or [v.shape for v in old] != [v.shape for v in new]:
         raise ValueError(

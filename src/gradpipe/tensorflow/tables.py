@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy import ndarray
 
 from ..pipeline.backend import Tensor
-from ..pipeline.gradients import Entry, settle
+from ..pipeline.entries import Entry, apply_factors
 from ..stores.group import StoreGroup
 from ..stores.protocol import Fetched, Store
 from ..update import slots as slot_module
@@ -126,7 +126,7 @@ def by_steps(
         fetched = Fetched(np.array(ids), slots, before, present, 0, {})
         return [store.prepare_write(fetched, records, {kind: after[1:].tolist()}, write_back)]
 
-    settle([entry], ops)
+    apply_factors([entry], ops)
     records, present, before = ops.effects.add(
         lambda: callback(fetch, [entry.ids], [tf.float32, tf.bool, tf.float64])
     )

@@ -10,12 +10,14 @@ import keras
 import tensorflow as tf
 
 from ..pipeline.backend import Parameter, Tensor
-from ..pipeline.gradients import Entry, Gradients, settle
+from ..pipeline.entries import Entry, apply_factors
+from ..pipeline.gradients import Gradients, entries_of, missing_of
 from ..stores.group import has_kernel
 from ..update import formulas
 from . import tables
 from .anchor import WRAPPED, setting
 from .backend import TensorFlowBackend, copies, get_rows, raw, set_rows
+from .graph import Variable
 from .pairs import is_embedding, native, path_of
 from .row_stepper import RowStepper
 from .sparse_adam import SparseAdam, refuse_constraint, warn_dense
@@ -24,7 +26,9 @@ from .workers import on_each_replica
 _ADAM_SLOTS = {"momentum": "m", "velocity": "v", "velocity_hat": "v_max"}
 
 
-def _formula(optimizer: Any, decay: float) -> Callable[[float], formulas.Formula] | None:
+def _formula(
+    optimizer: keras.optimizers.Optimizer, decay: float
+) -> Callable[[float], formulas.Formula] | None:
     """A stock optimizer's formula, given its rate. A subclass may differ, so has none."""
     kind, stock = type(optimizer), keras.optimizers
     if kind is stock.SGD:
@@ -46,13 +50,13 @@ def _formula(optimizer: Any, decay: float) -> Callable[[float], formulas.Formula
     return None
 
 
-def _assign(variable: Any, value: Tensor) -> None:
+def _assign(variable: Variable, value: Tensor) -> None:
     for copy in copies(variable):
         copy.assign(tf.cast(value, copy.dtype))
 
 
 class Updater:
-    def __init__(self, optimizer: Any, lazy: bool) -> None:
+    def __init__(self, optimizer: keras.optimizers.Optimizer, lazy: bool) -> None:
         self.optimizer, self.lazy = optimizer, lazy
         self.write_back: str | None = None
         self._parameters: Sequence[Parameter] = ()
@@ -108,13 +112,13 @@ class Updater:
         return [variable for variable in shared if variable.name != "learning_rate"]
 
     def apply(self, grads: Gradients, ops: TensorFlowBackend) -> None:
-        entries = [entry for entry in grads._entries if entry.present is not False]
+        entries = [entry for entry in entries_of(grads) if entry.present is not False]
         stock = [entry for entry in entries if entry.parameter.store is None]
         lazy = [entry for entry in stock if self._is_lazy(entry)]
         for entry in lazy:
             refuse_constraint(entry.parameter.native)
             self._stepper(entry.parameter)
-        settle(stock, ops)
+        apply_factors(stock, ops)
         rate = tf.cast(self.optimizer.learning_rate, tf.float32)
         updates = list(self._table_updates([e for e in entries if e.parameter.store], ops, rate))
         tables.apply(updates, ops, self.write_back)  # First, since it alone can still fail.
@@ -122,7 +126,7 @@ class Updater:
             scalars = [self._update_rows(entry, rate) for entry in lazy]
             dense = [entry for entry in stock if entry not in lazy]
             sure = [entry for entry in dense if entry.present is True]
-            missing = grads._absent if grads._report_missing else []
+            missing = missing_of(grads)
             plain = partial(self._update_dense, sure, missing, scalars[0] if scalars else None)
             if len(sure) == len(dense):
                 plain()

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import tensorflow as tf
 from numpy import ndarray
 
-from ..pipeline.allreduce import COMPRESSED, buckets
 from ..pipeline.backend import Tensor, Workers
+from ..pipeline.reduction import COMPRESSED, buckets
 from .backend import widened
 from .memory import as_tensor
 
@@ -37,13 +37,13 @@ def once_per_process(function: Callable[[list[Any]], T], own: Any) -> T:
             "Gradients were applied outside a replica. Make the call inside strategy.run()."
         )
 
-    def merged(strategy: Any, boxes: Any) -> _Box:
+    def merged(strategy: tf.distribute.Strategy, boxes: Any) -> _Box:
         return _Box(function([box.content for box in strategy.experimental_local_results(boxes)]))
 
     return context.merge_call(merged, args=(_Box(own),)).content
 
 
-def local_replicas(strategy: Any) -> list[int]:
+def local_replicas(strategy: tf.distribute.Strategy) -> list[int]:
     """The numbers of this process's replicas."""
     numbers: list[int] = []
     strategy.experimental_distribute_values_from_function(
@@ -55,7 +55,7 @@ def local_replicas(strategy: Any) -> list[int]:
 class Reduced(tf.distribute.ReplicaContext):
     """A replica context for gradients that have already been combined."""
 
-    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+    def all_reduce(self, reduce_op: Any, value: Tensor, options: Any = None) -> Any:
         return value
 
 
@@ -83,7 +83,7 @@ def on_each_replica(apply: Callable[[], None]) -> None:
 
 
 class StrategyWorkers(Workers):
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self.strategy = strategy
         self.replicas = local_replicas(strategy)
         self.loss_divisor = strategy.num_replicas_in_sync
@@ -122,7 +122,7 @@ class StrategyWorkers(Workers):
         return tf.reduce_max(self.total(tf.scatter_nd([[self.rank]], [statistic], [self.size])))
 
     def sum(
-        self, values: list[Tensor], factors: list[Any], compression: str | None
+        self, values: list[Tensor], factors: list[Tensor], compression: str | None
     ) -> list[Tensor]:
         values = [widened(value) for value in values]
         results = []

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import optim
 
-from ..pipeline.gradients import Entry
+from ..pipeline.entries import Entry
 
 
 class SeesOverflows(optim.Optimizer):

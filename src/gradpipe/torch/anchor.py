@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import itertools
 import math
 import operator
@@ -27,6 +28,7 @@ from .backend import THREADS
 WRAPPERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 _NATIVE_GRAD: Any = Tensor.grad
+_AT_THE_END = torch.autograd.Variable._execution_engine.queue_callback
 _DISTRIBUTED = dist.is_available()
 _ZERO = torch.zeros(1, device="cpu")
 _VALUE = 2.0**-14  # Not 0, so that a regulariser that reaches it shows in its gradient.
@@ -85,8 +87,7 @@ class TableParameter(nn.Parameter):
         self.inbox: Inbox = []
         self.wrapper: Callable[[], object] = type(None)  # A weak reference, once one is found.
         self._unmerged = 0
-        self._staged: tuple[int, list[Delivery]] = (-1, [])
-        self.register_post_accumulate_grad_hook(TableParameter._accumulated)
+        self._staged: tuple[int, list[Delivery]] | None = None
         self.hooked = False  # By a user.
         self.requires_grad_(requires_grad)
         _anchors[id(table)] = self
@@ -199,22 +200,16 @@ class TableParameter(nn.Parameter):
     def stage(self, delivery: Delivery) -> None:
         """Keep a gradient that counts only if autograd goes on to accumulate into this."""
         task = torch._C._current_graph_task_id()
-        earlier = self._staged[1] if self._staged[0] == task else []
+        if self._staged is None:
+            super().register_post_accumulate_grad_hook(TableParameter._accumulated)
+        earlier = self._staged[1] if self._staged and self._staged[0] == task else []
         self._staged = task, [*earlier, delivery]
 
     def _accumulated(self) -> None:
-        (task, staged), self._staged = self._staged, (-1, [])
-        native = _NATIVE_GRAD.__get__(self)
-        for delivery in staged if task == torch._C._current_graph_task_id() else ():
-            self.receive(delivery)
-        if native is not None and not several_ranks() and float(native) != 0:
-            native.zero_()
-            warnings.warn(
-                f"The loss uses the placeholder parameter of {self.table!r}, probably in a "
-                "regulariser, which does not reach the rows. Use weight_decay, or penalise the "
-                "layer's output.",
-                stacklevel=2,
-            )
+        if self._staged and self._staged[0] == torch._C._current_graph_task_id():
+            staged, self._staged = self._staged[1], (-1, [])
+            for delivery in staged:
+                self.receive(delivery)
 
     def _require_wrapper(self) -> None:
         if self.wrapper() is not None:
@@ -234,6 +229,21 @@ class TableParameter(nn.Parameter):
         if not several_ranks():
             return _ZERO if self.is_cpu else self.new_zeros(1)
         return self.new_full((1,), min(norm, torch.finfo(self.dtype).max / 2) + 0 * norm)
+
+
+def warn_of_regularisers(anchors: Sequence[TableParameter]) -> None:
+    """On one rank, lookups give a placeholder only zeros. Anything else came from its value."""
+    natives = list(map(_NATIVE_GRAD.__get__, anchors))
+    if any(map(operator.is_not, natives, itertools.repeat(None))) and not several_ranks():
+        for anchor, native in zip(anchors, natives, strict=True):
+            if native is not None and float(native) != 0:
+                native.zero_()
+                warnings.warn(
+                    f"The loss uses the placeholder parameter of {anchor.table!r}, probably in a "
+                    "regulariser, which does not reach the rows. Use weight_decay, or penalise "
+                    "the layer's output.",
+                    stacklevel=2,
+                )
 
 
 def clear_gradients(anchors: Iterable[TableParameter], inboxes: Iterable[Inbox]) -> None:
@@ -271,6 +281,8 @@ class Anchors:
         else:
             for anchor in {id(anchors[n]): anchors[n] for n in numbers}.values():
                 (anchor.receive if accumulates else anchor.stage)(delivery)
+        if accumulates:
+            _AT_THE_END(functools.partial(warn_of_regularisers, anchors))
         natives: list[Tensor | None] = [None] * len(anchors)
         if not accumulates or _distributed() or any(map(_HOOKED, anchors)):
             for number, norm in zip(numbers, gradients.norms.tolist(), strict=True):

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +13,12 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..kernels.threads import Threads
-from ..pipeline.backend import Parameter
-from ..pipeline.gradients import Entry, wide
+from ..pipeline.backend import Parameter, one_or_many
+from ..pipeline.backend import Tensor as Value
+from ..pipeline.entries import Entry, wide
+from ..pipeline.memory import DictMemory as DictMemory  # Saved optimizers look for it here.
+from ..pipeline.numpy_backend import NumpyBackend
+from ..stores.protocol import Store
 from ..update import gradients as row_gradients
 
 
@@ -38,7 +40,7 @@ def widened(value: Tensor) -> Tensor:
     return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
 
 
-def on_host(value: Any) -> ndarray:
+def on_host(value: Value) -> ndarray:
     """A tensor as NumPy, without a copy where it can be."""
     return widened(value).numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
 
@@ -47,11 +49,13 @@ def fits_kernels(value: Tensor) -> bool:
     return value.is_cpu and value.dtype == torch.float32 and value.is_contiguous()
 
 
-def merge_rows(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, float | None]:
+def merge_rows(
+    ids: Tensor, rows: Tensor, ordered: bool = False
+) -> tuple[Tensor, Tensor, float | None]:
     """Distinct ids, their summed rows in new tensors, and on the CPU the norm of those."""
     rows = widened(rows)
     if rows.is_cpu and rows.dtype == torch.float32 and rows.dim() == 2 and rows.shape[1]:
-        merged = row_gradients.merge(on_host(ids), on_host(rows), THREADS)
+        merged = row_gradients.merge(on_host(ids), on_host(rows), THREADS, ordered)
         return torch.from_numpy(merged.ids), torch.from_numpy(merged.rows), merged.norms[0]
     distinct, inverse = torch.unique(ids.to(rows.device), return_inverse=True)
     sums = rows.new_zeros((len(distinct), *rows.shape[1:]))
@@ -74,35 +78,29 @@ def entry_of(parameter: Parameter, grad: Tensor) -> Entry:
     return Entry(parameter, rows, ids, norm)
 
 
-def describe(name: str, index: int, native: Tensor, **more: Any) -> Parameter:
-    shape = (1, more["store"].dim) if more.get("store") else tuple(native.shape)
-    dtype = "float32" if more.get("store") else dtype_name(native.dtype)
-    return Parameter(name, name, index, native, shape, dtype, **more)
+def describe(
+    name: str, index: int, native: Tensor, store: Store | None = None, reduced: bool = False
+) -> Parameter:
+    form = (
+        (tuple(native.shape), dtype_name(native.dtype))
+        if store is None
+        else ((1, store.dim), "float32")
+    )
+    return Parameter(name, name, index, native, *form, store, reduced=reduced)
 
 
-def _native(*operands: Any) -> list[Tensor] | None:
+def _native(*operands: Value) -> list[Tensor] | None:
     """All operands as tensors, if any is one."""
     like = next((x for x in operands if isinstance(x, Tensor)), None)
     return None if like is None else [torch.as_tensor(x, device=like.device) for x in operands]
 
 
-class TorchBackend:
-    traced = False
-    fixed_shapes = False
+class TorchBackend(NumpyBackend):
+    def to_host(self, value: Value) -> ndarray:
+        return on_host(value)
 
-    def known(self, predicate: Any) -> bool:
-        return bool(predicate)
-
-    def branch(self, predicate: Any, yes: Callable[[], None], no: Callable[[], None]) -> None:
-        (yes if predicate else no)()
-
-    def host(self, function: Callable[..., Any], inputs: Sequence[Any], *dtypes: str) -> Any:
-        result = function(*map(on_host, inputs))
-        return [torch.from_numpy(result)] if dtypes else []
-
-    def check(self, failed: Any, error: type[Exception], messages: list[str], which: Any) -> None:
-        if failed:
-            raise error(messages[which])
+    def from_host(self, array: ndarray) -> Tensor:
+        return torch.from_numpy(array)
 
     # Lists
 
@@ -132,18 +130,27 @@ class TorchBackend:
         device = scalars[0].device
         return on_host(torch.stack([scalar.to(device) for scalar in scalars])).astype(np.float64)
 
-    def scale(self, values: Sequence[Tensor], factors: Any) -> list[Tensor]:
-        if values:
-            each = factors if isinstance(factors, list | tuple) else [factors] * len(values)
-            values = [widened(value) for value in values]
-            torch._foreach_mul_(values, [float(factor) for factor in each])
-        return list(values)
+    @one_or_many
+    def scale(
+        self, values: Sequence[Tensor], factors: Value, *, overwrite: bool = False
+    ) -> list[Tensor]:
+        if not values:
+            return []
+        each = factors if isinstance(factors, list | tuple) else [factors] * len(values)
+        wide_values, numbers = list(map(widened, values)), list(map(float, each))
+        if not overwrite:
+            return list(torch._foreach_mul(wide_values, numbers))
+        torch._foreach_mul_(wide_values, numbers)
+        return wide_values
 
-    def clamp(self, values: Sequence[Tensor], low: float, high: float) -> list[Tensor]:
-        return [value.clamp_(low, high) for value in values]
+    @one_or_many
+    def clamp(
+        self, values: Sequence[Tensor], low: float, high: float, *, overwrite: bool = False
+    ) -> list[Tensor]:
+        return [(value.clamp_ if overwrite else value.clamp)(low, high) for value in values]
 
     def add_scaled(
-        self, totals: Sequence[Any], values: Sequence[Tensor], factors: Sequence[Any]
+        self, totals: Sequence[Value], values: Sequence[Tensor], factors: Sequence[Value]
     ) -> list[Tensor]:
         return [
             widened(value) * float(factor)
@@ -153,14 +160,16 @@ class TorchBackend:
         ]
 
     def discard(
-        self, predicate: Any, values: Sequence[Tensor], sparse: Sequence[bool]
+        self, predicate: Value, values: Sequence[Tensor], sparse: Sequence[bool]
     ) -> list[Tensor]:
         return [v[:0] if s else torch.zeros_like(v) for v, s in zip(values, sparse, strict=True)]
 
     # Sparse gradients and parameters
 
-    def merge(self, ids: Tensor, rows: Tensor, parameter: Parameter) -> tuple[Tensor, Tensor, Any]:
-        return merge_rows(ids, rows)
+    def merge(
+        self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False
+    ) -> tuple[Tensor, Tensor, Value]:
+        return merge_rows(ids, rows, ordered)
 
     def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor:
         return rows.new_zeros((count, *rows.shape[1:])).index_copy_(0, ids, rows)
@@ -179,97 +188,38 @@ class TorchBackend:
         weights = parameter.native.detach()
         return weights if ids is None else weights[ids]
 
-    def adopt(self, value: Any, like: Tensor) -> Tensor:
+    def adopt(self, value: Value, like: Tensor) -> Tensor:
         tensor = torch.as_tensor(value).detach()
         return tensor.to(like.device, like.dtype, copy=True, memory_format=torch.contiguous_format)
 
     # Single values: tensors, or NumPy statistics
 
-    def dtype(self, value: Tensor) -> str:
-        return dtype_name(value.dtype)
+    def cast(self, x: Value, dtype: str) -> Value:
+        return x.to(getattr(torch, dtype)) if isinstance(x, Tensor) else super().cast(x, dtype)
 
-    def cast(self, x: Any, dtype: str) -> Any:
-        if isinstance(x, Tensor):
-            return x.to(getattr(torch, dtype))
-        return np.asarray(x, dtype)[()]
+    def where(self, condition: Value, a: Value, b: Value) -> Value:
+        tensors = _native(condition, a, b)
+        return torch.where(*tensors) if tensors else super().where(condition, a, b)
 
-    def sum(self, x: Any, axes: Sequence[int] | None = None) -> Any:
-        return x.sum() if axes is None else x.sum(tuple(axes), keepdims=True)
-
-    def mean(self, x: Any, axes: Sequence[int] | None = None) -> Any:
-        return x.mean() if axes is None else x.mean(tuple(axes), keepdims=True)
-
-    def any(self, x: Any) -> Any:
-        return x.any()
-
-    def where(self, condition: Any, a: Any, b: Any) -> Any:
-        if tensors := _native(condition, a, b):
-            return torch.where(*tensors)
-        return np.where(condition, a, b)[()]
-
-    def minimum(self, a: Any, b: Any) -> Any:
+    def minimum(self, a: Value, b: Value) -> Value:
         return torch.minimum(*tensors) if (tensors := _native(a, b)) else np.minimum(a, b)
 
-    def maximum(self, a: Any, b: Any) -> Any:
+    def maximum(self, a: Value, b: Value) -> Value:
         return torch.maximum(*tensors) if (tensors := _native(a, b)) else np.maximum(a, b)
 
-    def sqrt(self, x: Any) -> Any:
+    def sqrt(self, x: Value) -> Value:
         return x.sqrt() if isinstance(x, Tensor) else np.sqrt(x)
 
-    def isfinite(self, x: Any) -> Any:
-        if isinstance(x, float):
-            return np.True_ if math.isfinite(x) else np.False_
-        return x.isfinite() if isinstance(x, Tensor) else np.isfinite(x)
+    def isfinite(self, x: Value) -> Value:
+        return x.isfinite() if isinstance(x, Tensor) else super().isfinite(x)
 
-    def stack(self, scalars: Sequence[Any]) -> ndarray:
-        return np.array(list(map(float, scalars)))
-
-    def hypot(self, scalars: Sequence[Any]) -> np.float64:
-        return np.float64(math.hypot(*scalars))
-
-    def concat(self, tensors: Sequence[Any]) -> Any:
+    def concat(self, tensors: Sequence[Value]) -> Value:
         if isinstance(tensors[-1], Tensor):
             return torch.cat([tensor.to(tensors[-1].device) for tensor in tensors])
         return np.concatenate(tensors)
-
-    def sort(self, x: ndarray) -> ndarray:
-        return np.sort(x)
-
-    def take(self, x: Any, positions: Any) -> Any:
-        return x[positions]
-
-    def argmax(self, x: ndarray) -> Any:
-        return x.argmax()
 
     def nonzero(self, x: Tensor) -> Tensor:
         return x.nonzero()[:, 0]
 
 
 OPS = TorchBackend()
-
-
-class DictMemory:
-    """The pipeline's state. A cleared buffer is freed."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.values
-
-    def read(self, key: str, initial: Any) -> Any:
-        if key not in self.values:
-            self.values[key] = initial.copy()
-        return self.values[key]
-
-    def buffer(self, key: str, shape: tuple[int, ...], dtype: str) -> Any:
-        return self.values.get(key)
-
-    def write(self, key: str, value: Any) -> None:
-        self.values[key] = value
-
-    def clear(self, key: str) -> None:
-        self.values.pop(key, None)
-
-    def peek(self, key: str, default: Any) -> Any:
-        return self.values.get(key, default)

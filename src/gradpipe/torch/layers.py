@@ -5,17 +5,18 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Generic, Unpack, cast
 
 import numpy as np
 import torch
 from numpy import ndarray
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from ..ids.batch import Batch, batch_of, check_layer, columns_by_name, columns_of
-from ..ids.keys import naming, refusal
+from ..ids.keys import Id, Ids, naming, refusal
 from ..stores import snapshot
-from ..table import BaseTable, resolve, resolve_fields, store_of
+from ..table import AnyTable, Table, TableOptions, resolve, resolve_fields, store_of
 from .anchor import Anchors, TableParameter
 from .backend import dtype_name, on_host
 from .lookup import look_up
@@ -68,29 +69,29 @@ def _anchor_of(layer: nn.Module) -> TableParameter:
     return anchor
 
 
-class _TableLayer(_IdLayer):
+class _TableLayer(_IdLayer, Generic[AnyTable]):
     weight: TableParameter
 
     def __init__(
         self,
         dim: int,
         *,
-        table: BaseTable | None = None,
-        padding_id: int | str | bytes | None = None,
+        table: AnyTable | None = None,
+        padding_id: Id | None = None,
         max_norm: float | None = None,
-        **table_options: Any,
+        **table_options: Unpack[TableOptions],
     ) -> None:
         super().__init__()
         check_layer(padding_id, max_norm)
-        table = resolve(dim, table, table_options)
-        store_of(table).ensure_seed(draw_seed)
-        self.dim, self.padding_id, self.max_norm = table.dim, padding_id, max_norm
-        self.weight = TableParameter.of(table)
+        own = resolve(dim, table, table_options)
+        store_of(own).ensure_seed(draw_seed)
+        self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
+        self.weight = TableParameter.of(own)
 
     @property
-    def table(self) -> Any:
+    def table(self) -> AnyTable:
         """The store of rows: a `Table`, `ShardedTable` or `RedisTable`."""
-        return _anchor_of(self).table
+        return cast(AnyTable, _anchor_of(self).table)
 
     def extra_repr(self) -> str:
         options = {
@@ -100,7 +101,7 @@ class _TableLayer(_IdLayer):
             [repr(self.table), *(f"{k}={v!r}" for k, v in options.items() if v is not None)]
         )
 
-    def _batch(self, ids: Any, offsets: ndarray | None = None) -> tuple[Anchors, Batch]:
+    def _batch(self, ids: Ids, offsets: ndarray | None = None) -> tuple[Anchors, Batch]:
         anchors, name = self._anchors((self,)), type(self).__name__
         with naming(name):
             columns = [_ids(ids)]
@@ -114,9 +115,9 @@ class _TableLayer(_IdLayer):
 
     def _load_from_state_dict(
         self,
-        state_dict: Any,
+        state_dict: Mapping[str, Tensor],
         prefix: str,
-        local_metadata: Any,
+        local_metadata: object,
         strict: bool,
         missing_keys: list[str],
         unexpected_keys: list[str],
@@ -142,7 +143,7 @@ class _TableLayer(_IdLayer):
                 error_msgs.append(f"{prefix}table: {error}")
 
 
-class DynamicEmbedding(_TableLayer):
+class DynamicEmbedding(_TableLayer[AnyTable]):
     """Maps ids of any shape to ``[..., dim]``, with no vocabulary size.
 
     Ids are an integer tensor, or a NumPy array or nested list of integers or strings. In
@@ -157,12 +158,12 @@ class DynamicEmbedding(_TableLayer):
     """
 
     @torch.compiler.disable
-    def forward(self, ids: Any) -> Tensor:
+    def forward(self, ids: Ids) -> Tensor:
         anchors, batch = self._batch(ids)
         return look_up(anchors, batch, (*batch.shape, self.dim), self.max_norm)
 
 
-class DynamicEmbeddingBag(_TableLayer):
+class DynamicEmbeddingBag(_TableLayer[AnyTable]):
     """Pools bags of ids into ``[bags, dim]``, and is called like ``nn.EmbeddingBag``.
 
     ``"sum"`` gives ``sum(w * row)``; ``"mean"`` divides that by ``sum(w)``, and ``"sqrtn"`` by
@@ -172,14 +173,27 @@ class DynamicEmbeddingBag(_TableLayer):
     """
 
     def __init__(
-        self, dim: int, *, combiner: str = "mean", include_last_offset: bool = False, **options: Any
+        self,
+        dim: int,
+        *,
+        combiner: str = "mean",
+        include_last_offset: bool = False,
+        table: AnyTable | None = None,
+        padding_id: Id | None = None,
+        max_norm: float | None = None,
+        **options: Unpack[TableOptions],
     ) -> None:
         check_layer(None, None, combiner)
-        super().__init__(dim, **options)
+        super().__init__(dim, table=table, padding_id=padding_id, max_norm=max_norm, **options)
         self.combiner, self.include_last_offset = combiner, include_last_offset
 
     @torch.compiler.disable
-    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+    def forward(
+        self,
+        input: Ids,
+        offsets: ArrayLike | None = None,
+        per_sample_weights: ArrayLike | None = None,
+    ) -> Tensor:
         """``input`` is ``[bags, n]``, flat with ``offsets``, jagged, or a list of lists."""
         with naming(type(self).__name__):
             ids, bounds, weights = as_bags(
@@ -231,7 +245,7 @@ def as_bags(
     return ids, bounds, weights
 
 
-class DynamicEmbeddingCollection(_IdLayer):
+class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
     """Many named fields, each with a table of its own, in one call.
 
     It maps ``[batch, fields]``, or a dict of ``[batch]`` ids, to ``[batch, fields, dim]``. Each
@@ -244,10 +258,10 @@ class DynamicEmbeddingCollection(_IdLayer):
         fields: Sequence[str],
         dim: int,
         *,
-        tables: dict[str, BaseTable] | None = None,
-        padding_id: int | str | bytes | None = None,
+        tables: Mapping[str, AnyTable] | None = None,
+        padding_id: Id | None = None,
         max_norm: float | None = None,
-        **table_options: Any,
+        **table_options: Unpack[TableOptions],
     ) -> None:
         super().__init__()
         resolved = resolve_fields(fields, dim, tables, table_options)
@@ -260,13 +274,13 @@ class DynamicEmbeddingCollection(_IdLayer):
         return list(map(self._modules.__getitem__, self.fields))
 
     @property
-    def tables(self) -> Mapping[str, Any]:
+    def tables(self) -> Mapping[str, AnyTable | Table]:
         """Each field's table."""
         layers = zip(self.fields, self._layers(), strict=True)
         return MappingProxyType({name: layer.table for name, layer in layers})
 
     @torch.compiler.disable
-    def forward(self, ids: Any) -> Tensor:
+    def forward(self, ids: Ids | Mapping[str, Ids]) -> Tensor:
         layers, names = self._layers(), self.fields
         with naming(type(self).__name__):
             if isinstance(ids, Mapping):

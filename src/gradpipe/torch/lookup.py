@@ -37,7 +37,7 @@ class _Lookup(torch.autograd.Function):
 
 
 # Without the Python around it, which goes through every argument for `torch.func`'s sake.
-_apply = super(torch.autograd.Function, _Lookup).apply  # type: ignore[attr-defined]
+_apply = super(torch.autograd.Function, _Lookup).apply
 
 
 def _read(anchors: Anchors, batch: Batch, shape: Sequence[int]) -> Tensor:

@@ -8,24 +8,27 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn, optim
 
 from .. import _checks, _saved
-from ..pipeline import stages as plan
-from ..pipeline.accumulate import Accumulate
-from ..pipeline.allreduce import AllReduce, ShardExchange
-from ..pipeline.backend import Parameter, Workers
-from ..pipeline.checks import non_finite
-from ..pipeline.gradients import ALONE, Entry, Gradients, settle
+from .._signals import held
+from ..pipeline.backend import Workers
+from ..pipeline.entries import Entry, apply_factors
+from ..pipeline.gradients import ALONE, Gradients, entries_of, parts_of, rebuilt
 from ..pipeline.health import Health
-from ..pipeline.ledger import TRANSIENT, Step
+from ..pipeline.ledger import Step
+from ..pipeline.memory import DictMemory
+from ..pipeline.pipeline import Pipeline
 from ..pipeline.processor import GradientProcessor
-from ..pipeline.runner import Piece, Pipeline, Run
+from ..pipeline.runner import MicroBatch, Run
+from ..pipeline.stages import ShardExchange, check_processors
 from . import amp
-from .anchor import WRAPPERS, TableParameter, several_ranks
-from .backend import OPS, DictMemory, describe, entry_of, on_host
-from .model import ModelView, SyncWatch, sharded_error
-from .updater import Updater, show
+from .anchor import WRAPPERS, several_ranks
+from .backend import OPS, on_host
+from .model import SyncWatch
+from .parameters import Parameters
+from .updater import Updater, expose
 from .workers import TorchWorkers
 
 _SHARD_EXCHANGE = ShardExchange()
@@ -47,7 +50,7 @@ class Optimizer(amp.SeesOverflows):
         processors: Iterable[GradientProcessor] = (),
         *,
         model: nn.Module,
-        process_group: Any = None,
+        process_group: dist.ProcessGroup | None = None,
     ) -> None:
         if not isinstance(optimizer, optim.Optimizer) or isinstance(optimizer, Optimizer):
             raise TypeError(
@@ -76,8 +79,7 @@ class Optimizer(amp.SeesOverflows):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._updater = Updater(self.inner_optimizer)
-        self._identities: list[int] = []
-        self._parameters: list[Parameter] = []
+        self._known: Parameters | None = None
         self._peers: TorchWorkers | None = None
         closure = inspect.signature(self.inner_optimizer.step).parameters.get("closure")
         self._reevaluates = closure is not None and closure.default is closure.empty
@@ -116,9 +118,12 @@ class Optimizer(amp.SeesOverflows):
         if not set_to_none or type(self.inner_optimizer).zero_grad is not optim.Optimizer.zero_grad:
             self.inner_optimizer.zero_grad(set_to_none)
             return
-        for group in self.param_groups:
-            for param in group["params"]:
-                param.grad = None
+        if self._known is None or not self._known.match(self.param_groups):
+            self.inner_optimizer.zero_grad()
+            return
+        self._known.clear_stock()
+        if self._known.clear_tables():  # No step has used them.
+            self._run(self._known).forget_strings()
 
     def __repr__(self) -> str:
         return f"Optimizer({self.inner_optimizer!r}, {self.processors!r})"
@@ -132,7 +137,7 @@ class Optimizer(amp.SeesOverflows):
 
     @processors.setter
     def processors(self, processors: Iterable[GradientProcessor]) -> None:
-        self._pipeline.processors = plan.check_processors(processors)
+        self._pipeline.processors = check_processors(processors)
 
     @property
     def updates(self) -> int:
@@ -146,78 +151,41 @@ class Optimizer(amp.SeesOverflows):
 
     def health(self) -> Health:
         """Each parameter's gradient size, clips and skips, with what looks wrong."""
+        self._follow_parameters()
         return self._pipeline.health()
 
-    def _bind(self) -> None:
+    def _follow_parameters(self) -> Parameters:
+        known, groups = self._known, self.param_groups
+        if known is None or not known.match(groups):
+            known = Parameters(groups, self._model)
+            for parameter in known.tables:
+                self._updater.check_table(parameter, groups[known.group_numbers[parameter.index]])
+            apart = [p.store for p in known.tables if p.store and not p.store.replicated]
+            needed = any(store.peers is not None or known.view.under_ddp for store in apart)
+            self._known, self._implicit = known, _SHARD_EXCHANGE if needed else None
+        self._pipeline.bind(known.all, known.names, self._implicit)
+        return known
+
+    def _bind(self) -> Parameters:
         """Follow changes to the parameters, the processors and ``torch.distributed``."""
-        pairs = [(param, group) for group in self.param_groups for param in group["params"]]
-        self._groups = [group for _, group in pairs]
-        identities = [id(param) for param, _ in pairs]
-        if identities != self._identities:
-            self._describe([param for param, _ in pairs])
-            self._identities = identities
-        self._pipeline.bind(self._parameters, self._names, self._implicit)
+        known, reduces = self._follow_parameters(), "reduce" in self._pipeline.roles
         self._workers: Workers = ALONE
-        if several_ranks() and (self._implicit or self._pipeline.has(AllReduce)):
+        if (self._implicit or reduces) and several_ranks():
             self._workers = self._connect()
-            if not self._aligned and self._pipeline.has(AllReduce):
-                self._workers.align(self._model, self._parameters)
+            if reduces and not self._aligned:
+                self._workers.align(self._model, known.all)
                 self._aligned = True
+        return known
 
     def _connect(self) -> TorchWorkers:
         self._peers = self._peers or TorchWorkers(self._group)
         return self._peers
 
-    def _describe(self, params: list[Tensor]) -> None:
-        self._view = view = ModelView(self._model)
-        parameters = []
-        for index, param in enumerate(params):
-            name = view.names.get(id(param), f"parameter{index}")
-            if hasattr(param, "device_mesh"):
-                raise sharded_error(name)
-            store = param.store if isinstance(param, TableParameter) else None
-            reduced = store is None and id(param) in view.under_ddp
-            parameters.append(describe(name, index, param, store=store, reduced=reduced))
-            if store is not None:
-                self._updater.check_table(parameters[-1], self._groups[index])
-        self._parameters = parameters
-        self._names = list(dict.fromkeys([*view.names.values(), *(p.name for p in parameters)]))
-        apart = [p.store for p in parameters if p.store is not None and not p.store.replicated]
-        needed = any(store.peers is not None or view.under_ddp for store in apart)
-        self._implicit = _SHARD_EXCHANGE if needed else None
-
-    def _gradients(self) -> Gradients:
-        entries, absent = [], []
-        for parameter in self._parameters:
-            native = parameter.native
-            if parameter.store is not None:
-                if found := native.gradient():
-                    own, factor = found
-                    tensors = torch.from_numpy(own.rows), torch.from_numpy(own.ids)
-                    entry = Entry(
-                        parameter, *tensors, own.norms[0], None if factor == 1 else factor
-                    )
-                    entry.origin = own.positions, own.epochs
-                    entries.append(entry)
-                    continue
-            elif native.grad is not None:
-                entries.append(entry_of(parameter, native.grad))
-                if entries[-1].ids is None and id(native) in self._view.meant_sparse:
-                    self._pipeline.warn_once(
-                        f"{parameter.name} has sparse=True but a dense gradient, so every row is "
-                        "updated. A regulariser or a tied layer uses the whole matrix: use "
-                        "weight_decay, or penalise the layer's output."
-                    )
-                continue
-            if native.requires_grad:
-                absent.append(parameter)
-        return Gradients(entries, absent, OPS, self._workers)
-
-    def _check_ranks(self, weight: float) -> None:
+    def _check_ranks(self, known: Parameters, weight: float) -> None:
         """Refuse what would let the ranks drift apart."""
         peers, pipeline = self._connect(), self._pipeline
-        if peers.size > 1 and not pipeline.has(AllReduce):
-            for parameter in self._parameters:
+        if peers.size > 1 and "reduce" not in pipeline.roles:
+            for parameter in known.tables:
                 if (
                     parameter.store
                     and parameter.store.replicated
@@ -228,14 +196,14 @@ class Optimizer(amp.SeesOverflows):
                         "combines their gradients (DDP cannot), so the copies would drift apart. "
                         "List gp.AllReduce() among the processors."
                     )
-        if not self._view.under_ddp:
+        if not known.view.under_ddp:
             return
         if not self._watch.synced:
             raise RuntimeError(
                 "step() follows a pass under DDP's no_sync(), whose gradients were never combined. "
                 "Drop no_sync(), or drop DDP and list gp.AllReduce() after gp.Accumulate()."
             )
-        if pipeline.has(Accumulate | AllReduce):
+        if pipeline.roles & {"window", "reduce"}:
             weights = peers.agree(np.array([weight], np.float64).view(np.int64))
             if (weights != weights[0]).any():
                 raise ValueError(
@@ -259,8 +227,8 @@ class Optimizer(amp.SeesOverflows):
     def _step(self, closure: Callable[[], Any] | None, *, weight: Any) -> Any:
         weight = weight.item() if isinstance(weight, Tensor | np.ndarray) else weight
         _checks.number("weight", weight, 0)
-        self._bind()
-        if self._reevaluates and (closure is None or self._pipeline.has(Accumulate | AllReduce)):
+        known = self._bind()
+        if self._reevaluates and (closure is None or self._pipeline.roles & {"window", "reduce"}):
             raise ValueError(
                 f"{type(self.inner_optimizer).__name__} evaluates the loss itself. Pass a closure, "
                 "and list neither Accumulate nor AllReduce."
@@ -270,61 +238,65 @@ class Optimizer(amp.SeesOverflows):
             with torch.enable_grad():
                 loss = closure()
         if several_ranks():
-            self._check_ranks(weight)
-        if weight and self._has_nothing_to_do():
-            self.inner_optimizer.step()
-            self._pipeline.ledger.applied(None, [], 0, OPS)
-            return loss
-        arguments = (self._replay(closure, loss),) if closure and self._reevaluates else ()
-        with torch.set_grad_enabled(False):
-            grads, overflow = self._gradients(), None
-            if scaling := self._loss_scaling():
-                factor, found = scaling
-                grads = grads if factor == 1 else grads._times(factor)
-                sparse = grads._with([e for e in grads._entries if e.ids is not None])
-                overflow = found | non_finite(sparse)[0]
-            self._run(*arguments).step([Piece(grads, float(weight))], overflow)
-        held = self._pipeline.has(Accumulate)  # It has a copy, so none can count twice.
-        for parameter in self._parameters:
-            if held or parameter.store is not None:
-                parameter.native.grad = None
+            self._check_ranks(known, weight)
+        arguments = (self._replay(known, closure, loss),) if closure and self._reevaluates else ()
+        with held:
+            if weight and self._has_nothing_to_do(known):
+                self.inner_optimizer.step()
+                self._pipeline.ledger.applied(None, [], 0, OPS)
+                return loss
+            with torch.set_grad_enabled(False):
+                self._process(known, float(weight), arguments)
+            known.clear_tables()
+            if "window" in self._pipeline.roles:  # It has a copy, so none can count twice.
+                known.clear_stock()
         return loss
 
-    def _has_nothing_to_do(self) -> bool:
+    def _has_nothing_to_do(self, known: Parameters) -> bool:
         """Whether the wrapped optimizer can take this step as it is."""
-        if self.processors or self._reevaluates or self._view.meant_sparse or self._loss_scaling():
-            return False
-        return not any(
-            p.store is not None or getattr(p.native.grad, "layout", torch.strided) != torch.strided
-            for p in self._parameters
-        )
+        busy = known.tables or self.processors or self._reevaluates or known.view.meant_sparse
+        return not (busy or self._loss_scaling()) and known.are_all_dense()
+
+    def _process(self, known: Parameters, weight: float, arguments: tuple[object, ...]) -> None:
+        run, overflow = self._run(known, *arguments), None
+        grads = known.gradients(self._workers, run.shared.warn_once)
+        if scaling := self._loss_scaling():
+            factor, found = scaling
+            grads = grads if factor == 1 else grads.scaled(factor)
+            unseen = [p for p in parts_of(grads) if not isinstance(p, Entry) or p.ids is not None]
+            overflow = found | ~OPS.isfinite(rebuilt(grads, unseen).global_norm())
+        run.step([MicroBatch(grads, weight)], overflow)
 
     def flush(self) -> None:
         """Apply a partly filled accumulation window. All workers call it together."""
-        self._bind()
-        with torch.no_grad():
-            self._run().flush()
+        known = self._bind()
+        with held, torch.no_grad():
+            self._run(known).flush()
 
-    def _run(self, *arguments: Any) -> Run:
+    def _run(self, known: Parameters, *arguments: object) -> Run:
         def apply(grads: Gradients) -> None:
-            self._updater.apply(grads._entries, self._parameters, self._groups, arguments)
+            self._updater.apply(parts_of(grads), known, arguments)
 
         return Run(self._pipeline, OPS, self._workers, apply)
 
-    def _replay(self, closure: Callable[[], Any], first_loss: Any) -> Callable[[], Any]:
+    def _replay(
+        self, known: Parameters, closure: Callable[[], object], first_loss: object
+    ) -> Callable[[], object]:
         """For L-BFGS: a closure whose later evaluations also go through the processors."""
         losses = [first_loss]
 
-        def expose(grads: Gradients) -> None:
-            settle(grads._entries, OPS)
-            show(grads._entries, self._parameters)
+        def show(grads: Gradients) -> None:
+            entries = [entry for entry in entries_of(grads) if entry.parameter.store is None]
+            apply_factors(entries, OPS)
+            known.clear_tables()
+            expose(entries, known.stock)
 
-        def evaluate() -> Any:
+        def evaluate() -> object:
             if losses:
                 return losses.pop()
-            loss, updates = closure(), self.updates
+            loss, updates, run = closure(), self.updates, Run(self._pipeline, OPS, ALONE, show)
             with torch.no_grad():
-                Run(self._pipeline, OPS, ALONE, expose).step([Piece(self._gradients(), 1.0)])
+                run.step([MicroBatch(known.gradients(ALONE, run.shared.warn_once), 1.0)])
             self._memory.write("updates", np.int64(updates))
             if not self.last_step.applied:
                 raise FloatingPointError(
@@ -347,8 +319,7 @@ class Optimizer(amp.SeesOverflows):
         """
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        values = {k: v for k, v in self._memory.values.items() if not k.startswith(TRANSIENT)}
-        values |= self._pipeline.host_state(self._rank())
+        values = self._pipeline.state(OPS, self._rank())
         own = {
             "version": _saved.VERSION,
             "tensors": {k: v.clone() for k, v in values.items() if isinstance(v, Tensor)},
@@ -373,9 +344,10 @@ class Optimizer(amp.SeesOverflows):
             values = {key: on_host(value).copy()[()] for key, value in own["host"].items()}
             values |= {key: value.clone() for key, value in own["tensors"].items()}
         self._pipeline.check_saved(values, self._rank())
-        self.inner_optimizer.load_state_dict(
-            {k: v for k, v in state_dict.items() if k != "gradpipe"}
-        )
-        self._memory.values = self._pipeline.load_host_state(values)
+        with held:
+            self.inner_optimizer.load_state_dict(
+                {k: v for k, v in state_dict.items() if k != "gradpipe"}
+            )
+            self._memory.values = self._pipeline.load_host_state(values)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..pipeline.allreduce import check_towers, combine_towers
+from ..pipeline.reduction import check_towers, combine_towers
 from .anchor import TableParameter
 from .backend import OPS, describe, entry_of
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, optim
 
-from ..pipeline.allreduce import dense_value
 from ..pipeline.backend import Parameter
-from ..pipeline.gradients import Entry, settle
+from ..pipeline.entries import Bundle, Entry, apply_factors, dense_value
+from ..pipeline.gradients import Part
 from ..stores.group import has_kernel
 from ..update.formulas import Formula
 from ..update.gradients import RowGradients
@@ -21,24 +20,29 @@ from . import amp, formulas
 from .anchor import TableParameter
 from .backend import OPS, THREADS, on_host
 from .formulas import Group
+from .parameters import Parameters
 from .row_stepper import RowStepper
 from .sparse_adam import SparseAdam, step_rows
 
 
-def _refuse_bare_step(optimizer: optim.Optimizer, *_: Any) -> None:
-    """A hook on the wrapped optimizer. In a proper step, tables' gradients have been taken."""
-    for group in optimizer.param_groups:
-        if any(type(p) is TableParameter and p.grad is not None for p in group["params"]):
-            raise RuntimeError(
-                f"step() was called on the wrapped {type(optimizer).__name__}, which cannot train "
-                "tables. Call it on the gradpipe.torch.Optimizer."
-            )
+class _BareStepGuard:
+    """A hook on the wrapped optimizer, which must not step while a table has a gradient."""
+
+    stepping = False  # The wrapper is, so the tables' gradients have been taken.
+
+    def __call__(self, optimizer: optim.Optimizer, *_: object) -> None:
+        for group in () if self.stepping else optimizer.param_groups:
+            if any(type(p) is TableParameter and p.grad is not None for p in group["params"]):
+                raise RuntimeError(
+                    f"step() was called on the wrapped {type(optimizer).__name__}, which cannot "
+                    "train tables. Call it on the gradpipe.torch.Optimizer."
+                )
 
 
 class Updater:
     def __init__(self, optimizer: optim.Optimizer) -> None:
-        self.optimizer = optimizer
-        optimizer.register_step_pre_hook(_refuse_bare_step)
+        self.optimizer, self._guard = optimizer, _BareStepGuard()
+        optimizer.register_step_pre_hook(self._guard)
         self._steppers: dict[Parameter, RowStepper] = {}
 
     def _formula(self, group: Group) -> Formula | None:
@@ -66,49 +70,45 @@ class Updater:
                     f"{refusal}. Give the table its own rule, such as rule=gp.rules.Adam(1e-3)."
                 )
 
-    def apply(
-        self,
-        entries: Sequence[Entry],
-        parameters: Sequence[Parameter],
-        groups: Sequence[Group],
-        arguments: Sequence[Any],
-    ) -> None:
-        """``groups`` has each parameter's group, and ``arguments`` are for the optimizer's step.
-
-        Whatever can fail for a table comes first.
-        """
-        tables, lazy, dense = [], [], []
-        for entry in entries:
-            parameter = entry.parameter
-            if entry.present is False:
+    def apply(self, parts: Sequence[Part], known: Parameters, arguments: Sequence[object]) -> None:
+        """``arguments`` are for the wrapped optimizer's step."""
+        groups = list(map(self.optimizer.param_groups.__getitem__, known.group_numbers))
+        tables: list[Part] = []
+        lazy, dense = [], []
+        for part in parts:
+            if isinstance(part, Bundle):
+                tables.append(part)
+            elif part.present is False:
                 continue
-            if parameter.store is not None:
-                tables.append(entry)
-            elif entry.ids is not None and self._can_be_lazy(parameter, groups[parameter.index]):
-                lazy.append(entry)
+            elif part.parameter.store is not None:
+                tables.append(part)
+            elif part.ids is not None and self._can_be_lazy(part.parameter, groups):
+                lazy.append(part)
             else:
-                dense.append(entry)
+                dense.append(part)
 
         def step_weights() -> None:
-            settle(lazy, OPS)
-            self._step_dense(dense, parameters, arguments)
+            known.clear_tables()  # A step uses up their gradients.
+            apply_factors(lazy, OPS)
+            if dense or self._step_is_observed():
+                self._step_dense(dense, known.stock, arguments)
             for entry in lazy:
                 self._update_embedding(entry, groups[entry.parameter.index])
 
-        run_update(self._prepare_tables(tables, groups), step_weights)
+        run_update((t for part in tables for t in self._prepare(part, groups)), step_weights)
 
     def _step_dense(
-        self, entries: list[Entry], parameters: Sequence[Parameter], arguments: Sequence[Any]
+        self, entries: list[Entry], parameters: Sequence[Parameter], arguments: Sequence[object]
     ) -> None:
-        optimizer = self.optimizer
-        factor = amp.foldable_factor(optimizer, entries)
+        factor = amp.foldable_factor(self.optimizer, entries)
         if factor is None:
-            settle(entries, OPS)
-        originals = show(entries, parameters)
+            apply_factors(entries, OPS)
+        originals = expose(entries, parameters)
+        self._guard.stepping = True
         try:
-            if entries or self._step_is_observed():
-                amp.step(optimizer, arguments, factor)
+            amp.step(self.optimizer, arguments, factor)
         finally:
+            self._guard.stepping = False
             for native, grad in originals:
                 native.grad = grad
 
@@ -119,24 +119,31 @@ class Updater:
         stock = type(optimizer).__module__.startswith("torch.optim")
         return not stock or "step" in vars(optimizer) or hooks > 1
 
-    def _prepare_tables(
-        self, entries: Sequence[Entry], groups: Sequence[Group]
-    ) -> Iterator[Transaction]:
-        for entry in entries:
-            parameter, store = entry.parameter, entry.parameter.store
-            assert store is not None
-            group, ids = groups[parameter.index], on_host(entry.ids)
-            formula = self._formula(group)
-            if has_kernel(store, formula):
-                rows = on_host(entry.value)
-                gradients = RowGradients.joined((store.dim,), [len(ids)], ids, rows, entry.origin)
-                scale = np.array([1.0 if entry.factor is None else float(entry.factor)])
-                yield from parameter.native.group.prepare(gradients, [formula], scale, THREADS)
+    def _prepare(self, part: Part, groups: Sequence[Group]) -> Iterator[Transaction]:
+        scale = np.array([1.0 if part.factor is None else float(part.factor)])
+        if isinstance(part, Bundle):
+            own = groups[part.parameters[0].index : part.parameters[-1].index + 1]
+            formulas = list(map(self._formula, own[:1] if own[0] is own[-1] else own))
+            if None not in formulas or part.group.all_have_rules:
+                yield from part.group.prepare(part.gradients, formulas, scale, THREADS)
             else:
-                settle([entry], OPS)
-                yield self._stepper(parameter, group).prepare_table(group, store, ids, entry.value)
+                for entry in part.entries(OPS):
+                    yield from self._prepare(entry, groups)
+            return
+        parameter, store = part.parameter, part.parameter.store
+        assert store is not None
+        group, ids = groups[parameter.index], on_host(part.ids)
+        formula = self._formula(group)
+        if has_kernel(store, formula):
+            rows = on_host(part.value)
+            gradients = RowGradients.joined((store.dim,), [len(ids)], ids, rows, part.origin)
+            yield from parameter.native.group.prepare(gradients, [formula], scale, THREADS)
+        else:
+            apply_factors([part], OPS, overwrite=False)
+            yield self._stepper(parameter, group).prepare_table(group, store, ids, part.value)
 
-    def _can_be_lazy(self, parameter: Parameter, group: Group) -> bool:
+    def _can_be_lazy(self, parameter: Parameter, groups: Sequence[Group]) -> bool:
+        group = groups[parameter.index]
         if self._formula(group) is not None or isinstance(self.optimizer, SparseAdam):
             return True
         refusal = self._stepper(parameter, group).refusal
@@ -161,14 +168,14 @@ class Updater:
             self._stepper(entry.parameter, group).update_embedding(group, param, ids, grads)
 
 
-def show(entries: Sequence[Entry], parameters: Sequence[Parameter]) -> list[tuple[Tensor, Any]]:
+def expose(
+    entries: Sequence[Entry], parameters: Sequence[Parameter]
+) -> list[tuple[Tensor, Tensor | None]]:
     """Let the wrapped optimizer see these gradients and no others. Returns what was replaced."""
     originals, dense = [], {entry.parameter: dense_value(entry, OPS) for entry in entries}
     for parameter in parameters:
         native, grad = parameter.native, dense.get(parameter)
-        if parameter.store is not None:
-            native.grad = None  # A step uses up a table's gradient.
-        elif native.grad is not grad:
+        if native.grad is not grad:
             originals.append((native, native.grad))
             if grad is not None and grad.stride() != native.stride():
                 grad = torch.empty_like(native).copy_(grad)  # Fused optimizers assume one layout.

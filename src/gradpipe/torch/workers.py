@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from .. import _saved
 from .._signals import PATIENCE, deliver
-from ..pipeline.allreduce import COMPRESSED, buckets
 from ..pipeline.backend import Parameter, Workers
-from ..pipeline.gradients import wide
+from ..pipeline.entries import wide
+from ..pipeline.reduction import COMPRESSED, buckets
 from ..stores.protocol import Store
 from ..stores.sharded import ShardedStore
 from .anchor import TableParameter

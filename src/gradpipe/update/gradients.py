@@ -54,7 +54,8 @@ class RowGradients:
         """From arrays that hold ``counts`` distinct ids of each field, and their positions and
         epochs if those were ``found``. Kernels trust the result, so it is checked here."""
         starts = np.zeros((2, len(dims) + 1), np.int64)
-        np.cumsum([counts, np.multiply(counts, dims)], axis=1, out=starts[:, 1:])
+        starts[0, 1:], starts[1, 1:] = counts, np.multiply(counts, dims)
+        starts.cumsum(axis=1, out=starts)
         if ids.shape != (starts[0, -1],) or values.size != starts[1, -1]:
             raise ValueError(
                 f"A table's gradient has ids of shape {ids.shape} and values of shape "
@@ -118,17 +119,25 @@ def merge_batch(
     scratch = memory.empty((merge_kernels.scratch_size(count, len(dims)),), np.int64)
     starts, norms = np.empty((2, len(dims) + 1), np.int64), np.zeros(len(dims))
     merge_kernels.merge(
-        *(threads.team(count * (widths.widest + 16)), widths.summers, widths.columns, chosen),
-        *(
-            batch.ids,
-            batch.offsets,
-            batch.factors,
-            positions,
-            batch.bags,
-            address_of(grads.ravel()),
-        ),
-        *(merge_kernels.SALT, not batch.training, ordered, scratch),
-        *(starts, ids, kept, values, norms),
+        threads.team(count * (widths.widest + 16)),
+        widths.summers,
+        widths.columns,
+        chosen,
+        batch.ids,
+        batch.offsets,
+        batch.factors,
+        positions,
+        batch.bags,
+        address_of(grads.ravel()),
+        merge_kernels.SALT,
+        not batch.training,
+        ordered,
+        scratch,
+        starts,
+        ids,
+        kept,
+        values,
+        norms,
     )
     distinct, floats = starts[:, -1].tolist()
     return RowGradients(
@@ -143,7 +152,7 @@ def merge(ids: ndarray, values: ndarray, threads: Threads, ordered: bool = False
             f"A sparse gradient has ids of shape {ids.shape} and values of shape {values.shape}. "
             "It needs one row for each id, and fewer than 2**30."
         )
-    ids = np.require(ids, np.int64, "CWA")
+    ids = memory.plain(ids, np.int64)
     batch = Batch(ids, 1, len(ids), ids.shape, True, NO_OFFSETS, NO_FACTORS)
     return merge_batch(batch, widths_of(values.shape[1:]), values, threads, ordered=ordered)
 

@@ -49,14 +49,18 @@ class Matrix:
         notes = np.zeros((3, 2), np.int64)
         notes[kernels.FIRST_TASK, 1] = count // kernels.TASK_IDS + 1
         kernels.commit(
-            *(
-                threads.team(grads.size * (2 + len(states))),
-                np.array([self.cell]),
-                np.zeros(1, int),
-            ),
-            *(np.array([[0, count], [0, grads.size]]), NO_IDS, positions.astype(np.int32)),
-            *(np.zeros(1, int), grads.ctypes.data),
+            threads.team(grads.size * (2 + len(states))),
+            np.array([self.cell]),
+            np.zeros(1, int),
+            np.array([[0, count], [0, grads.size]]),
+            NO_IDS,
+            positions.astype(np.int32),
+            np.zeros(1, int),
+            grads.ctypes.data,
             widths_of((head.dim,)).steppers(formula.rule, formula.states),
-            *(np.array([formula.settings], float), np.array([scale], float)),
-            *(notes, NO_IDS, kernels.STEP),
+            np.array([formula.settings], float),
+            np.array([scale], float),
+            notes,
+            NO_IDS,
+            kernels.STEP,
         )

@@ -13,23 +13,24 @@ import tensorflow as tf
 
 from ... import _checks
 from ...pipeline.backend import Tensor
-from ...pipeline.gradients import Entry
+from ...pipeline.entries import Entry
+from ...pipeline.gradients import entries_of
 from ...stores.group import has_kernel
 from ...update import formulas
 from .. import tables
 from ..anchor import link_of
 from ..backend import TensorFlowBackend
-from ..graph import Effects
-from ..optimizer import Optimizer
+from ..graph import Effects, GraphOptimizer, Variable
+from ..optimizer import Optimizer, set_write_back
 from ..pairs import Pair, clips_of, from_pairs
 from ..row_stepper import block_rows, in_blocks
 from ..workers import Reduced
-from .optimizers import Proxy, as_op
+from .optimizers import Proxy, around, as_op, inner_of
 
 train = tf.compat.v1.train
 
 
-def _formula(optimizer: Any) -> tuple[list[Any], Callable[..., formulas.Formula] | None]:
+def _formula(optimizer: GraphOptimizer) -> tuple[list[Any], Callable[..., formulas.Formula] | None]:
     """A stock optimizer's settings, which may be tensors, and its formula given their values."""
     kind = type(optimizer)
     formula: Callable[..., formulas.Formula]
@@ -53,12 +54,12 @@ def _formula(optimizer: Any) -> tuple[list[Any], Callable[..., formulas.Formula]
 
 
 class _TableTrainer(Proxy):
-    def __init__(self, optimizer: Any, write_back: str | None) -> None:
+    def __init__(self, optimizer: GraphOptimizer, write_back: str | None) -> None:
         super().__init__(optimizer, "DynamicEmbeddingOptimizer")
         self._write_back = write_back
 
     def apply_gradients(
-        self, grads_and_vars: Iterable[Pair], global_step: Any = None, name: str | None = None
+        self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Any:
         if tf.distribute.get_strategy().num_replicas_in_sync > 1 and not isinstance(
             tf.distribute.get_replica_context(), Reduced
@@ -76,7 +77,7 @@ class _TableTrainer(Proxy):
                 link.claimed = True
         settings, formula = _formula(self._inner)
         fused, updates = [], []
-        for entry in from_pairs(tabled, ops)[0]._entries:
+        for entry in entries_of(from_pairs(tabled, ops)[0]):
             assert entry.parameter.store is not None
             if has_kernel(entry.parameter.store, formula):
                 fused.append(entry)
@@ -137,7 +138,7 @@ class _TableTrainer(Proxy):
         return tables.by_steps(entry, ops, kind.__name__, dict.fromkeys(slots), [0], step)
 
 
-def DynamicEmbeddingOptimizer(optimizer: Any, bp_v2: bool | None = None) -> Any:
+def DynamicEmbeddingOptimizer(optimizer: GraphOptimizer, bp_v2: bool | None = None) -> Any:
     """An optimizer like the given one, which also trains tables and keeps their slots in them.
 
     ``optimizer`` is a graph-mode or a Keras 3 optimizer. On a `RedisTable`, ``bp_v2=True`` writes
@@ -148,13 +149,13 @@ def DynamicEmbeddingOptimizer(optimizer: Any, bp_v2: bool | None = None) -> Any:
     if isinstance(optimizer, keras.optimizers.Optimizer):
         return _for_keras(optimizer, write_back)
     if isinstance(optimizer, _TableTrainer):
-        return _TableTrainer(optimizer._inner, write_back)
+        return _TableTrainer(inner_of(optimizer), write_back)
     if isinstance(optimizer, Proxy):  # Its processors must see the tables' gradients too.
-        return optimizer._around(DynamicEmbeddingOptimizer(optimizer._inner, bp_v2))
+        return around(optimizer, DynamicEmbeddingOptimizer(inner_of(optimizer), bp_v2))
     return _TableTrainer(optimizer, write_back)
 
 
-def _for_keras(optimizer: Any, write_back: str | None) -> Optimizer:
+def _for_keras(optimizer: GraphOptimizer, write_back: str | None) -> Optimizer:
     if isinstance(optimizer, Optimizer):
         wrapper = copy.deepcopy(optimizer)
     elif clips := clips_of(optimizer):
@@ -167,5 +168,5 @@ def _for_keras(optimizer: Any, write_back: str | None) -> Optimizer:
         wrapper = Optimizer(type(optimizer).from_config(config), clips)
     else:
         wrapper = Optimizer(optimizer)
-    wrapper._engine.updater.write_back = write_back
+    set_write_back(wrapper, write_back)
     return wrapper

@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ... import _checks
-from ...pipeline import stages as plan
-from ...pipeline.accumulate import Window
-from ...pipeline.allreduce import AllReduce, combine_towers
-from ...pipeline.checks import FilterNoneGrad
-from ...pipeline.clipping import ValueClip
-from ...pipeline.gradients import ALONE, Gradients
-from ...pipeline.runner import Piece, Pipeline, Run
+from ...pipeline.backend import Tensor
+from ...pipeline.gradients import ALONE, Gradients, entries_of, rebuilt
+from ...pipeline.pipeline import Pipeline
+from ...pipeline.reduction import combine_towers
+from ...pipeline.runner import MicroBatch, Run
+from ...pipeline.stages import check_processors
+from ...pipeline.window import Window
+from ...processors.checks import FilterNoneGrad
+from ...processors.clipping import ValueClip
 from ..backend import TensorFlowBackend, raw
+from ..graph import GraphOptimizer, Variable
 from ..memory import VariableMemory
 from ..pairs import Pair, average_gradients, from_pairs, native, process_pairs, to_pairs
 from .processors import GradientProcessor, OnPairs
@@ -27,7 +30,7 @@ from .processors import GradientProcessor, OnPairs
 class Proxy(tf.compat.v1.train.Optimizer):
     """Passes everything on to an object that has ``compute_gradients`` and ``apply_gradients``."""
 
-    def __init__(self, optimizer: Any, name: str | None = None) -> None:
+    def __init__(self, optimizer: GraphOptimizer, name: str | None = None) -> None:
         methods = ("compute_gradients", "apply_gradients")
         if lacking := [m for m in methods if not callable(getattr(optimizer, m, None))]:
             raise TypeError(
@@ -38,12 +41,6 @@ class Proxy(tf.compat.v1.train.Optimizer):
         self._inner = optimizer
         self._memories: list[VariableMemory] = []
 
-    def _around(self, optimizer: Any) -> Self:
-        """A copy of this wrapper around another optimizer."""
-        twin = copy.copy(self)
-        twin._inner, twin._memories = optimizer, list(self._memories)
-        return twin
-
     def _new_memory(self, ops: TensorFlowBackend) -> VariableMemory:
         self._memories.append(VariableMemory())
         self._memories[-1].effects = ops.effects
@@ -53,7 +50,7 @@ class Proxy(tf.compat.v1.train.Optimizer):
         return list(self._inner.compute_gradients(*args, **kwargs))
 
     def apply_gradients(
-        self, grads_and_vars: Iterable[Pair], global_step: Any = None, name: str | None = None
+        self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Any:
         given = {"global_step": global_step, "name": name}
         return self._inner.apply_gradients(
@@ -61,13 +58,17 @@ class Proxy(tf.compat.v1.train.Optimizer):
         )
 
     def minimize(
-        self, loss: Any, global_step: Any = None, var_list: Any = None, **kwargs: Any
+        self,
+        loss: Tensor,
+        global_step: Variable = None,
+        var_list: Sequence[Variable] | None = None,
+        **kwargs: Any,
     ) -> Any:
         name = kwargs.pop("name", None)
         kwargs |= {} if var_list is None else {"var_list": var_list}
         return self.apply_gradients(self.compute_gradients(loss, **kwargs), global_step, name)
 
-    def get_slot(self, var: Any, name: str) -> Any:
+    def get_slot(self, var: Variable, name: str) -> Any:
         return self._inner.get_slot(var, name) if hasattr(self._inner, "get_slot") else None
 
     def get_slot_names(self) -> list[str]:
@@ -78,19 +79,31 @@ class Proxy(tf.compat.v1.train.Optimizer):
         return [*getattr(self._inner, "variables", list)(), *own]
 
 
+def inner_of(proxy: Proxy) -> GraphOptimizer:
+    return proxy._inner
+
+
+def around(proxy: Proxy, optimizer: GraphOptimizer) -> Proxy:
+    """A copy of a wrapper, around another optimizer."""
+    twin = copy.copy(proxy)
+    twin._inner, twin._memories = optimizer, list(proxy._memories)
+    return twin
+
+
 class _Processed(Proxy):
-    def __init__(self, optimizer: Any, processors: Iterable[Any]) -> None:
+    def __init__(self, optimizer: GraphOptimizer, processors: Iterable[Any]) -> None:
         super().__init__(optimizer)
         given = processors if isinstance(processors, Iterable) else [processors]
         adapted = [OnPairs(p) if isinstance(p, GradientProcessor) else p for p in given]
-        self._stages = tuple(plan.check_processors(adapted))
+        self._stages = tuple(check_processors(adapted))
 
     def apply_gradients(
-        self, grads_and_vars: Iterable[Pair], global_step: Any = None, name: str | None = None
+        self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Any:
         ops = TensorFlowBackend()
         pipeline = Pipeline(self._stages, self._new_memory(ops))
-        if pipeline.has(AllReduce) and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        reduces = any(processor.role == "reduce" for processor in self._stages)
+        if reduces and tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise ValueError(
                 "In graph mode AllReduce does not see the replicas. Leave it out, and wrap this "
                 "optimizer in ZooOptimizer."
@@ -100,16 +113,16 @@ class _Processed(Proxy):
 
         def apply(result: Gradients) -> None:
             # One graph adds to these buffers, so what it lacks is missing in every piece.
-            pairs = to_pairs(result._with([e for e in result._entries if e.present is True]))
+            pairs = to_pairs(rebuilt(result, [e for e in entries_of(result) if e.present is True]))
             ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, pairs, global_step)))
 
         with _branches_for([parameter.native for parameter in parameters] + [global_step]):
-            Run(pipeline, ops, ALONE, apply).step([Piece(grads, 1.0)])
+            Run(pipeline, ops, ALONE, apply).step([MicroBatch(grads, 1.0)])
         return tf.group(ops.effects.pending, name=name)
 
 
 @contextlib.contextmanager
-def _branches_for(variables: Sequence[Any]) -> Iterator[None]:
+def _branches_for(variables: Sequence[Variable]) -> Iterator[None]:
     """Only the old kind of ``cond`` can update reference variables."""
     references = any(isinstance(v, tf.Variable) and not hasattr(v, "handle") for v in variables)
     switch = references and tf.compat.v1.control_flow_v2_enabled()
@@ -126,7 +139,7 @@ def as_op(result: Any) -> Any:
     return None if result is None else tf.group(result)
 
 
-def apply_grad_processors(optimizer: Any, processors: Iterable[Any]) -> Any:
+def apply_grad_processors(optimizer: GraphOptimizer, processors: Iterable[Any]) -> Any:
     """An optimizer that runs ``processors`` inside ``apply_gradients``.
 
     They may be any of gradpipe's, this module's, or subclasses of either. ``global_step`` counts
@@ -160,15 +173,19 @@ class ClipOptimizer(Proxy):
         optimizer_class: Callable[..., Any],
         clip: bool = True,
         trainable_names: str | Sequence[str] | None = None,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         super().__init__(_build(optimizer_class, args, kwargs))
         self.clip, self.trainable_names = clip, trainable_names
-        self.var_list: list[Any] | None = None
+        self.var_list: list[Variable] | None = None
 
     def compute_gradients(
-        self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any
+        self,
+        loss: Tensor,
+        var_list: Sequence[Variable] | None = None,
+        *args: object,
+        **kwargs: object,
     ) -> list[Pair]:
         trainable = tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES
         chosen = tf.compat.v1.trainable_variables() if var_list is None else list(var_list)
@@ -201,9 +218,9 @@ class MinibatchOptimizer(Proxy):
         var_list: The variables of the last `compute_gradients`.
     """
 
-    def __init__(self, optimizer: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def __init__(self, optimizer: Callable[..., Any], *args: object, **kwargs: object) -> None:
         super().__init__(_build(optimizer, args, kwargs))
-        self.var_list: list[Any] | None = getattr(self._inner, "var_list", None)
+        self.var_list: list[Variable] | None = getattr(self._inner, "var_list", None)
         self._clear: Callable[[], Any] | None = None
 
     @classmethod
@@ -217,7 +234,7 @@ class MinibatchOptimizer(Proxy):
         """See `gradpipe.tensorflow.average_gradients`."""
         return average_gradients(towers)
 
-    def compute_gradients(self, *args: Any, **kwargs: Any) -> list[Pair]:
+    def compute_gradients(self, *args: object, **kwargs: object) -> list[Pair]:
         pairs = super().compute_gradients(*args, **kwargs)
         self.var_list = getattr(self._inner, "var_list", None) or [v for _, v in pairs]
         return pairs
@@ -238,13 +255,13 @@ class MinibatchOptimizer(Proxy):
         ops = TensorFlowBackend()
         memory, (grads, parameters) = self._new_memory(ops), from_pairs(pairs, ops)
         window = Window(memory, "minibatch/", ops)
-        window.add(grads._entries, 1.0)
+        window.add(entries_of(grads), 1.0)
         memory.write("minibatch/count", memory.read("minibatch/count", np.float64(0)) + 1)
         accumulate, ops.effects.pending = tf.group(ops.effects.pending), []
 
         count = memory.read("minibatch/count", np.float64(0)) + 1
         means = combine_towers(
-            [window.sums(parameters, grads._entries), grads._entries], 1 / count, ops
+            [window.sums(parameters, entries_of(grads)), entries_of(grads)], 1 / count, ops
         )
 
         def clear() -> Any:
@@ -257,7 +274,7 @@ class MinibatchOptimizer(Proxy):
         return accumulate, [(native(mean), mean.parameter.native) for mean in means]
 
     def apply_gradients(
-        self, grads_and_vars: Iterable[Pair], global_step: Any = None, name: str | None = None
+        self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Any:
         """Run ``UPDATE_OPS``, apply the pairs, and then clear the buffers."""
         pairs = [(grad, variable) for grad, variable in grads_and_vars if grad is not None]

@@ -11,9 +11,10 @@ import tensorflow as tf
 
 import gradpipe as core
 
-from ...pipeline.gradients import Gradients
+from ...pipeline.context import Context, shared_of
+from ...pipeline.gradients import Gradients, entries_of
 from ...pipeline.history import DECAY
-from ...pipeline.processor import EVERYTHING, Context, RegexProcessor
+from ...processors.patterns import EVERYTHING, RegexProcessor
 from ..backend import widened
 from ..memory import VariableMemory
 from ..pairs import Pair, process_pairs, to_gradients, to_pairs
@@ -101,7 +102,7 @@ class _GraphSummaries(RegexProcessor):
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         chosen, memory, summary = self._chosen(grads), VariableMemory(), tf.compat.v1.summary
-        memory.effects = context._ops.effects  # type: ignore[attr-defined]
+        memory.effects = shared_of(context).ops.effects  # type: ignore[attr-defined]
         for name, value in zip(chosen.names, map(widened, chosen.values), strict=True):
             key = f"{name}/moving_rms"
             size = context.ops.norms([value])[0] / tf.sqrt(tf.cast(tf.size(value), tf.float64))
@@ -129,12 +130,12 @@ class OnPairs(core.GradientProcessor):
     processor: GradientProcessor
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        parameters = {id(p.native): p for p in context._run.parameters}
-        present = {entry.parameter: entry.present for entry in grads._entries}
+        parameters = {id(p.native): p for p in shared_of(context).parameters}
+        present = {entry.parameter: entry.present for entry in entries_of(grads)}
         pairs = self.processor.process(to_pairs(grads))
         result = to_gradients(
-            [g for g, _ in pairs], [parameters[id(v)] for _, v in pairs], context._ops
+            [g for g, _ in pairs], [parameters[id(v)] for _, v in pairs], shared_of(context).ops
         )
-        for entry in result._entries:
+        for entry in entries_of(result):
             entry.present = present.get(entry.parameter, True)
         return result

@@ -7,9 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...pipeline.allreduce import AllReduce
-from ...pipeline.checks import RequireGradients
+from ...pipeline.backend import Tensor
+from ...pipeline.reduction import Reduction, across_replicas
+from ...processors.checks import RequireGradients
 from ..backend import TensorFlowBackend, raw
+from ..graph import GraphOptimizer, Variable
 from ..pairs import Pair, clips_of, describe, process_pairs, to_gradients, to_pairs
 from ..workers import Reduced, StrategyWorkers, once_per_process
 from .optimizers import Proxy
@@ -29,19 +31,20 @@ def _mean(replicas: list[list[Pair]]) -> list[Pair]:
         pieces.append(
             (to_gradients(list(map(grads.get, variables)), parameters, ops, workers), 1.0)
         )
-    return to_pairs(AllReduce("mean")._combine(pieces, parameters)[0])
+    own = across_replicas(pieces, False, parameters, ops)
+    return to_pairs(Reduction(ops, workers, "mean").across_workers(*own, parameters)[0])
 
 
 class _Averaged(Reduced):
     """A graph-mode optimizer sums over replicas in its ``merge_call``: all but one add nothing."""
 
     def merge_call(self, merge_fn: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def nothing(grad: Any) -> Any:
+        def nothing(grad: Tensor) -> Any:
             if isinstance(grad, tf.IndexedSlices):
                 return tf.IndexedSlices(grad.values[:0], grad.indices[:0], grad.dense_shape)
             return tf.zeros_like(grad)
 
-        def spread(grad: Any) -> Any:
+        def spread(grad: Tensor) -> Any:
             return self.strategy.experimental_distribute_values_from_function(
                 lambda context: nothing(grad) if context.replica_id_in_sync_group else grad
             )
@@ -54,14 +57,14 @@ class _Averaged(Reduced):
 class ZooOptimizer(Proxy):
     """Averages gradients across replicas before ``optimizer`` sees them; sparse stays sparse."""
 
-    def __init__(self, optimizer: Any, name: str | None = None) -> None:
+    def __init__(self, optimizer: GraphOptimizer, name: str | None = None) -> None:
         super().__init__(optimizer, name)
 
-    def compute_gradients(self, *args: Any, **kwargs: Any) -> list[Pair]:
+    def compute_gradients(self, *args: object, **kwargs: object) -> list[Pair]:
         return once_per_process(_mean, super().compute_gradients(*args, **kwargs))
 
     def apply_gradients(
-        self, grads_and_vars: Iterable[Pair], global_step: Any = None, name: str | None = None
+        self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Any:
         def apply(replicas: list[list[Pair]]) -> Any:
             if not tf.distribute.has_strategy():
@@ -73,7 +76,9 @@ class ZooOptimizer(Proxy):
         return once_per_process(apply, list(grads_and_vars))
 
 
-def get_gradients_for_keras(optimizer: Any, loss: Any, params: Sequence[Any]) -> list[Any]:
+def get_gradients_for_keras(
+    optimizer: GraphOptimizer, loss: Tensor, params: Sequence[Variable]
+) -> list[Any]:
     """The gradients of ``loss``, averaged across replicas, then clipped as ``optimizer`` asks.
 
     It reads ``clipnorm``, ``global_clipnorm`` and ``clipvalue``, and raises on a missing gradient.

@@ -4,54 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .. import _checks
 from .._config import register
-from .backend import Backend, Parameter, Tensor
-from .gradients import Gradients, wide
-from .processor import EVERYTHING, Context, GradientProcessor, RegexProcessor
+from ..pipeline.backend import Ops, Tensor
+from ..pipeline.context import Context
+from ..pipeline.gradients import Gradients
+from ..pipeline.processor import GradientProcessor
+from .patterns import EVERYTHING, RegexProcessor
 
 
-class Clip(GradientProcessor):
-    """Marks the processors that belong after a non-finite check."""
+class _Clip(GradientProcessor):
+    role = "clip"
 
 
-def _parameters(grads: Gradients) -> list[Parameter]:
-    return [entry.parameter for entry in grads._entries]
-
-
-def _over(ops: Backend, norm: Tensor, limit: Any) -> Tensor:
+def _over(ops: Ops, norm: Tensor, limit: Tensor) -> Tensor:
     """A gradient that is not finite is left alone, so that a check can still name it."""
     return (norm > limit) & ops.isfinite(norm)
 
 
-def _shrink(ops: Backend, over: Tensor, norm: Tensor, limit: Any) -> Tensor:
+def _shrink(ops: Ops, over: Tensor, norm: Tensor, limit: Tensor) -> Tensor:
     return ops.where(over, limit / ops.where(over, norm, 1.0), 1.0)
 
 
-def _global_norm(grads: Gradients, context: Context) -> Tensor:
-    norm = context._ops.hypot(grads._each_norm())
-    if context._run.global_norm is None:
-        context._run.global_norm = norm
-    return norm
-
-
-def _clip_together(grads: Gradients, context: Context, norm: Tensor, limit: Any) -> Gradients:
-    ops = context._ops
+def _clip_together(grads: Gradients, context: Context, norm: Tensor, limit: Tensor) -> Gradients:
+    ops = context.ops
+    context.record_norm(norm)
     over = _over(ops, norm, limit)
     known = ops.known(over)
     if known is False:
         return grads
-    context._clipped(_parameters(grads), over)
-    return grads._times(limit / norm if known else _shrink(ops, over, norm, limit))
+    context.record_clip(grads, over)
+    return grads.scaled(limit / norm if known else _shrink(ops, over, norm, limit))
 
 
 @register
 @dataclass(frozen=True)
-class ValueClip(RegexProcessor, Clip):
+class ValueClip(RegexProcessor, _Clip):
     """Clamp each element to ``[-limit, limit]``."""
 
     limit: float = 1.0
@@ -64,13 +56,14 @@ class ValueClip(RegexProcessor, Clip):
     def process(self, grads: Gradients, context: Context) -> Gradients:
         chosen = self._chosen(grads)
         values = chosen.values
-        context._clipped(_parameters(chosen), context._ops.peaks(values) > self.limit)
-        return grads.update(chosen.with_values(context.ops.clamp(values, -self.limit, self.limit)))
+        context.record_clip(chosen, context.ops.peaks(values) > self.limit)
+        clamped = context.ops.clamp(values, -self.limit, self.limit, overwrite=True)
+        return grads.update(chosen.with_values(clamped))
 
 
 @register
 @dataclass(frozen=True)
-class NormClip(RegexProcessor, Clip):
+class NormClip(RegexProcessor, _Clip):
     """Scale each gradient by ``min(1, max_norm / its L2 norm)``."""
 
     max_norm: float
@@ -81,22 +74,17 @@ class NormClip(RegexProcessor, Clip):
         _checks.number("NormClip's max_norm", self.max_norm, 0, above=True)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        ops, chosen = context._ops, self._chosen(grads)
+        ops, chosen = context.ops, self._chosen(grads)
         norms = chosen.norms()
         over = _over(ops, norms, self.max_norm)
         factors = _shrink(ops, over, norms, self.max_norm)
-        context._clipped(_parameters(chosen), over)
-        entries = [
-            entry.times(factors[i])
-            for i, entry in enumerate(chosen._entries)
-            if ops.known(over[i]) is not False
-        ]
-        return grads.update(chosen._with(entries))
+        context.record_clip(chosen, over)
+        return grads.update(chosen.scaled([factors[i] for i in range(len(chosen))]))
 
 
 @register
 @dataclass(frozen=True)
-class GlobalNormClip(Clip):
+class GlobalNormClip(_Clip):
     """Scale all gradients by ``min(1, global_norm / their joint L2 norm)`` (Pascanu et al., 2013).
 
     Gradients under the limit do not change by a bit, and large finite ones do not overflow.
@@ -108,12 +96,12 @@ class GlobalNormClip(Clip):
         _checks.number("GlobalNormClip's global_norm", self.global_norm, 0, above=True)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        return _clip_together(grads, context, _global_norm(grads, context), self.global_norm)
+        return _clip_together(grads, context, grads.global_norm(), self.global_norm)
 
 
 @register
 @dataclass(frozen=True)
-class AdaptiveClip(RegexProcessor, Clip):
+class AdaptiveClip(RegexProcessor, _Clip):
     """Limit each unit's gradient norm to ``ratio * max(its weights' norm, eps)``.
 
     A unit is an output of a layer or a row of an embedding; a vector is one unit
@@ -130,30 +118,26 @@ class AdaptiveClip(RegexProcessor, Clip):
         _checks.number("AdaptiveClip's eps", self.eps, 0)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        ops, chosen = context._ops, self._chosen(grads)
-        entries, flags = [], []
-        for entry, value, weights in zip(
-            chosen._entries, chosen.values, chosen.weights, strict=True
+        ops, chosen = context.ops, self._chosen(grads)
+        values, flags = [], []
+        for given, weights, axes in zip(
+            chosen.values, chosen.weights, chosen.unit_axes, strict=True
         ):
-            rank = len(entry.parameter.shape)
-            by_row = entry.parameter.units_first or entry.ids is not None
-            axes = None if rank < 2 else tuple(range(1, rank) if by_row else range(rank - 1))
+            value = ops.cast(given, "float64")
             norm, size = (
-                ops.sqrt(ops.sum(ops.cast(x, "float64") ** 2, axes)) for x in (value, weights)
+                ops.sqrt(ops.sum(x**2, axes)) for x in (value, ops.cast(weights, "float64"))
             )
             limit = ops.maximum(size, self.eps) * self.ratio
             over = _over(ops, norm, limit)
-            dtype = wide(ops.dtype(value))
-            factor = ops.cast(_shrink(ops, over, norm, limit), dtype)
-            entries.append(entry.with_value(ops.cast(value, dtype) * factor))
+            values.append(value * ops.cast(_shrink(ops, over, norm, limit), "float64"))
             flags.append(ops.any(over))
-        context._clipped(_parameters(chosen), ops.stack(flags))
-        return grads.update(chosen._with(entries))
+        context.record_clip(chosen, ops.stack(flags))
+        return grads.update(chosen.with_values(values))
 
 
 @register
 @dataclass(frozen=True)
-class AutoClip(Clip):
+class AutoClip(_Clip):
     """Clip the global norm to a percentile of the last ``window`` norms, this one included.
 
     Norms are recorded before clipping, if they are finite (Seetharaman et al., 2020).
@@ -166,13 +150,13 @@ class AutoClip(Clip):
         _checks.number("AutoClip's percentile", self.percentile, 0, 100)
         _checks.integer("AutoClip's window", self.window)
 
-    def initial_state(self) -> Mapping[str, Any]:
+    def initial_state(self) -> Mapping[str, ArrayLike]:
         return {f"norms{self.window}": np.full(self.window, np.inf), f"seen{self.window}": 0.0}
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        ops, state = context._ops, context.state
+        ops, state = context.ops, context.state
         norms_key, seen_key = f"norms{self.window}", f"seen{self.window}"
-        norm, seen = _global_norm(grads, context), state[seen_key]
+        norm, seen = grads.global_norm(), state[seen_key]
         finite = ops.isfinite(norm)
         here = (abs(seen % self.window - np.arange(self.window, dtype=np.float64)) < 0.5) & finite
         state[norms_key] = norms = ops.where(here, norm, state[norms_key])

@@ -1,28 +1,25 @@
-"""Gradient accumulation."""
+"""Sums of gradients over several steps."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from .. import _checks
-from .._config import register
+from ..update.gradients import is_worth_merging
 from .backend import Backend, Memory, Parameter, Tensor
-from .gradients import Entry, Gradients, wide
-from .processor import Context, Gate, GradientProcessor
+from .entries import Entry, wide
 
-HELD = "accumulating"
 _ZERO = np.float64(0)
+_PILES = ("new_ids", "new_rows", "new_count")
 
 
 class Window:
     """Sums of gradients, in the front end's memory under ``prefix``.
 
     A parameter's buffer is dense or holds only its touched rows, as its first gradient did. Under
-    XLA, where a buffer cannot grow, touched rows are marked in a dense one.
+    XLA, where a buffer cannot grow, touched rows are marked in a dense one. New rows wait in
+    a pile until merging is worth it, or a long window would cost the square of its length.
     """
 
     def __init__(self, memory: Memory, prefix: str, ops: Backend) -> None:
@@ -48,7 +45,7 @@ class Window:
     def _marks(self, parameter: Parameter) -> Tensor:
         return self.memory.buffer(self._key(parameter, "marks"), parameter.shape[:1], "float32")
 
-    def add(self, entries: Sequence[Entry], weight: Any, counts: Any = True) -> None:
+    def add(self, entries: Sequence[Entry], weight: Tensor, counts: Tensor = True) -> None:
         """Add ``weight`` times each gradient. ``counts`` is false for a discarded piece."""
         ops, memory = self.ops, self.memory
         dense = []
@@ -75,14 +72,47 @@ class Window:
         """Add to a sparse buffer. A dense gradient, with no ids, counts as all rows."""
         ops, (held_ids, held) = self.ops, self._sparse(parameter)
         if held is None:
-            ids = ops.adopt(ids, ids)
-        else:
-            ids = ops.adopt(np.arange(parameter.shape[0]), held_ids) if ids is None else ids
-            ids, rows, _ = ops.merge(
-                ops.concat([held_ids, ids]), ops.concat([held, rows]), parameter
-            )
+            self._keep(parameter, ops.adopt(ids, ids), rows)
+            return
+        ids = ops.adopt(np.arange(parameter.shape[0]) if ids is None else ids, held_ids)
+        if not self.memory.keeps_piles:
+            self._keep(parameter, *self._merged(parameter, [ids], [rows]))
+            return
+        new_ids, new_rows, new_count = (self._key(parameter, pile) for pile in _PILES)
+        self.memory.push(new_ids, ids)
+        self.memory.push(new_rows, rows)
+        count = self.memory.read(new_count, np.int64(0)) + ops.length(ids)
+        self.memory.write(new_count, count)
+
+        def merge() -> None:
+            self._keep(parameter, *self._merged(parameter, *self._piles(parameter)))
+            self._clear(parameter, _PILES)
+
+        ops.branch(is_worth_merging(count, ops.length(held_ids)), merge, lambda: None)
+
+    def _keep(self, parameter: Parameter, ids: Tensor, rows: Tensor) -> None:
         self.memory.write(self._key(parameter, "ids"), ids)
         self.memory.write(self._key(parameter, "rows"), rows)
+
+    def _piles(self, parameter: Parameter) -> tuple[list[Tensor], list[Tensor]]:
+        if not self.memory.keeps_piles:
+            return [], []
+        if self.ops.traced:  # So that this graph clears what another adds.
+            self.memory.read(self._key(parameter, "new_count"), np.int64(0))
+        shape = (0, *parameter.shape[1:])
+        return (
+            self.memory.pile(self._key(parameter, "new_ids"), (0,), "int64"),
+            self.memory.pile(self._key(parameter, "new_rows"), shape, wide(parameter.dtype)),
+        )
+
+    def _merged(
+        self, parameter: Parameter, ids: list[Tensor], rows: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        ops, (held_ids, held) = self.ops, self._sparse(parameter)
+        if not ids:
+            return held_ids, held
+        joined = ops.concat([held_ids, *ids]), ops.concat([held, *rows])
+        return ops.merge(*joined, parameter.store is not None, ordered=True)[:2]
 
     def _marked_dense(self, parameter: Parameter, ids: Tensor, value: Tensor) -> Tensor:
         """A gradient for a dense buffer, whose touched rows are marked if it began sparse."""
@@ -117,7 +147,7 @@ class Window:
             if ops.known(present) or (parameter in given and given[parameter].present is True):
                 present = True
             if self._has(parameter, "ids"):
-                ids, value = self._sparse(parameter)
+                ids, value = self._merged(parameter, *self._piles(parameter))
             else:
                 ids, value = None, self._dense(parameter)
                 if self._has(parameter, "marks"):
@@ -129,57 +159,25 @@ class Window:
     def clear(self, parameters: Sequence[Parameter]) -> None:
         for parameter in parameters:
             if self._has(parameter, "seen"):
-                for part in ("seen", "sum", "marks", "ids", "rows"):
-                    if self._has(parameter, part):
-                        self.memory.clear(self._key(parameter, part))
+                self._clear(parameter, ("seen", "sum", "marks", "ids", "rows", *_PILES))
+
+    def _clear(self, parameter: Parameter, parts: Sequence[str]) -> None:
+        for part in parts:
+            if self._has(parameter, part):
+                self.memory.clear(self._key(parameter, part))
 
 
-@register
-@dataclass(frozen=True)
-class Accumulate(GradientProcessor):
-    """Hold gradients back for ``steps`` calls, then pass on ``sum(w * g) / sum(w)``.
-
-    ``w`` is each call's ``weight``; ``reduction="sum"`` passes on ``sum(g)``. Sparse gradients stay
-    sparse, and half-precision ones are summed in float32. Processors listed after this one run
-    once for each window.
-    """
-
-    steps: int
-    reduction: str = "mean"
-
-    def __post_init__(self) -> None:
-        _checks.integer("Accumulate's steps", self.steps)
-        _checks.choice("Accumulate's reduction", self.reduction, ("mean", "sum"))
-
-    def initial_state(self) -> dict[str, Any]:
-        return {"count": 0, "weight": 0.0}
-
-    @staticmethod
-    def _window(context: Context) -> Window:
-        return Window(context._run.memory, context.state._prefix, context._ops)
-
-    def process(self, grads: Gradients, context: Context) -> Gradients:
-        state, weight, window = context.state, context.weight, self._window(context)
-        window.add(grads._entries, weight if self.reduction == "mean" else 1.0, weight > 0)
-        if context._ops.traced:
-            window.expect(grads._absent)
-        state["count"] = count = state["count"] + 1
-        state["weight"] += weight
-        if not context._run.flushing:
-            context._gates.append(Gate(count < self.steps, HELD, hold=True))
-        return grads
-
-    def _resume(self, grads: Gradients, context: Context) -> Gradients:
-        ops, run, window = context._ops, context._run, self._window(context)
-        context.weight = total = context.state["weight"]
-        context.state["count"], context.state["weight"] = 0, 0.0
-        entries = window.sums(run.parameters, grads._entries)
-        window.clear(run.parameters)
-        for entry in entries:
-            store = entry.parameter.store
-            entry.partial = run.reduced and store is not None and not store.replicated
-        summed = {entry.parameter for entry in entries if entry.present is True}
-        result = grads._with(entries, [p for p in grads._absent if p not in summed])
-        if self.reduction == "sum":
-            return result
-        return result._times(1 / ops.where(total > 0, total, 1.0))
+def merge_piles(values: dict[str, Tensor], ops: Backend) -> dict[str, Tensor]:
+    """Saved windows have no piles. Merging early changes no bit of the final sums."""
+    result = dict(values)
+    for key in values:
+        stage, part, name = [*key.split("/", 2), "", ""][:3]
+        if part == "new_ids":
+            new_ids, new_rows, _ = (result.pop(f"{stage}/{pile}/{name}", None) for pile in _PILES)
+            held = f"{stage}/ids/{name}", f"{stage}/rows/{name}"
+            ids, rows = (
+                ops.concat([result[held[0]], *new_ids]),
+                ops.concat([result[held[1]], *new_rows]),
+            )
+            result[held[0]], result[held[1]], _ = ops.merge(ids, rows, False, ordered=True)
+    return result

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from .. import _checks
-from .._config import register
 from ..stores.protocol import Placement
 from .backend import Backend, Parameter, Tensor, Workers
-from .gradients import Entry, Gradients, settle, wide
-from .processor import Context, GradientProcessor
+from .entries import Entry, apply_factors, dense_value, wide
+from .gradients import Gradients, absent_of, entries_of, rebuilt
 
 COMPRESSED = {"fp16": "float16", "bf16": "bfloat16"}
 BUCKET_BYTES = 16 << 20
 _NONE, _SPARSE, _DENSE = range(3)
 
 
-def buckets(kinds: Sequence[Any], sizes: Sequence[int]) -> list[list[int]]:
+def buckets(kinds: Sequence[object], sizes: Sequence[int]) -> list[list[int]]:
     """Runs of tensors of one kind that together are about `BUCKET_BYTES`, by position."""
     runs: list[list[int]] = []
     filled = 0
@@ -42,18 +39,12 @@ def add_entries(entries: Sequence[Entry], ops: Backend) -> Entry:
     if all(entry.ids is not None for entry in entries):
         rows = ops.add_scaled([None] * len(entries), [e.value for e in entries], factors)
         joined = ops.concat([entry.ids for entry in entries]), ops.concat(rows)
-        ids, value, norm = ops.merge(*joined, parameter)
+        ids, value, norm = ops.merge(*joined, parameter.store is not None)
         return Entry(parameter, value, ids, norm)
     total = None
     for entry, factor in zip(entries, factors, strict=True):
         (total,) = ops.add_scaled([total], [dense_value(entry, ops)], [factor])
     return Entry(parameter, total)
-
-
-def dense_value(entry: Entry, ops: Backend) -> Tensor:
-    if entry.ids is None:
-        return entry.value
-    return ops.densify(entry.ids, entry.value, entry.parameter.shape[0])
 
 
 def by_parameter(towers: Sequence[Sequence[Entry]]) -> dict[Parameter, list[Entry]]:
@@ -75,7 +66,7 @@ def combine_towers(towers: Sequence[Sequence[Entry]], factor: float, ops: Backen
     return result
 
 
-def check_towers(towers: Sequence[Sequence[tuple[Any, Any]]]) -> None:
+def check_towers(towers: Sequence[Sequence[tuple[Tensor, Tensor]]]) -> None:
     if not towers or any(len(tower) != len(towers[0]) for tower in towers):
         raise ValueError(
             f"The towers have {[len(tower) for tower in towers]} pairs. Pass one or more lists of "
@@ -89,82 +80,98 @@ def check_towers(towers: Sequence[Sequence[tuple[Any, Any]]]) -> None:
             )
 
 
-@register
+def _with_results(
+    grads: Gradients, results: dict[Parameter, Entry], parameters: Sequence[Parameter]
+) -> Gradients:
+    absent = [p for p in absent_of(grads) if p not in results or results[p].present is not True]
+    return rebuilt(grads, [results[p] for p in parameters if p in results], absent)
+
+
+def _presence(entries: Sequence[Entry], ops: Backend) -> Tensor:
+    """How many of the gradients turn out to be there."""
+    return sum(ops.cast(entry.present, "float64") for entry in entries)
+
+
+def across_replicas(
+    replicas: Sequence[tuple[Gradients, Tensor]],
+    summed: bool,
+    parameters: Sequence[Parameter],
+    ops: Backend,
+) -> tuple[Gradients, Tensor]:
+    """The sum or the weighted mean of this process's gradients, and their total weight."""
+    total = ops.stack([sum(weight for _, weight in replicas)])[0]
+    divisor = ops.where(total > 0, total, 1.0)
+    shares = [entries_of(g if summed else g.scaled(weight / divisor)) for g, weight in replicas]
+    results = {}
+    for parameter, entries in by_parameter(shares).items():
+        sure = any(entry.present is True for entry in entries)
+        present = True if sure else _presence(entries, ops) > 0
+        results[parameter] = add_entries(entries, ops)
+        results[parameter].present = present
+    return _with_results(replicas[0][0], results, parameters), total
+
+
 @dataclass(frozen=True)
-class AllReduce(GradientProcessor):
-    """Combine the workers' gradients, which makes any optimizer data-parallel.
+class Reduction:
+    """``op`` and ``compression`` are `AllReduce`'s. ``only_tables`` that are not replicated are
+    reduced beside DDP, which has done the rest."""
 
-    Args:
-        op: ``"mean"`` (weighted by each worker's ``weight``) or ``"sum"``, of the gradients as
-            given. None is the mean of the workers' own mean losses: it also undoes Keras's
-            division of the loss by the number of replicas.
-        compression: ``"fp16"`` or ``"bf16"`` halves the bytes sent.
-
-    On one process it does nothing. List it after `Accumulate` to reduce once for each window.
-    """
-
+    ops: Backend
+    workers: Workers
     op: str | None = None
     compression: str | None = None
-
-    def __post_init__(self) -> None:
-        _checks.choice("AllReduce's op", self.op, (None, "mean", "sum"))
-        _checks.choice("AllReduce's compression", self.compression, (None, *COMPRESSED))
-
-    def process(self, grads: Gradients, context: Context) -> Gradients:
-        return grads
+    only_tables: bool = False
 
     def _covers(self, parameter: Parameter) -> bool:
+        if self.only_tables:
+            return parameter.store is not None and not parameter.store.replicated
         return not parameter.reduced
 
-    def _combine(
-        self, replicas: Sequence[tuple[Gradients, Any]], parameters: Sequence[Parameter]
-    ) -> tuple[Gradients, Any]:
-        """This process's gradients and weights, one pair for each replica, to everyone's."""
-        first = replicas[0][0]
-        ops, workers = first._ops, first._workers
-        found = by_parameter([grads._entries for grads, _ in replicas])
+    def across_workers(
+        self, grads: Gradients, weight: Tensor, parameters: Sequence[Parameter]
+    ) -> tuple[Gradients, Tensor]:
+        """This process's gradients and weight, to everyone's."""
+        ops, workers = self.ops, self.workers
+        undo = 1 if self.op else workers.loss_divisor
+        if workers.size == 1:
+            return grads if undo == 1 else grads.scaled(undo), weight
+        found = {e.parameter: e for e in entries_of(grads) if e.present is not False}
         kinds, unsure = _agree(parameters, found, workers)
-
-        flags = [sum(ops.cast(e.present, "float64") for e in found.get(p, ())) for p in unsure]
-        sums = workers.total(ops.stack([sum(weight for _, weight in replicas), *flags]))
+        flags = [_presence([found[p]] if p in found else [], ops) for p in unsure]
+        sums = workers.total(ops.stack([weight, *flags]))
         total, present = sums[0], {p: sums[i] > 0 for i, p in enumerate(unsure, 1)}
-        divisor = ops.where(total > 0, total, 1.0) / (1 if self.op else workers.loss_divisor)
+        factor = 1.0 if self.op == "sum" else weight / (ops.where(total > 0, total, 1.0) / undo)
 
-        result, shared = {}, []
-        for grads, weight in replicas:
-            factor = 1.0 if self.op == "sum" else weight / divisor
-            shared.append([e.times(factor) for e in grads._entries if self._covers(e.parameter)])
-        for entry in first._entries:
-            if not self._covers(entry.parameter) and entry.present is not False:
-                result[entry.parameter] = entry.times(workers.size) if self.op == "sum" else entry
-
-        local = by_parameter(shared)
+        results = {
+            parameter: entry.times(workers.size) if self.op == "sum" else entry
+            for parameter, entry in found.items()
+            if not self._covers(parameter)
+        }
         outgoing = []
         for parameter in filter(self._covers, kinds):
             sparse = kinds[parameter] == _SPARSE
-            if parameter in local:
-                entry = add_entries(local[parameter], ops)
+            if parameter in found:
+                entry = found[parameter].times(factor)
             else:
                 ids, value = ops.zeros(parameter, sparse)
                 entry = Entry(parameter, value, ids)
             if not sparse and entry.ids is not None:
                 entry = Entry(parameter, dense_value(entry, ops), factor=entry.factor)
             outgoing.append(entry)
-        for entry in outgoing if workers.size == 1 else self._exchange(outgoing, ops, workers):
+        for entry in self._exchange(outgoing):
             entry.present = present.get(entry.parameter, True)
-            result[entry.parameter] = entry
+            results[entry.parameter] = entry
+        return _with_results(grads, results, parameters), total
 
-        absent = [p for p in first._absent if p not in result or result[p].present is not True]
-        return first._with([result[p] for p in parameters if p in result], absent), total
-
-    def _exchange(self, entries: list[Entry], ops: Backend, workers: Workers) -> list[Entry]:
+    def _exchange(self, entries: list[Entry]) -> list[Entry]:
+        ops, workers = self.ops, self.workers
         dense = [entry for entry in entries if entry.ids is None]
         factors = [1.0 if entry.factor is None else entry.factor for entry in dense]
         sums = workers.sum([entry.value for entry in dense], factors, self.compression)
         result = [Entry(entry.parameter, value) for entry, value in zip(dense, sums, strict=True)]
 
         sparse = [entry for entry in entries if entry.ids is not None]
-        settle(sparse, ops)
+        apply_factors(sparse, ops)
         copied, messages, sharded = [], [], []
         for entry in sparse:
             parameter, store = entry.parameter, entry.parameter.store
@@ -194,27 +201,21 @@ class AllReduce(GradientProcessor):
         return result
 
 
-class ShardExchange(AllReduce):
-    """What tables that are not copied need beside DDP, when no `AllReduce` is listed."""
-
-    def _covers(self, parameter: Parameter) -> bool:
-        return parameter.store is not None and not parameter.store.replicated
-
-
 def _merged(parameter: Parameter, ids: Tensor, rows: Tensor, ops: Backend) -> Entry:
-    ids, rows, norm = ops.merge(ids, ops.cast(rows, wide(parameter.dtype)), parameter)
+    ids, rows, norm = ops.merge(
+        ids, ops.cast(rows, wide(parameter.dtype)), parameter.store is not None
+    )
     return Entry(parameter, rows, ids, norm)
 
 
 def _agree(
-    parameters: Sequence[Parameter], found: dict[Parameter, list[Entry]], workers: Workers
+    parameters: Sequence[Parameter], found: dict[Parameter, Entry], workers: Workers
 ) -> tuple[dict[Parameter, int], list[Parameter]]:
     """The kind of each gradient that any worker has, and those that only a run can confirm."""
     row = np.zeros((3, len(parameters)), np.int64)
     for i, parameter in enumerate(parameters):
-        for entry in found.get(parameter, ()):
-            row[0, i] = max(row[0, i], _DENSE if entry.ids is None else _SPARSE)
-            row[1, i] |= entry.present is True
+        if (entry := found.get(parameter)) is not None:
+            row[:2, i] = _DENSE if entry.ids is None else _SPARSE, entry.present is True
         if parameter.store is not None:
             row[2, i] = parameter.store.fingerprint()
     rows = workers.agree(row.reshape(-1)).reshape(workers.size, *row.shape)

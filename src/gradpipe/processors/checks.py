@@ -2,37 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from .. import _checks
 from .._config import register
-from .backend import Tensor
-from .gradients import Gradients
-from .processor import Context, Gate, GradientProcessor
-
-NON_FINITE = "non-finite"
-
-
-class FiniteCheck(GradientProcessor):
-    """Marks the processors that belong before any clip."""
-
-
-def non_finite(grads: Gradients) -> tuple[Tensor, Callable[[], Tensor]]:
-    """Whether any gradient has a NaN or an infinity, and a way to get the parameter's index.
-
-    The last such parameter is named: the backward pass spreads a fault towards the first.
-    """
-    ops, norms = grads._ops, grads._each_norm()
-
-    def blame() -> Tensor:
-        indices = ops.stack([entry.parameter.index for entry in grads._entries])
-        finite = ops.isfinite(ops.stack(norms))
-        faulty = ops.concat([ops.stack([-1]), ops.where(finite, -1.0, indices)])
-        return ops.take(faulty, ops.argmax(faulty))
-
-    return ~ops.isfinite(ops.hypot(norms)), blame
+from ..pipeline.context import Context
+from ..pipeline.gradients import Gradients
+from ..pipeline.processor import GradientProcessor
 
 
 @register
@@ -44,10 +21,10 @@ class FilterNoneGrad(GradientProcessor):
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         if self.verbose and grads.missing:
-            context._run.pipeline.warn_once(
+            context.warn(
                 f"No gradient for {', '.join(grads.missing)}: they are not trained in such steps."
             )
-        return Gradients(grads._entries, grads._absent, grads._ops, grads._workers, False)
+        return grads.drop_missing()
 
 
 @register
@@ -62,60 +39,62 @@ class RequireGradients(GradientProcessor):
             "was used outside the tape or under no_grad. Freeze it if that is intended."
         )
         missing = grads.missing
-        if missing and context._ops.traced:
+        if missing and context.traced:
             raise ValueError(message.format(", ".join(missing)))
-        first = context._ops.stack([grads._absent[0].index if missing else -1])[0]
-        context._gates.append(Gate(bool(missing), message, lambda: first, ValueError))
+        context.raise_if(bool(missing), ValueError, message, blame=grads.blame_missing)
         return grads
 
 
 @register
 @dataclass(frozen=True)
-class CheckGradient(FiniteCheck):
+class CheckGradient(GradientProcessor):
     """Raise on a NaN or an infinity, naming the parameter, before anything changes."""
 
+    role = "check"
+
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        faulty, blame = non_finite(grads)
+        faulty, blame = ~context.ops.isfinite(grads.global_norm()), grads.blame_non_finite
         message = (
             "The gradient of {} has a NaN or an infinity, so nothing was updated. Check the "
             "batch and the learning rate, or use SkipNonFinite() to pass over such steps."
         )
-        context._gates.append(Gate(faulty, message, blame, FloatingPointError))
+        context.raise_if(faulty, FloatingPointError, message, blame=blame)
         return grads
 
 
 @register
 @dataclass(frozen=True)
-class SkipNonFinite(FiniteCheck):
+class SkipNonFinite(GradientProcessor):
     """Skip the whole update, on all workers, if any gradient has a NaN or an infinity.
 
     After ``max_consecutive`` skips in a row, the next such step raises.
     """
 
     max_consecutive: int = 100
+    role = "check"
 
     def __post_init__(self) -> None:
         _checks.integer("SkipNonFinite's max_consecutive", self.max_consecutive, 0)
 
-    def initial_state(self) -> Mapping[str, Any]:
+    def initial_state(self) -> Mapping[str, int]:
         return {"consecutive": 0}
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        faulty, blame = non_finite(grads)
+        faulty, blame = ~context.ops.isfinite(grads.global_norm()), grads.blame_non_finite
         message = (
             f"Gradients were not finite in more than {self.max_consecutive} steps in a row, this "
             "time in {}. Training has probably diverged: lower the rate, or check the data."
         )
         hopeless = faulty
-        if context._ops.known(faulty) is not False:
+        if context.ops.known(faulty) is not False:
             hopeless = faulty & (context.state["consecutive"] >= self.max_consecutive)
-        context._gates.append(Gate(faulty, NON_FINITE, blame))
-        context._gates.append(Gate(hopeless, message, blame, FloatingPointError))
+        context.skip_if(faulty, "non-finite", blame=blame)
+        context.raise_if(hopeless, FloatingPointError, message, blame=blame)
         return grads
 
-    def _resume(self, grads: Gradients, context: Context) -> Gradients:
+    def on_continue(self, grads: Gradients, context: Context) -> Gradients:
         context.state["consecutive"] = 0
         return grads
 
-    def _stopped(self, context: Context) -> None:
+    def on_skip(self, context: Context) -> None:
         context.state["consecutive"] += 1

@@ -11,15 +11,10 @@ from typing import Any
 
 from .. import _checks
 from .._config import register
-from .gradients import Gradients
-from .processor import (
-    EVERYTHING,
-    Context,
-    GradientProcessor,
-    RegexProcessor,
-    check_matches,
-    check_regex,
-)
+from ..pipeline.context import Context
+from ..pipeline.gradients import Gradients
+from ..pipeline.processor import GradientProcessor
+from .patterns import EVERYTHING, RegexProcessor, check_matches, check_regex
 
 _log = logging.getLogger("gradpipe")
 
@@ -53,8 +48,7 @@ class MapGradient(RegexProcessor):
         chosen = self._chosen(grads)
         arguments = (chosen.values, chosen.weights) if takes_two(self.func) else (chosen.values,)
         mapped = chosen.with_values(map(self.func, *arguments))
-        dropped = {e.parameter for e in chosen._entries} - {e.parameter for e in mapped._entries}
-        return grads._with([e for e in grads._entries if e.parameter not in dropped]).update(mapped)
+        return grads.update(mapped, replacing=chosen)
 
 
 @register
@@ -90,7 +84,7 @@ class ScaleGradient(GradientProcessor):
     def _factor(self, name: str) -> float:
         return next((f for pattern, f in self._pairs if re.fullmatch(pattern, name)), 1.0)
 
-    def _bind(self, names: Sequence[str]) -> None:
+    def check_names(self, names: Sequence[str]) -> None:
         for pattern, _ in self._pairs:
             check_matches("ScaleGradient", pattern, pattern, names)
         for name in names if self.verbose else ():
@@ -98,9 +92,8 @@ class ScaleGradient(GradientProcessor):
                 _log.info("The gradient of %s is multiplied by %g", name, self._factor(name))
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        kept = grads._filter(self._factor)
-        scaled = [(entry, self._factor(entry.parameter.name)) for entry in kept._entries]
-        return kept._with([entry if f == 1 else entry.times(f) for entry, f in scaled])
+        kept = grads.select(filter(self._factor, [*grads.names, *grads.missing]))
+        return kept.scaled(list(map(self._factor, kept.names)))
 
 
 @dataclass(frozen=True)
@@ -117,7 +110,7 @@ class _Scoped(GradientProcessor):
     def _regex(scopes: Sequence[str]) -> str:
         return "|".join(f"(?:{scope.removesuffix('/')})(?:[./].*)?" for scope in scopes)
 
-    def _bind(self, names: Sequence[str]) -> None:
+    def check_names(self, names: Sequence[str]) -> None:
         for scope in self.scopes:
             check_matches(type(self).__name__, scope, self._regex([scope]), names, required=True)
 

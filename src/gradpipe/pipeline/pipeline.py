@@ -1,0 +1,119 @@
+"""What both frameworks' optimizers keep between steps."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..stores.protocol import Store
+from .backend import Backend, Memory, Parameter, Tensor, Workers
+from .context import TRACES
+from .health import Health
+from .history import Trace
+from .ledger import TRANSIENT, Ledger
+from .processor import GradientProcessor
+from .stages import Stage, check_processors, stages_of, warn_of_order, window_counts
+from .window import merge_piles
+
+_KIND, _EXPECTS = operator.attrgetter("space.kind"), operator.attrgetter("space.expects_strings")
+
+
+class Pipeline:
+    """A list of processors, with their state and the record of their steps."""
+
+    def __init__(self, processors: Iterable[GradientProcessor], memory: Memory) -> None:
+        self.processors = check_processors(processors)
+        warn_of_order(self.processors)
+        self._start(memory, Ledger(memory), {})
+
+    def _start(self, memory: Memory, ledger: Ledger, traces: dict[str, Trace]) -> None:
+        self.memory, self.ledger, self.traces = memory, ledger, traces
+        self.parameters: list[Parameter] = []
+        self.stages: list[Stage] = []
+        self.window_counts: list[str] = []
+        self.roles: set[str | None] = set()
+        self.warned: set[str] = set()
+        self._stores: list[Store] = []
+        self._bound: tuple[object, ...] | None = None
+        self._ordered = list(self.processors)
+
+    def __getstate__(self) -> dict[str, object]:
+        kept = {name: getattr(self, name) for name in ("processors", "memory", "ledger")}
+        return {**kept, "_traces": self.traces}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.processors = state["processors"]
+        self._start(state["memory"], state["ledger"], state["_traces"])
+
+    def bind(
+        self,
+        parameters: list[Parameter],
+        names: Sequence[str],
+        implicit: GradientProcessor | None = None,
+    ) -> None:
+        """Check the processors against the parameters, if either has changed since last time."""
+        if self._bound == (self.processors, parameters, implicit):
+            return
+        processors = check_processors(self.processors)
+        if processors != self._ordered:
+            warn_of_order(processors)
+        for processor in processors:
+            processor.check_names(names)
+        stages = stages_of(processors, implicit)
+        if self._holding(set(self.window_counts) - set(window_counts(stages))):
+            raise RuntimeError(
+                "Accumulate was removed while it held gradients, which would be lost. "
+                "Put it back and call flush() first."
+            )
+        self.stages, self.parameters, self._ordered = stages, parameters, processors
+        self.window_counts, self.roles = window_counts(stages), {p.role for p in processors}
+        self._stores = [p.store for p in parameters if p.store is not None]
+        self._bound = (processors, parameters, implicit)
+
+    def _holding(self, counts: Iterable[str]) -> bool:
+        return any(self.memory.peek(key, 0) > 0 for key in counts)
+
+    @property
+    def holding(self) -> bool:
+        """Whether a window is partly filled."""
+        return self._holding(self.window_counts)
+
+    def string_tables(self) -> list[Store]:
+        stores = self._stores
+        if "string" not in map(_KIND, stores) and not any(map(_EXPECTS, stores)):
+            return []
+        return [s for s in stores if s.space.kind == "string" or s.space.expects_strings]
+
+    def health(self) -> Health:
+        traces = {key.split("/", 2)[2]: self.traces[key] for key in sorted(self.traces)[::-1]}
+        return self.ledger.health(self.parameters, traces)
+
+    def state(self, ops: Backend, workers: Workers) -> dict[str, Tensor]:
+        """All that is saved. ``ops`` must take the values of the front end's memory."""
+        values = {k: v for k, v in self.memory.save().items() if not k.startswith(TRANSIENT)}
+        traces = {key: trace.data.copy() for key, trace in self.traces.items()}
+        return {
+            **merge_piles(values, ops),
+            "worker": np.array([workers.rank, workers.size]),
+            **traces,
+        }
+
+    def check_saved(self, state: dict[str, Tensor], workers: Workers) -> None:
+        """Refuse another worker's half-filled window."""
+        rank, size = np.asarray(state.get("worker", (workers.rank, workers.size))).tolist()
+        filled = any(state.get(key, 0) > 0 for key in window_counts(stages_of(self.processors)))
+        if filled and (rank, size) != (workers.rank, workers.size):
+            raise ValueError(
+                f"This optimizer state holds a half-filled window of rank {rank} of {size}, but "
+                f"this is rank {workers.rank} of {workers.size}. Load each rank's own state, or "
+                "save after an applied update or after flush()."
+            )
+
+    def load_host_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Take this object's part of what `state` gave, and return the front end's memory."""
+        self.traces.clear()  # In place, since graphs hold it.
+        self.traces |= {key: Trace(data) for key, data in state.items() if key.startswith(TRACES)}
+        return {k: v for k, v in state.items() if k != "worker" and not k.startswith(TRACES)}

@@ -1,0 +1,1 @@
+"""The built-in processors. They use only what a user's own may."""

@@ -1,0 +1,51 @@
+"""Gradient accumulation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .. import _checks
+from .._config import register
+from ..pipeline.context import Context
+from ..pipeline.gradients import Gradients
+from ..pipeline.processor import GradientProcessor
+
+
+@register
+@dataclass(frozen=True)
+class Accumulate(GradientProcessor):
+    """Hold gradients back for ``steps`` calls, then pass on ``sum(w * g) / sum(w)``.
+
+    ``w`` is each call's ``weight``; ``reduction="sum"`` passes on ``sum(g)``. Sparse gradients stay
+    sparse, and half-precision ones are summed in float32. Processors listed after this one run
+    once for each window.
+    """
+
+    steps: int
+    reduction: str = "mean"
+    role = "window"
+
+    def __post_init__(self) -> None:
+        _checks.integer("Accumulate's steps", self.steps)
+        _checks.choice("Accumulate's reduction", self.reduction, ("mean", "sum"))
+
+    def initial_state(self) -> Mapping[str, float]:
+        return {"count": 0, "weight": 0.0}
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        state = context.state
+        context.add_to_window(grads, context.weight if self.reduction == "mean" else 1.0)
+        state["count"] = count = state["count"] + 1
+        state["weight"] += context.weight
+        if not context.flushing:
+            context.hold_if(count < self.steps, "accumulating")
+        return grads
+
+    def on_continue(self, grads: Gradients, context: Context) -> Gradients:
+        context.weight = total = context.state["weight"]
+        context.state["count"], context.state["weight"] = 0, 0.0
+        sums = context.take_window(grads)
+        if self.reduction == "sum":
+            return sums
+        return sums.scaled(1 / context.ops.where(total > 0, total, 1.0))

@@ -1,0 +1,44 @@
+"""Data-parallel training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .. import _checks
+from .._config import register
+from ..pipeline.context import Context
+from ..pipeline.gradients import Gradients
+from ..pipeline.processor import GradientProcessor
+
+
+@register
+@dataclass(frozen=True)
+class AllReduce(GradientProcessor):
+    """Combine the workers' gradients, which makes any optimizer data-parallel.
+
+    Args:
+        op: ``"mean"`` (weighted by each worker's ``weight``) or ``"sum"``, of the gradients as
+            given. None is the mean of the workers' own mean losses: it also undoes Keras's
+            division of the loss by the number of replicas.
+        compression: ``"fp16"`` or ``"bf16"`` halves the bytes sent.
+
+    On one process it does nothing. List it after `Accumulate` to reduce once for each window.
+    """
+
+    op: str | None = None
+    compression: str | None = None
+    role = "reduce"
+
+    def __post_init__(self) -> None:
+        _checks.choice("AllReduce's op", self.op, (None, "mean", "sum"))
+        _checks.choice("AllReduce's compression", self.compression, (None, "fp16", "bf16"))
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        return context.all_reduce(grads, self.op, self.compression)
+
+    def on_continue(self, grads: Gradients, context: Context) -> Gradients:
+        """A subclass's `process` need not call this class's: then the reduction follows it."""
+        return grads if context.reduced else context.all_reduce(grads, self.op, self.compression)
+
+    def sums_replicas(self) -> bool:
+        return self.op == "sum"

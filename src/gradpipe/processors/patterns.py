@@ -1,0 +1,59 @@
+"""Choosing gradients by a regex, and telling the user of one that matches nothing."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import warnings
+from collections.abc import Sequence
+
+from ..pipeline.gradients import Gradients
+from ..pipeline.processor import GradientProcessor
+
+EVERYTHING = ".*"
+
+
+def check_regex(owner: str, pattern: object) -> None:
+    if not isinstance(pattern, str):
+        raise TypeError(f"{owner} got {pattern!r} as a pattern. Pass a regex, as a string.")
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(
+            f"{owner}({pattern!r}) is not a valid regex: {error}. Use '.*' for any characters."
+        ) from None
+
+
+def check_matches(
+    owner: str, shown: str, pattern: str, names: Sequence[str], *, required: bool = False
+) -> None:
+    """Warn of a pattern that matches nothing, or with ``required`` raise."""
+    if pattern == EVERYTHING:
+        return
+    matched = [name for name in names if re.fullmatch(pattern, name)]
+    if repeated := sorted({name for name in matched if matched.count(name) > 1}):
+        raise ValueError(
+            f'{owner}("{shown}") matches {repeated[0]}, the path of several variables. '
+            "Pass model= to the optimizer, and use the chain of layer names."
+        )
+    if not matched:
+        near = sorted(names, key=lambda name: -difflib.SequenceMatcher(None, shown, name).ratio())
+        message = f'{owner}("{shown}") matches no parameter. Nearest: {", ".join(near[:3])}.'
+        if required:
+            raise ValueError(message)
+        warnings.warn(f"{message} A regex must match the whole name.", stacklevel=2)
+
+
+class RegexProcessor(GradientProcessor):
+    """A processor that works on the gradients that its ``regex`` matches."""
+
+    regex: str
+
+    def __post_init__(self) -> None:
+        check_regex(type(self).__name__, self.regex)
+
+    def check_names(self, names: Sequence[str]) -> None:
+        check_matches(type(self).__name__, self.regex, self.regex, names)
+
+    def _chosen(self, grads: Gradients) -> Gradients:
+        return grads if self.regex == EVERYTHING else grads.select(self.regex)
