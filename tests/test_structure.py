@@ -1,0 +1,164 @@
+"""The layers of the package, and what a step costs in Python."""
+
+import ast
+import graphlib
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from processes import python
+
+import gradpipe as gp
+import gradpipe.tensorflow as gk
+import gradpipe.torch as gt
+
+PACKAGE = Path(gp.__file__).parent
+# Each may import only from those before it. The front ends are last, and apart.
+LAYERS = [
+    *("kernels", "ids", "update", "init", "rules", "stores", "io", "table", "redis_table"),
+    *("pipeline", "processors", "torch", "tensorflow"),
+]
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+def imports_of(name):
+    """The module and name of all that a module takes from the package."""
+    for node in ast.walk(MODULES[name]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = name.split(".")[: -node.level] + (node.module or "").split(".")
+            for alias in node.names:
+                inner = ".".join(filter(None, [*base, alias.name]))
+                yield (inner if inner in MODULES else ".".join(filter(None, base))), alias.name
+
+
+def private_attributes(tree):
+    """Those that it uses on an object other than ``self``."""
+    for node in ast.walk(tree):
+        private = isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
+        if private and getattr(node.value, "id", None) not in ("self", "cls"):
+            yield node.attr
+
+
+def test_imports_go_one_way():
+    graph = {name: {module for module, _ in imports_of(name)} for name in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(MODULES)
+    for name, used in graph.items():
+        own, others = name.split(".")[0], {module.split(".")[0] for module in used}
+        if own in LAYERS:
+            allowed = set(LAYERS[: LAYERS.index(own) + 1]) - ({"torch"} - {own})
+            assert others & set(LAYERS) <= allowed, name
+
+
+def test_no_module_reaches_into_another():
+    defined = {
+        name: {
+            node.name
+            if isinstance(node, ast.FunctionDef)
+            else getattr(node, "attr", None) or node.id
+            for node in ast.walk(tree)
+            if isinstance(node, ast.FunctionDef) or isinstance(getattr(node, "ctx", 0), ast.Store)
+            if isinstance(node, ast.FunctionDef | ast.Attribute | ast.Name)
+        }
+        for name, tree in MODULES.items()
+    }
+    ours = set().union(*defined.values()) - {"_values"}  # That is also a method of PyTorch's.
+    for name, tree in MODULES.items():
+        assert set(private_attributes(tree)) & ours <= defined[name], name
+        assert not [n for module, n in imports_of(name) if n[0] == "_" and n != module], name
+
+
+def test_built_in_processors_use_only_the_public_api():
+    names = [name for name in MODULES if name.startswith("processors.")]
+    assert len(names) > 5
+    for name in names:
+        assert not list(private_attributes(MODULES[name])), name
+        taken = {n for module, n in imports_of(name) if not module.startswith("processors")}
+        assert taken - {"_checks", "Tensor"} <= set(gp.__all__), name
+
+
+def test_mypy_finds_a_users_slips(tmp_path):
+    lines = ["import gradpipe as gp", "import gradpipe.tensorflow as gk, gradpipe.torch as gt"]
+    for front in ("gt", "gk"):
+        lines += [
+            f"{front}.DynamicEmbedding(4, min_count=2).table.save('a')",
+            f"{front}.DynamicEmbedding(4, min_cuont=2)  # wrong",
+            f"{front}.DynamicEmbedding(4).table.sve('a')  # wrong",
+            f"{front}.DynamicEmbeddingBag(4, padding_id=0, ttl=3).table.stats().rows",
+            f"{front}.DynamicEmbeddingBag(4, max_rows='many')  # wrong",
+            f"{front}.DynamicEmbeddingCollection(['a'], 4).tables['a'].restrict(1)",
+            f"{front}.DynamicEmbeddingCollection(['a'], 4, tll=1)  # wrong",
+            f"{front}.DynamicEmbedding(4, table=gp.RedisTable('', '', 4)).table.save('a')  # wrong",
+        ]
+    (tmp_path / "user.py").write_text("\n".join(lines))
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy-keras.*,tensorflow.*,numba.*]\nfollow_imports = skip\n[mypy]"
+    )
+    out = python("-m", "mypy", "user.py", cwd=tmp_path, check=False).stdout
+    found = {int(line.split(":")[1]) for line in out.splitlines() if ": error:" in line}
+    assert found == {number for number, line in enumerate(lines, 1) if "wrong" in line}, out
+
+
+def lines_run(step):
+    """The lines of gradpipe that a step runs, once it is warm."""
+    count = 0
+
+    def trace(frame, event, _):
+        nonlocal count
+        count += 1
+        return trace if frame.f_code.co_filename.startswith(str(PACKAGE)) else None
+
+    step(), step()
+    sys.settrace(trace)
+    try:
+        step()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"rule": gp.rules.SGD(lambda n: 1), "min_count": 2, "max_rows": 3, "padding_id": 0}],
+)
+def test_python_does_no_more_for_more_fields(as_dict, options):
+    def step_for(count):
+        names = [f"f{i}" for i in range(count)]
+        layer = gt.DynamicEmbeddingCollection(names, 4, **options)
+        processors = [gp.SkipNonFinite(), gp.GlobalNormClip(0.1)]
+        optimizer = gt.Optimizer(torch.optim.Adam(layer.parameters()), processors, model=layer)
+        ids = torch.arange(5)[:, None].repeat(1, count)
+        given = dict(zip(names, ids.unbind(1), strict=True)) if as_dict else ids
+
+        def step():
+            layer(given).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        return step
+
+    assert lines_run(step_for(2)) == lines_run(step_for(40))
+
+
+def test_a_graph_calls_python_three_times_for_any_number_of_fields():
+    layer = gk.DynamicEmbeddingCollection([f"f{i}" for i in range(30)], 4)
+    optimizer = gk.Optimizer(keras.optimizers.Adam(), [gp.GlobalNormClip(0.1)])
+
+    @tf.function
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer(ids))
+        optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+    graph = step.get_concrete_function(np.zeros((5, 30), np.int64)).graph
+    calls = [op for op in graph.get_operations() if op.type == "PyFunc"]
+    assert len(calls) == 3
+    assert max(len(op.inputs) + len(op.outputs) for op in calls) <= 10
