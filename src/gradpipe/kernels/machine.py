@@ -90,11 +90,19 @@ def address_of(array: ndarray) -> int:
     return address(array)
 
 
-@instruction(types.void(types.int64))
-def prefetch(builder: Builder, address: Value) -> None:
-    """Start fetching a cache line. Any address is safe."""
-    pointer = builder.inttoptr(address, cgutils.voidptr_t)
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+def _prefetcher(locality: int) -> Instruction:
+    @instruction(types.void(types.int64))
+    def emit(builder: Builder, address: Value) -> None:
+        pointer = builder.inttoptr(address, cgutils.voidptr_t)
+        call_llvm(
+            builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1)
+        )
+
+    return emit
+
+
+# Start fetching a cache line; any address is safe. What is read once should push nothing else out.
+prefetch, prefetch_once = _prefetcher(3), _prefetcher(0)
 
 
 @instruction(types.int64(types.int64, types.int64))

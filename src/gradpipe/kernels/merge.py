@@ -18,7 +18,7 @@ from numpy import ndarray
 from . import vector as v
 from .jit import inline, kernel, native, view
 from .lookup import first_id
-from .machine import address, call, float32s, float64s, int32s
+from .machine import address, call, float32s, float64s, int32s, prefetch, prefetch_once
 from .norms import squares
 from .parallel import piece_of, spread
 from .rows import prefetch_floats, rows_ahead
@@ -27,6 +27,7 @@ SALT = secrets.randbits(63)
 _MAX_CLASSES = 64
 _CLASS_IDS = 4096  # So that a class's sums stay in a core's own cache.
 _RUN_IDS = 8192  # One task sorts this many of a field's ids into their classes.
+_LARGE_BYTES = 4 << 20  # A gradient this large would push the rows out of the cache.
 WIDTH = 0  # `native` sets it.
 
 
@@ -181,6 +182,7 @@ def _sum_classes(job: _Merge, number: int) -> None:
         address(job.factors) if len(job.factors) else 0,
         stop - start,
         values,
+        not len(job.offsets) and 4 * job.columns[-1] * job.bags >= _LARGE_BYTES,
     )
     call(job.summers[field], arguments)
     job.class_squares[number] = squares(values, count * dim)
@@ -314,6 +316,7 @@ def _sum_rows(
     factors_at: int,
     count: int,
     sums: int,
+    large: int,
 ) -> int:
     """Targets first occur in rising order, so a new sum is known without a branch."""
     dim, end = WIDTH or given_dim, np.uint64(count)
@@ -324,7 +327,13 @@ def _sum_rows(
         prefetch_floats(grads + stride * sources[k], dim)
     for k in range(end):
         if k + ahead < end:
-            prefetch_floats(grads + stride * sources[k + ahead], dim)
+            coming = grads + stride * sources[k + ahead]
+            for j in range(0, dim + (v.LANES if coming & 63 or dim % v.LANES else 0), v.LANES):
+                if large:
+                    prefetch_once(coming + 4 * min(j, dim - 1))
+                else:
+                    prefetch(coming + 4 * min(j, dim - 1))
+            prefetch_floats(sums + 4 * dim * targets[k + ahead], dim)
         source, target = grads + stride * sources[k], sums + 4 * dim * targets[k]
         factor = factors[np.uint32(places[k])] if factors_at else np.float32(1.0)
         new = targets[k] == started
