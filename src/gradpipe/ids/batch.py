@@ -134,14 +134,15 @@ def batch_of(
     ``offsets`` divide each field into bags. In ``training``, a table's first ids fix its kind.
     """
     strings: dict[int, ndarray] = {}
-    if type(columns) is list and set(map(type, columns)) == {ndarray}:
-        if len(columns) == 1:
-            columns = columns[0][None]
-        elif len(set(map(_FORM, columns))) == 1 and columns[0].dtype.kind == "i":
-            columns = np.array(columns)
+    if len(columns) == 1 and type(columns[0]) is ndarray:
+        columns = columns[0][None]
+    elif type(columns) is list and set(map(type, columns)) == {ndarray}:
+        alike = len(set(map(_FORM, columns))) == 1 and columns[0].dtype.kind == "i"
+        columns = np.array(columns) if alike else columns
     if type(columns) is ndarray and _are_int64(columns, spaces, training):
-        ids, shape = memory.empty((columns.size,), np.int64), columns.shape[1:]
-        ids.reshape(columns.shape)[...] = columns
+        ids, shape = memory.empty(columns.shape, np.int64), columns.shape[1:]
+        ids[...] = columns
+        ids = ids.reshape(-1)
         kept = None if padding_id is None else ids != padding_key(padding_id, "int64")
     else:
         parts, masks, shapes = [], [], []

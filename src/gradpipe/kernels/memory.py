@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 HUGE_PAGE = 2 << 20
 _LARGE = 128 << 10
+_ITEM_BYTES: dict[type, int] = {np.float32: 4, np.int32: 4, np.int64: 8}
 _KEPT_AT_MOST = 512 << 20
 
 
@@ -99,12 +100,12 @@ class _Buffers:
 _buffers = _Buffers()
 
 
-def empty(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> ndarray:
+def empty(shape: tuple[int, ...], dtype: type[np.generic] = np.float32) -> ndarray:
     """An uninitialised array that the caller owns, on pages that are already mapped if it can."""
-    count = math.prod(shape)
+    count = shape[0] if len(shape) == 1 else math.prod(shape)
     if 4 * count < _LARGE:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, _buffers.take(count * np.dtype(dtype).itemsize))
+    return np.ndarray(shape, dtype, _buffers.take(count * _ITEM_BYTES[dtype]))
 
 
 def plain(array: ndarray, dtype: DTypeLike) -> ndarray:

@@ -165,6 +165,7 @@ def _sum_classes(job: _Merge, number: int) -> None:
         ids[u] = keys[k]
         if len(job.positions):
             positions[u] = job.positions[np.uint32(places[k])]
+    job.class_squares[number] = 0.0
     if not job.grads:  # Only the distinct ids are wanted, and where each of the batch's went.
         for at in range(start, stop):
             job.out_positions[job.places[at]] = first + job.targets[at]
@@ -299,7 +300,7 @@ def merge(
     _group_classes(team, job, classes, 12 * count)
     _place_classes(job, starts[0])
     _sum_classes(team, job, classes, count * columns[-1] // len(summers))
-    for choice in range(fields if grads else 0):
+    for choice in range(len(norms)):
         total = 0.0
         for number in range(first_classes[choice], first_classes[choice + 1]):
             total += job.class_squares[number]

@@ -166,8 +166,8 @@ class StoreGroup:
             )
         chosen = self._formulas(formulas)
         if self._local is not None:
-            update = LocalUpdate(self._local, gradients, [f.slots for f in chosen], threads)
-            yield Transaction(update.by_formulas(chosen, scales).commit)
+            method = self._local.method_for(chosen)
+            yield Transaction(LocalUpdate(self._local, gradients, method, threads, scales).commit)
             return
         for number, store in enumerate(self.stores):
             own, formula = gradients.field(number), chosen[number % len(chosen)]

@@ -17,7 +17,7 @@ from ..update.plan import Transaction
 from ..update.slots import Slots
 from . import snapshot
 from .contents import Contents, Shard
-from .local_tables import LocalTables, LocalUpdate
+from .local_tables import LocalTables, LocalUpdate, Method
 from .options import Options, checked_seed
 from .protocol import Fetched, Found, Placement, Store, checked_records
 
@@ -86,8 +86,10 @@ class LocalStore(Store):
     ) -> Transaction:
         records = checked_records(fetched, records)
         ids = RowGradients.joined(records.shape[1:], [len(records)], fetched.handles, records)
-        update = LocalUpdate(self._alone, ids, [fetched.slots], DEFAULT_THREADS)
-        return Transaction(update.by_writing(records, scalars).commit)
+        method, written = Method.keeping([fetched.slots]), (records, scalars)
+        return Transaction(
+            LocalUpdate(self._alone, ids, method, DEFAULT_THREADS, written=written).commit
+        )
 
     def snapshot(self) -> Arrays:
         with held, self.lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -26,7 +27,6 @@ from .rows import HostRows
 
 _KIND = operator.attrgetter("space.kind")
 _SEED = operator.attrgetter("seed")
-_NO_SETTINGS = np.empty((0, 0))
 _ONE = np.ones(1)
 
 
@@ -56,6 +56,19 @@ def gather_rows(
     return out if done else None
 
 
+class Method(NamedTuple):
+    """How tables are updated, in the kernels' terms: one way for all, or one for each."""
+
+    slots: list[Slots]
+    tokens: ndarray
+    steppers: ndarray = NO_IDS  # With none, the caller writes the records.
+    settings: ndarray = np.empty((0, 0))
+
+    @classmethod
+    def keeping(cls, slots: list[Slots]) -> Method:
+        return cls(slots, np.array(list(map(token_of, slots))))
+
+
 class LocalTables:
     """What kernels need to serve these tables together."""
 
@@ -64,6 +77,7 @@ class LocalTables:
         self.cells = np.array([table.cell for table in tables])
         self.widths = widths_of(tuple(table.dim for table in tables))
         self.locks = Locks(table.lock for table in tables)
+        self._last: tuple[Sequence[Formula], Method] | None = None
         self.with_functions = any(callable(table.options.initializer) for table in tables)
 
     def plan(self, batch: Batch, threads: Threads) -> tuple[ndarray, ndarray]:
@@ -94,6 +108,17 @@ class LocalTables:
             self._plan(batch, positions, epochs, threads)
         return out
 
+    def method_for(self, formulas: Sequence[Formula]) -> Method:
+        last = self._last
+        if last is None or last[0] != formulas:
+            found = [self.widths.steppers(formula.rule, formula.states) for formula in formulas]
+            method = Method.keeping([formula.slots for formula in formulas])._replace(
+                steppers=found[0] if len(found) == 1 else np.diagonal(found).copy(),
+                settings=np.array([formula.settings for formula in formulas], np.float64),
+            )
+            self._last = last = formulas, method
+        return last[1]
+
     def needing_python(self) -> list[int]:
         """The tables whose first values no kernel can make: of strings, or from a function."""
         if not self.with_functions and "string" not in map(_KIND, self.tables):
@@ -106,56 +131,39 @@ class LocalTables:
 
 
 class LocalUpdate:
-    """`by_formulas` or `by_writing` does all that can fail, and changes nothing. `commit` does."""
+    """Making one does all that can fail, and changes nothing. `commit` makes the change.
+
+    It applies ``scales`` times the gradients, one scale for all tables or one for each. Or it
+    writes the records and scalars that an optimizer has computed for one table.
+    """
 
     def __init__(
         self,
         local: LocalTables,
         gradients: RowGradients,
-        slots: Sequence[Slots],
+        method: Method,
         threads: Threads,
+        scales: ndarray = _ONE,
+        written: tuple[ndarray, Json] | None = None,
     ) -> None:
-        """``slots`` is the optimizer's state: one list for all tables, or one for each."""
-        self._local, self._gradients, self._slots = local, gradients, slots
-        self._tokens = np.array(list(map(token_of, slots)))
-        self._team = threads.team(3 * len(gradients.values) + 24 * len(gradients.ids))
+        self._local, self._gradients, self._method = local, gradients, method
+        self._slots, self._scales, self._written = method.slots, scales, written
+        team = threads.team(3 * len(gradients.values) + 24 * len(gradients.ids))
+        found = gradients.epochs, gradients.starts, gradients.ids, gradients.positions
+        self._where = team, local.cells, *found, method.tokens
         self._notes = np.empty((3, len(local.tables) + 1), np.int64)
-        self._steppers, self._settings, self._scales = NO_IDS, _NO_SETTINGS, _ONE
-        self._written: tuple[ndarray, Json] | None = None
         self._storages: dict[int, HostRows | None] = {}
         self._first_rows: dict[int, ndarray] = {}
-
-    def by_formulas(self, formulas: Sequence[Formula], scales: ndarray) -> LocalUpdate:
-        """Apply ``scales`` times the gradients. Each is one for all tables, or one for each."""
-        widths = self._local.widths
-        found = [widths.steppers(formula.rule, formula.states) for formula in formulas]
-        self._steppers = found[0] if len(found) == 1 else np.diagonal(found).copy()
-        self._settings = np.array([formula.settings for formula in formulas], np.float64)
-        self._scales = scales
-        return self._prepared()
-
-    def by_writing(self, records: ndarray, scalars: Json) -> LocalUpdate:
-        """Write records that an optimizer has computed, for one table."""
-        self._written = records, scalars
-        return self._prepared()
-
-    def _prepared(self) -> LocalUpdate:
-        with held:
-            self._local.locks.run(self._prepare)
-        return self
-
-    def _where(self) -> tuple[ndarray, ndarray, ndarray, ndarray, ndarray, ndarray, ndarray]:
-        found = self._gradients
-        arrays = found.epochs, found.starts, found.ids, found.positions, self._tokens
-        return self._team, self._local.cells, *arrays
+        local.locks.run(self._prepare)
 
     def _prepare(self) -> None:
         tables, notes = self._local.tables, self._notes
-        absent, ready = kernels.prepare(*self._where(), notes)
+        absent, ready = kernels.prepare(*self._where, notes)
         for number in () if ready else np.flatnonzero(notes[kernels.READY, :-1] == 0).tolist():
             table, slots = tables[number], self._slots[number % len(self._slots)]
-            table.ensure_seed()
-            table.reserve(int(notes[kernels.ABSENT, number]))
+            with held:
+                table.ensure_seed()
+                table.reserve(int(notes[kernels.ABSENT, number]))
             if table.head.state_token != token_of(slots) and number not in self._storages:
                 self._storages[number] = table.storage_for(slots)
         size = kernels.SCRATCH * len(self._gradients.ids)
@@ -169,9 +177,9 @@ class LocalUpdate:
             self._first_rows[number] = tables[number].first_rows(keys)
 
     def _run(self, stages: int) -> bool:
-        rule = self._steppers, self._settings, self._scales
+        rule = self._method.steppers, self._method.settings, self._scales
         grads = address_of(self._gradients.values)
-        return kernels.commit(*self._where(), grads, *rule, self._notes, self._scratch, stages)
+        return kernels.commit(*self._where, grads, *rule, self._notes, self._scratch, stages)
 
     def commit(self) -> None:
         with held:

@@ -234,7 +234,7 @@ class TableParameter(nn.Parameter):
 def warn_of_regularisers(anchors: Sequence[TableParameter]) -> None:
     """On one rank, lookups give a placeholder only zeros. Anything else came from its value."""
     natives = list(map(_NATIVE_GRAD.__get__, anchors))
-    if any(map(operator.is_not, natives, itertools.repeat(None))) and not several_ranks():
+    if natives.count(None) < len(natives) and not several_ranks():
         for anchor, native in zip(anchors, natives, strict=True):
             if native is not None and float(native) != 0:
                 native.zero_()

@@ -42,7 +42,17 @@ def widened(value: Tensor) -> Tensor:
 
 def on_host(value: Value) -> ndarray:
     """A tensor as NumPy, without a copy where it can be."""
-    return widened(value).numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+    if not isinstance(value, Tensor):
+        return np.asarray(value)
+    return as_numpy(value if value.dtype is torch.float32 else widened(value))
+
+
+def as_numpy(tensor: Tensor) -> ndarray:
+    """``force`` doubles the cost, and only a tensor with a graph or on a device needs it."""
+    try:
+        return tensor.numpy()
+    except (RuntimeError, TypeError):
+        return tensor.numpy(force=True)
 
 
 def fits_kernels(value: Tensor) -> bool:

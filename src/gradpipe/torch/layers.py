@@ -18,7 +18,7 @@ from ..ids.keys import Id, Ids, naming, refusal
 from ..stores import snapshot
 from ..table import AnyTable, Table, TableOptions, resolve, resolve_fields, store_of
 from .anchor import Anchors, TableParameter
-from .backend import dtype_name, on_host
+from .backend import as_numpy, dtype_name, on_host
 from .lookup import look_up
 
 _PARAMETERS, _WEIGHT = operator.attrgetter("_parameters"), operator.itemgetter("weight")
@@ -35,7 +35,7 @@ def _ids(ids: Any) -> Any:
         return ids
     if ids.is_floating_point():
         raise refusal(dtype_name(ids.dtype))
-    return ids.numpy(force=True)
+    return as_numpy(ids)
 
 
 def _columns(given: list[Any]) -> list[Any] | ndarray:

@@ -88,11 +88,11 @@ class Updater:
                 dense.append(part)
 
         def step_weights() -> None:
-            known.clear_tables()  # A step uses up their gradients.
-            apply_factors(lazy, OPS)
             if dense or self._step_is_observed():
+                known.clear_tables()  # The wrapped optimizer must not step their placeholders.
                 self._step_dense(dense, known.stock, arguments)
             for entry in lazy:
+                apply_factors([entry], OPS)
                 self._update_embedding(entry, groups[entry.parameter.index])
 
         run_update((t for part in tables for t in self._prepare(part, groups)), step_weights)
@@ -123,8 +123,11 @@ class Updater:
         scale = np.array([1.0 if part.factor is None else float(part.factor)])
         if isinstance(part, Bundle):
             own = groups[part.parameters[0].index : part.parameters[-1].index + 1]
-            formulas = list(map(self._formula, own[:1] if own[0] is own[-1] else own))
-            if None not in formulas or part.group.all_have_rules:
+            ruled = part.group.all_have_rules
+            formulas = (
+                [None] if ruled else list(map(self._formula, own[:1] if own[0] is own[-1] else own))
+            )
+            if ruled or None not in formulas:
                 yield from part.group.prepare(part.gradients, formulas, scale, THREADS)
             else:
                 for entry in part.entries(OPS):

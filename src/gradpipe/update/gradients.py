@@ -117,7 +117,7 @@ def merge_batch(
     ids, kept = memory.empty((count,), np.int64), memory.empty((count,), np.int32)
     values = memory.empty((count * widths.widest,))
     scratch = memory.empty((merge_kernels.scratch_size(count, len(dims)),), np.int64)
-    starts, norms = np.empty((2, len(dims) + 1), np.int64), np.zeros(len(dims))
+    starts, norms = np.empty((2, len(dims) + 1), np.int64), np.empty(len(dims))
     merge_kernels.merge(
         threads.team(count * (widths.widest + 16)),
         widths.summers,
@@ -128,7 +128,7 @@ def merge_batch(
         batch.factors,
         positions,
         batch.bags,
-        address_of(grads.ravel()),
+        address_of(grads.reshape(-1)),
         merge_kernels.SALT,
         not batch.training,
         ordered,
@@ -139,7 +139,7 @@ def merge_batch(
         values,
         norms,
     )
-    distinct, floats = starts[:, -1].tolist()
+    distinct, floats = starts.item(0, -1), starts.item(1, -1)
     return RowGradients(
         dims, ids[:distinct], values[:floats], starts, norms, kept[:distinct], epochs
     )
