@@ -76,8 +76,3 @@ def native(function: Callable[..., int], **constants: object) -> int:
         compiled = _cached(functools.partial(numba.cfunc, signature), copy)
     _natives.append(compiled)
     return compiled.address
-
-
-def fixed_width(dim: int) -> int:
-    """The width to compile for, so that loops unroll; 0 stands for any."""
-    return dim if dim in (8, 16, 32, 64, 128) else 0

@@ -209,5 +209,5 @@ def _gather_rows(
 
 @functools.cache
 def gatherer(width: int) -> int:
-    """The function that gathers rows of a width."""
+    """The function that gathers rows of one width; 0 stands for any."""
     return native(_gather_rows, WIDTH=width)

@@ -3,39 +3,45 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from numpy import ndarray
 
-from .jit import fixed_width
 from .lookup import gatherer
 from .merge import summer
 from .rules import Rule, stepper
 
+# Loops that are compiled for one width are a quarter faster. Compiling takes seconds, once, so an
+# unusual width gets its own only when a batch of this many floats comes.
+_USUAL, _WIDEST, _WORTHWHILE = (8, 16, 32, 64, 128), 256, 2**15
+
 
 class Widths:
-    """Each field's first column, and the functions compiled for it, which are made when needed."""
+    """Each field's first column, and the functions for it in a batch of so many ``floats``."""
 
     def __init__(self, dims: tuple[int, ...]) -> None:
         self.dims = dims
         self.columns = np.cumsum([0, *dims])
         self.total, self.widest = sum(dims), max(dims)
         self.fields = np.arange(len(dims))
-        self._steppers: dict[Rule, ndarray] = {}
+        self._functions: dict[tuple[object, ...], ndarray] = {}
 
-    @functools.cached_property
-    def gatherers(self) -> ndarray:
-        return np.array([gatherer(fixed_width(dim)) for dim in self.dims])
+    def _each(self, compiler: Callable[..., int], floats: int, *arguments: object) -> ndarray:
+        key = compiler, (large := floats >= _WORTHWHILE), *arguments
+        if key not in self._functions:
+            fixed = [d if d in _USUAL or (large and d <= _WIDEST) else 0 for d in self.dims]
+            self._functions[key] = np.array([compiler(*arguments, width) for width in fixed])
+        return self._functions[key]
 
-    @functools.cached_property
-    def summers(self) -> ndarray:
-        return np.array([summer(fixed_width(dim)) for dim in self.dims])
+    def gatherers(self, floats: int) -> ndarray:
+        return self._each(gatherer, floats)
 
-    def steppers(self, rule: Rule, states: int) -> ndarray:
-        if rule not in self._steppers:
-            found = [stepper(rule, states, fixed_width(dim)) for dim in self.dims]
-            self._steppers[rule] = np.array(found)
-        return self._steppers[rule]
+    def summers(self, floats: int) -> ndarray:
+        return self._each(summer, floats)
+
+    def steppers(self, rule: Rule, states: int, floats: int) -> ndarray:
+        return self._each(stepper, floats, rule, states)
 
 
 widths_of = functools.lru_cache(1024)(Widths)

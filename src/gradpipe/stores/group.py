@@ -166,7 +166,7 @@ class StoreGroup:
             )
         chosen = self._formulas(formulas)
         if self._local is not None:
-            method = self._local.method_for(chosen)
+            method = self._local.method_for(chosen, len(gradients.values))
             yield Transaction(LocalUpdate(self._local, gradients, method, threads, scales).commit)
             return
         for number, store in enumerate(self.stores):

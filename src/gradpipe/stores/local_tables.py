@@ -44,7 +44,7 @@ def gather_rows(
         threads.team(out.size + len(batch.ids) * widths.widest),
         cells,
         epochs,
-        widths.gatherers,
+        widths.gatherers(len(batch.ids) * widths.widest),
         widths.columns,
         batch.ids,
         batch.offsets,
@@ -108,15 +108,13 @@ class LocalTables:
             self._plan(batch, positions, epochs, threads)
         return out
 
-    def method_for(self, formulas: Sequence[Formula]) -> Method:
-        last = self._last
-        if last is None or last[0] != formulas:
-            found = [self.widths.steppers(formula.rule, formula.states) for formula in formulas]
-            method = Method.keeping([formula.slots for formula in formulas])._replace(
-                steppers=found[0] if len(found) == 1 else np.diagonal(found).copy(),
-                settings=np.array([formula.settings for formula in formulas], np.float64),
-            )
-            self._last = last = formulas, method
+    def method_for(self, formulas: Sequence[Formula], floats: int) -> Method:
+        found = [self.widths.steppers(f.rule, f.states, floats) for f in formulas]
+        steppers, last = found[0] if len(found) == 1 else np.diagonal(found).copy(), self._last
+        if last is None or last[0] != formulas or last[1].steppers is not steppers:
+            settings = np.array([formula.settings for formula in formulas], np.float64)
+            method = Method.keeping([formula.slots for formula in formulas])
+            self._last = last = formulas, method._replace(steppers=steppers, settings=settings)
         return last[1]
 
     def needing_python(self) -> list[int]:

@@ -120,7 +120,7 @@ def merge_batch(
     starts, norms = np.empty((2, len(dims) + 1), np.int64), np.empty(len(dims))
     merge_kernels.merge(
         threads.team(count * (widths.widest + 16)),
-        widths.summers,
+        widths.summers(len(values)),
         widths.columns,
         chosen,
         batch.ids,

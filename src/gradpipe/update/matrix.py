@@ -57,7 +57,7 @@ class Matrix:
             positions.astype(np.int32),
             np.zeros(1, int),
             grads.ctypes.data,
-            widths_of((head.dim,)).steppers(formula.rule, formula.states),
+            widths_of((head.dim,)).steppers(formula.rule, formula.states, grads.size),
             np.array([formula.settings], float),
             np.array([scale], float),
             notes,
