@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
-from numpy import ndarray
+import functools
 
-from .head import Head
+import numpy as np
+
+from .head import head_at
 from .index import mix
-from .jit import inline
-from .machine import prefetch, uint8s
+from .jit import inline, native
+from .machine import int64s, prefetch, uint8s
 
 GENERATION_UPDATES = 10_000
 PROBES = 4  # Counters for each id, all in one cache line.
@@ -24,12 +25,12 @@ def _counter(key: int, probe: int, counters: int) -> int:
     return block * BLOCK + probe * (BLOCK // PROBES) + ((hashed >> (4 * probe)) & 15)
 
 
-@inline
-def keep_admitted(head: Head, ids: ndarray, places: ndarray) -> int:
+def _keep_admitted(table: int, ids_at: int, id_count: int, places_at: int, sighted: int) -> int:
     """Count one update's sighting of ``ids[places]``, and move those that reach min_count first.
 
     Returns how many do. All are counted before any is estimated, so that order does not matter.
     """
+    head, ids, places = head_at(table), int64s(ids_at, id_count), int64s(places_at, sighted)
     size, kept = head.sketch_bytes, 0
     current, previous = uint8s(head.sketch_current, size), uint8s(head.sketch_previous, size)
     for i in range(len(places)):
@@ -53,3 +54,9 @@ def keep_admitted(head: Head, ids: ndarray, places: ndarray) -> int:
         head.sketch_current, head.sketch_previous = head.sketch_previous, head.sketch_current
         head.sightings = head.sketch_updates = 0
     return kept
+
+
+@functools.cache
+def admitter() -> int:
+    """What a head's ``keep_admitted`` holds."""
+    return native(_keep_admitted)

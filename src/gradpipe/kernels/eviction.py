@@ -9,13 +9,14 @@ when its turn comes.
 from __future__ import annotations
 
 import ctypes
+import functools
 
 from numpy import ndarray
 
 from .head import Head, head_at, layout_of
 from .index import AHEAD, erase, find, mix, prefetch_bucket, unmix
-from .jit import inline, kernel, view
-from .machine import address, int64s, pairs, prefetch, record_view
+from .jit import inline, kernel, native, view
+from .machine import address, call, int64s, pairs, prefetch, record_view
 from .rows import last_used, marks_address
 
 MAX_CREDIT = 1000  # With max_rows, how far a score can rise above the floor.
@@ -117,22 +118,28 @@ def _enqueue(queue: Queue, ties: ndarray, priority: int) -> None:
     queue.last, queue.heap_size = last, size
 
 
+def _enqueue_new(table: int, ids_at: int, count: int, clock: int, scratch: int) -> int:
+    head, ties = head_at(table), int64s(scratch, count)
+    _sort_hashes(int64s(ids_at, count), ties, int64s(scratch + 8 * count, count))
+    if head.by_use:
+        _enqueue(_queue_at(head.by_use), ties, clock)
+    if head.by_score:
+        _enqueue(_queue_at(head.by_score), ties, head.floor + 1)
+    return 0
+
+
 @inline
-def enqueue_new(head: Head, ids: ndarray, clock: int, scratch: ndarray) -> None:
+def enqueue_new(table: int, ids: ndarray, clock: int, scratch: ndarray) -> None:
     """Put new rows in the queues that have been built. ``scratch`` is twice as long as ``ids``."""
+    head = head_at(table)
     head.budget -= len(ids)
     if head.by_use or head.by_score:
-        ties = scratch[: len(ids)]
-        _sort_hashes(ids, ties, scratch[len(ids) : 2 * len(ids)])
-        if head.by_use:
-            _enqueue(_queue_at(head.by_use), ties, clock)
-        if head.by_score:
-            _enqueue(_queue_at(head.by_score), ties, head.floor + 1)
+        call(head.enqueue, (table, address(ids), len(ids), clock, address(scratch)))
 
 
-@inline
-def _evict(head: Head, by_score: bool, most: int, ceiling: int) -> None:
+def _evict(table: int, by_score: int, most: int, ceiling: int) -> int:
     """Remove up to ``most`` rows, lowest first, none above ``ceiling``."""
+    head = head_at(table)
     queue = _queue_at(head.by_score if by_score else head.by_use)
     line, heap = _entries(queue)
     first, last, size, count = queue.first, queue.last, queue.heap_size, 0
@@ -165,26 +172,34 @@ def _evict(head: Head, by_score: bool, most: int, ceiling: int) -> None:
             count += 1
     queue.first, queue.heap_size = first, size
     head.evictions += count
+    return 0
+
+
+@functools.cache
+def queue_functions() -> tuple[int, int]:
+    """What a head's ``enqueue`` and ``evict`` hold, once it has a queue."""
+    return native(_enqueue_new), native(_evict)
 
 
 @inline
-def enforce_limits(head: Head, ttl: int, max_rows: int) -> None:
+def enforce_limits(table: int, ttl: int, max_rows: int) -> None:
     """Evict what has expired, and then what is over the limit."""
-    for expiring in (True, False):  # A loop, so that `_evict` is compiled in once.
-        if ttl > 0 if expiring else head.count > max_rows:
-            most, ceiling = (_ANY, head.clock - ttl) if expiring else (head.count - max_rows, _ANY)
-            _evict(head, not expiring and head.scores != 0, most, ceiling)
+    head = head_at(table)
+    if ttl:
+        call(head.evict, (table, False, _ANY, head.clock - ttl))
+    if head.count > max_rows:
+        call(head.evict, (table, head.scores != 0, head.count - max_rows, _ANY))
 
 
 @kernel
 def restrict(table: int, rows: int) -> None:
-    enforce_limits(head_at(table), 0, rows)
+    enforce_limits(table, 0, rows)
 
 
 @kernel
 def enqueue(table: int, ids: ndarray, scratch: ndarray) -> None:
     """For rows that were added by hand."""
-    enqueue_new(head_at(table), ids, head_at(table).clock, scratch)
+    enqueue_new(table, ids, head_at(table).clock, scratch)
 
 
 @kernel

@@ -61,6 +61,7 @@ class _Fields:
     evictions: int
 
     # Admission: two generations of `sketch_bytes` counters each.
+    keep_admitted: int  # A function, like `enqueue` and `evict`: compiled only if a table needs it.
     min_count: int
     sketch_size: int
     sketch_bytes: int
@@ -70,6 +71,8 @@ class _Fields:
     sketch_updates: int
 
     # Eviction. A limit of 0 is none, and so is an address of 0.
+    enqueue: int
+    evict: int
     max_rows: int
     ttl: int
     scores: int

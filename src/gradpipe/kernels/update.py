@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from .admission import keep_admitted
 from .eviction import MAX_CREDIT, enforce_limits, enqueue_new, scores_of
 from .head import Head, head_address, head_at, head_in
 from .index import AHEAD, find, insert, prefetch_bucket, probe
@@ -122,7 +121,12 @@ class _Update(NamedTuple):
 
 @spread
 def _admit(job: _Update, field: int) -> None:
-    head, start, stop = head_in(job.cells[field]), job.starts[0, field], job.starts[0, field + 1]
+    table, start, stop = (
+        head_address(job.cells[field]),
+        job.starts[0, field],
+        job.starts[0, field + 1],
+    )
+    head = head_at(table)
     if not job.notes[ABSENT, field]:
         start = stop = 0
     ids, positions, new = job.ids[start:stop], job.positions[start:stop], job.scratch[start:stop]
@@ -133,14 +137,16 @@ def _admit(job: _Update, field: int) -> None:
         count += positions[i] < 0
     places, keys = own[:count], own[count:]
     if head.min_count > 1:
-        places = places[: keep_admitted(head, ids, places)]
+        places = places[
+            : call(head.keep_admitted, (table, address(ids), len(ids), address(places), count))
+        ]
     for k, i in enumerate(places):
         prefetch_bucket(head, ids[places[min(k + AHEAD, len(places) - 1)]])
         if find(head, ids[i]) < 0:  # Loaded state could repeat an id.
             positions[i], new[i], keys[added] = insert(head, ids[i]), 1, ids[i]
             added += 1
     head.admissions += added
-    enqueue_new(head, keys[:added], head.clock + 1, keys[added:])
+    enqueue_new(table, keys[:added], head.clock + 1, keys[added:])
 
 
 @inline
@@ -186,7 +192,7 @@ def _finish(job: _Update, field: int) -> None:
     head.clock += 1
     head.steps += 1
     head.revision += 1
-    enforce_limits(head, head.ttl, head.max_rows or head.count)
+    enforce_limits(head_address(job.cells[field]), head.ttl, head.max_rows or head.count)
 
 
 @kernel

@@ -21,7 +21,7 @@ class Sketch:
 
     def __init__(self, head: Head, min_count: int, size: int) -> None:
         self._head = head
-        head.min_count, head.sketch_size = min_count, size
+        head.keep_admitted, head.min_count, head.sketch_size = kernels.admitter(), min_count, size
         head.sketch_bytes = -(-size * COUNTERS_PER_SIGHTING // kernels.BLOCK) * kernels.BLOCK
         self._counters = memory.zeros((2, head.sketch_bytes), np.uint8)
         head.sketch_current, head.sketch_previous = (half.ctypes.data for half in self._counters)

@@ -85,6 +85,7 @@ class Eviction:
                 del self._queues[name]
         for name in ["by_use"] * bool(head.ttl) + [self._for_limit] * limited:
             if name not in self._queues:
+                head.enqueue, head.evict = kernels.queue_functions()
                 priorities = last_used if name == "by_use" else self.scores.__getitem__
                 self._queues[name] = _Queue(self._index, priorities)
                 setattr(head, name, self._queues[name].address)
