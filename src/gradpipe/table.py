@@ -192,7 +192,7 @@ class Table(BaseTable):
     def save(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
         """Save to a folder, atomically.
 
-        ``incremental`` writes only what changed since this table last saved or loaded the
+        ``incremental`` writes only what changed since this table saved or loaded the
         checkpoint that is there. If it holds any other, or none, the save is a full one.
         """
         store = self._store
