@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import pickle
 import types
 import zlib
 from collections.abc import Callable
@@ -11,12 +13,14 @@ from typing import Any, ParamSpec, TypeVar
 
 import numba
 
+from .._file_locks import taking_turns
 from .._signals import held
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 CHECKED = bool(numba.config.BOUNDSCHECK)
+_PATIENCE = 120  # Seconds to wait for another process that compiles. It may have been stopped.
 
 # No fastmath: it assumes that there is no NaN, and lets results differ between processors.
 # No reference counts: threads would contend for those of the arrays that they share.
@@ -28,25 +32,46 @@ _NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SOURCE = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
 
 
-def _cached(compiler: Callable[..., Any], function: Callable[..., object]) -> Any:
-    function.__qualname__ += f"_{_SOURCE:08x}"
+def _in_turn(function: Callable[P, T]) -> Callable[P, T]:
+    """Numba's cache has no lock, and two processes that add to one index can break it for good."""
+
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(held)  # The compiler's callbacks would swallow a KeyboardInterrupt.
+            if (folder := _cache_folder()) is None:
+                return function(*arguments, **options)
+            with contextlib.suppress(OSError):
+                stack.enter_context(taking_turns(folder / "gradpipe.lock", _PATIENCE))
+            try:
+                return function(*arguments, **options)
+            except (EOFError, pickle.UnpicklingError):  # A power cut has left a file half written.
+                for file in folder.parent.glob(f"*/*_{_SOURCE:08x}-*.nb[ic]"):
+                    file.unlink(missing_ok=True)
+                return function(*arguments, **options)
+
+    return call
+
+
+@functools.cache
+def _cache_folder() -> Path | None:
+    """Without one that can be written, every process compiles."""
     try:
-        return compiler(cache=not CHECKED, **_OPTIONS)(function)
-    except RuntimeError:  # No writable cache folder: compile in every process.
-        return compiler(**_OPTIONS)(function)
+        return None if CHECKED else Path(numba.njit(cache=True)(lambda: 0).stats.cache_path)
+    except RuntimeError:
+        return None
+
+
+def _named(function: Callable[P, T]) -> Callable[P, T]:
+    function.__qualname__ += f"_{_SOURCE:08x}"
+    return function
 
 
 def kernel(function: Callable[P, T]) -> Callable[P, T]:
     """A loop that Python calls. It is compiled on first use and cached on disk."""
-    compiled = _cached(functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True), function)
-
-    def call(*arguments: P.args, **_: P.kwargs) -> T:
-        if compiled.overloads:
-            return compiled(*arguments)
-        with held:  # The compiler would swallow a KeyboardInterrupt in one of its callbacks.
-            return compiled(*arguments)
-
-    return call
+    options = {"cache": _cache_folder() is not None, "nogil": True, "no_cfunc_wrapper": True}
+    compiled = numba.njit(**options, **_OPTIONS)(_named(function))
+    compiled.compile = _in_turn(compiled.compile)
+    return compiled
 
 
 def inline(function: Callable[..., T]) -> Callable[..., Any]:
@@ -72,7 +97,7 @@ def native(function: Callable[..., int], **constants: object) -> int:
     copy = types.FunctionType(code, {**function.__globals__, **constants})
     copy.__qualname__ += "".join(f"_{getattr(c, '__name__', c)}" for c in constants.values())
     signature = numba.int32(*[numba.int64] * code.co_argcount)
-    with held:
-        compiled = _cached(functools.partial(numba.cfunc, signature), copy)
+    compiler = numba.cfunc(signature, cache=_cache_folder() is not None, **_OPTIONS)
+    compiled = _in_turn(compiler)(_named(copy))
     _natives.append(compiled)
     return compiled.address
