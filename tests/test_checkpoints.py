@@ -15,7 +15,9 @@ from rig import close, contents, make, same, zeros_table
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.io import checkpoint, saving
+from gradpipe.io import folder as folders
+from gradpipe.io import saving
+from gradpipe.io.manifest import checksum
 from gradpipe.update import formulas
 
 DATA = Path(__file__).parent / "data"
@@ -136,7 +138,7 @@ def test_a_killed_save_leaves_the_last_checkpoint_whole(tmp_path):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, incremental):
     table = busy_table()
     table.save(tmp_path)
-    saved, files, write = contents(table), set(os.listdir(tmp_path)), saving.write_file
+    saved, files, write = contents(table), set(os.listdir(tmp_path)), folders.write_file
     advance(table)
     for room in range(0, 10**6, 700):
         left = [room]
@@ -147,7 +149,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, inc
             if left[0] < 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        monkeypatch.setattr(saving, "write_file", limited)
+        monkeypatch.setattr(folders, "write_file", limited)
         try:
             table.save(tmp_path, incremental)
             break
@@ -202,7 +204,7 @@ def test_a_well_formed_but_wrong_manifest_is_refused(tmp_path, edit, message):
     busy_table().save(tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     edit(manifest)
-    manifest["crc32"] = checkpoint.checksum(manifest)
+    manifest["crc32"] = checksum(manifest)
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=message):
         gp.Table.load(tmp_path)

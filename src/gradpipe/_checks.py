@@ -5,8 +5,15 @@ from __future__ import annotations
 import importlib
 import math
 import numbers
+import os
+import re
+import urllib.parse
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
+
+# pathlib has already folded the two slashes of a URL that was wrapped in it.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+(?:::[A-Za-z0-9+.-]+)*):/")
 
 
 def number(
@@ -53,6 +60,23 @@ def adam(owner: str, betas: Sequence[float], bias_correction: str) -> None:
             f"{owner}'s betas are {betas!r}, which is out of range. Pass two numbers in [0, 1)."
         )
     choice(f"{owner}'s bias_correction", bias_correction, ("global", "per_row"))
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """``~`` is expanded. A URL is refused, or it would become a folder called ``s3:``."""
+    text = os.fsdecode(path)
+    if url := _URL.match(text):
+        parts = urllib.parse.urlsplit(text)
+        if url[1].lower() == "file" and parts.netloc in ("", "localhost"):
+            return Path(urllib.parse.unquote(parts.path))
+        raise ValueError(
+            f"The path is a {url[1]}:// URL, but gradpipe reads and writes local folders only. "
+            "Use a local or mounted folder, and copy that."
+        )
+    expanded = os.path.expanduser(text)
+    if re.match(r"~[^/]*/|~$", expanded):
+        raise ValueError(f"The home folder in {text!r} is not known. Pass the whole path.")
+    return Path(expanded)
 
 
 def optional_import(module: str, extra: str, purpose: str) -> ModuleType:

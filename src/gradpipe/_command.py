@@ -12,9 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ._saved import reading
+from ._checks import local_path
+from ._saved import Json, reading
 from .ids.space import IdSpace
 from .io import checkpoint
+from .io.manifest import MANIFEST, chunks_of
 from .stores import snapshot
 from .stores.contents import Contents
 from .stores.options import Options
@@ -22,13 +24,15 @@ from .table import Table
 
 
 def _inspect(path: Path) -> None:
-    manifest = checkpoint.read_manifest(path)
-    parts = manifest["parts"]
-    for part in parts:
-        for _ in checkpoint.read_chunks(path, part):
-            pass
-    chunks = [chunk for part in parts for chunk in part["chunks"]]
-    with reading(path / checkpoint.MANIFEST):
+    def verify(manifest: Json) -> Json:
+        for part in manifest["parts"]:
+            for _ in checkpoint.read_chunks(path, part):
+                pass
+        return manifest
+
+    manifest = checkpoint.with_version(path, None, verify)
+    parts, chunks = manifest["parts"], chunks_of(manifest)
+    with reading(path / MANIFEST):
         header = parts[0]["header"]
         facts = {
             "format version": manifest["version"],
@@ -64,9 +68,11 @@ def _plain_ids(space: IdSpace, keys: np.ndarray) -> np.ndarray:
 
 
 def _export(path: Path, out: Path) -> None:
-    manifest = checkpoint.read_manifest(path)
-    table = Contents(Options(manifest["parts"][0]["header"]["dim"]), None)
-    checkpoint.load(path, table)
+    def load(manifest: Json) -> Contents:
+        empty = Contents(Options(manifest["parts"][0]["header"]["dim"]), None)
+        return checkpoint.load(path, manifest, empty)
+
+    table = checkpoint.with_version(path, None, load)
     handles = table.sorted_handles()
     ids = _plain_ids(table.space, table.space.keys(handles))
     draft = out.with_name(f".{out.name}.{os.getpid()}.tmp")
@@ -101,17 +107,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify it")
-    inspect.add_argument("path", type=Path, help="the checkpoint's folder")
+    inspect.add_argument("path", help="the checkpoint's folder")
     inspect.set_defaults(run=_inspect)
 
     export = commands.add_parser("export", help="write a checkpoint's ids and rows to a .npz file")
-    export.add_argument("path", type=Path, help="the checkpoint's folder")
-    export.add_argument("out", type=Path, help="the file to write")
+    export.add_argument("path", help="the checkpoint's folder")
+    export.add_argument("out", help="the file to write")
     export.set_defaults(run=_export)
 
     tfra = commands.add_parser("import-tfra", help="turn TFRA's shard files into a checkpoint")
-    tfra.add_argument("path", type=Path, help="the folder with TFRA's shards")
-    tfra.add_argument("out", type=Path, help="the checkpoint folder to write")
+    tfra.add_argument("path", help="the folder with TFRA's shards")
+    tfra.add_argument("out", help="the checkpoint folder to write")
     tfra.add_argument("--name", required=True, help="the file names' part before _mht_")
     tfra.add_argument("--dim", required=True, type=int, help="the width of a row")
     tfra.add_argument("--steps", default=0, type=int, help="the optimizer's step count")
@@ -119,6 +125,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     options = vars(parser.parse_args(arguments))
     try:
+        options |= {name: local_path(options[name]) for name in ("path", "out") if name in options}
         options.pop("run")(**options)
     except (ValueError, OSError, MemoryError) as error:
         print(f"gradpipe: {error}", file=sys.stderr)

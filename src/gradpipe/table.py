@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypedDict, TypeVar, Unpack
 
 import numpy as np
@@ -14,11 +13,12 @@ from numpy.typing import ArrayLike
 
 from . import _checks
 from ._config import from_config
-from ._saved import reading
+from ._saved import Json, reading
 from ._signals import held
 from .ids.batch import has_repeats
 from .ids.keys import Id, Ids, check_kind, parse, string_hash
 from .io import checkpoint, saving, tfra
+from .io.manifest import MANIFEST, read_manifest
 from .kernels.threads import DEFAULT_THREADS
 from .rules import Rule
 from .stores.contents import Contents
@@ -196,21 +196,26 @@ class Table(BaseTable):
         checkpoint that is there. If it holds any other, or none, the save is a full one.
         """
         store = self._store
-        saving.save(store.contents, store.options, store.peers, Path(path), incremental)
+        saving.save(
+            store.contents, store.options, store.peers, _checks.local_path(path), incremental
+        )
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace this table's contents with a checkpoint's. It keeps its own settings."""
-        own = self._store.contents
-        loaded = Contents(own.options, None, own.shard)
-        checkpoint.load(Path(path), loaded)
+        own, folder = self._store.contents, _checks.local_path(path)
+
+        def load(manifest: Json) -> Contents:
+            return checkpoint.load(folder, manifest, Contents(own.options, None, own.shard))
+
+        loaded = checkpoint.with_version(folder, self._store.peers, load)
         with held, own.lock:
             own.adopt(loaded)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Unpack[TableOptions]) -> Self:
         """Open a checkpoint. ``options`` replace saved settings, and supply functions again."""
-        folder = Path(path)
-        saved = checkpoint.read_manifest(folder)["options"]
+        folder = _checks.local_path(path)
+        saved = read_manifest(folder)["options"]
 
         def missing(argument: str) -> None:
             raise ValueError(
@@ -218,7 +223,7 @@ class Table(BaseTable):
                 f"Pass {argument.split('.')[0]}= to load()"
             )
 
-        with reading(folder / checkpoint.MANIFEST):
+        with reading(folder / MANIFEST):
             names = [field.name for field in fields(Options) if field.name not in options]
             settings = {name: from_config(saved[name], missing) for name in names}
             if not options:
@@ -243,7 +248,7 @@ class Table(BaseTable):
         """
         _checks.integer("steps", steps, 0)
         table = cls(dim, **options)
-        tfra.read(table._store.contents, Path(path), name, int(steps))
+        tfra.read(table._store.contents, _checks.local_path(path), name, int(steps))
         return table
 
 

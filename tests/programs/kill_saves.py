@@ -12,13 +12,14 @@ from rig import contents
 from test_checkpoints import advance, busy_table
 
 import gradpipe as gp
+from gradpipe.io import folder as folders
 from gradpipe.io import saving
 
 saving.CHUNK_BYTES = 1024
 
 
 def die_at(point):
-    operations, write = itertools.count(), saving.write_file
+    operations, write = itertools.count(), folders.write_file
 
     def maybe_die(event="open", arguments=()):
         if event in ("open", "os.rename", "os.remove") and next(operations) == point:
@@ -29,7 +30,7 @@ def die_at(point):
         path.unlink()  # A kill here leaves half a file.
         write(path, data)
 
-    saving.write_file = torn_write
+    folders.write_file = torn_write
     sys.addaudithook(maybe_die)
 
 

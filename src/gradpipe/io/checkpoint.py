@@ -2,76 +2,62 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import json
-import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
-import safetensors
-import safetensors.numpy
+import numpy as np
 
-from .. import _checks
-from .._saved import Arrays, Json, check_version, reading
+from .._file_locks import locked
+from .._saved import Arrays, Json, reading
 from .._signals import Background, deliver, held
 from ..stores import snapshot
-from ..stores.admission import COUNTERS_PER_SIGHTING
 from ..stores.contents import Contents
+from ..stores.peers import Peers, together
+from .manifest import MANIFEST, is_there, read_manifest
+from .packing import unpack
 
-FORMAT = "gradpipe-table"
-MANIFEST = "manifest.json"
-CHUNK_NAME = re.compile(r"[0-9a-f]{16}-\d{1,6}-\d{1,9}\.safetensors")
-_MAX_MANIFEST_BYTES = 256 << 20
+T = TypeVar("T")
 
-
-def checksum(manifest: Json) -> int:
-    rest = {key: value for key, value in manifest.items() if key != "crc32"}
-    return zlib.crc32(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
+_TRIES = 5
 
 
-def is_there(folder: Path, chunk: Json) -> bool:
-    file = folder / chunk["file"]
-    return file.is_file() and file.stat().st_size == chunk["bytes"]
+def with_version(folder: Path, peers: Peers | None, use: Callable[[Json], T]) -> T:
+    """Call ``use`` on the newest manifest, the same on all shards, while savers keep its chunks.
 
+    Where they cannot, and one of them takes a chunk away, it is called again on the next.
+    """
+    first = peers is None or peers.rank == 0
 
-def read_manifest(folder: Path) -> Json:
-    """The manifest, checked as far as it can be without reading chunks."""
-    file = folder / MANIFEST
-    if not file.is_file():
-        raise FileNotFoundError(
-            f"Cannot load {folder}: it is not a folder with a {MANIFEST}. "
-            "Pass the path that was given to Table.save()."
-        )
-    with reading(file):
-        if file.stat().st_size > _MAX_MANIFEST_BYTES:
-            raise ValueError("it is far too large for a manifest")
-        try:
-            manifest = json.loads(file.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"it is damaged or cut short, not valid JSON ({error})") from None
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise ValueError("it is not the manifest of a gradpipe table")
-        check_version(manifest["version"])
-        if manifest["crc32"] != checksum(manifest):
-            raise ValueError("its checksum is wrong, so it is damaged or was edited")
-        _checks.integer("its number of parts", len(manifest["parts"]))
-        for part in manifest["parts"]:
-            for chunk in part["chunks"]:
-                if not CHUNK_NAME.fullmatch(chunk["file"]):
-                    raise ValueError(f"{chunk['file']!r} is not the name of a chunk in its folder")
-                _checks.choice("a chunk's content", chunk["content"], ("rows", "removed", "counts"))
-                _checks.integer("a chunk's size", chunk["bytes"], 8)
-            header = part["header"]
-            _checks.integer("its dim", header["dim"])
-            _checks.integer("its row count", header["rows"], 0)
-            size = sum(chunk["bytes"] for chunk in part["chunks"])
-            sketch = manifest["options"]["sketch_size"] * 2 * COUNTERS_PER_SIGHTING
-            if header["sketch"] is not None and sketch > size:
-                raise ValueError("its sketch_size is more than its chunks hold")
-            if header["rows"] * (4 * header["dim"] + 16) > size:
-                raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")
-    return manifest
+    def newest(pin: contextlib.ExitStack) -> Json:
+        descriptor = None
+        with contextlib.suppress(OSError):  # Reading it says what is wrong.
+            descriptor = pin.enter_context(locked(folder / MANIFEST, shared=True))
+        return read_manifest(folder, MANIFEST, descriptor)
+
+    def open_version(pin: contextlib.ExitStack) -> Json:
+        return together(peers, lambda: newest(pin) if first else {})[0]
+
+    def attempt(manifest: Json) -> T:
+        results: list[T] = []
+        together(peers, lambda: results.append(use(manifest)))
+        return results[0]
+
+    failure, failed = None, None
+    for _ in range(_TRIES):
+        with contextlib.ExitStack() as pin:
+            manifest = open_version(pin)
+            if manifest["save_id"] == failed:
+                break
+            try:
+                return attempt(manifest)
+            except (ValueError, OSError) as error:
+                failure, failed = error, manifest["save_id"]
+    assert failure is not None
+    raise failure
 
 
 def _check_size(folder: Path, chunk: Json) -> None:
@@ -87,13 +73,10 @@ def _check_size(folder: Path, chunk: Json) -> None:
 def _read_chunk(folder: Path, chunk: Json) -> Arrays:
     file = folder / chunk["file"]
     with reading(file):
-        data = file.read_bytes()
-        if zlib.crc32(data) != chunk["crc32"]:
+        data = np.fromfile(file, np.uint8)
+        if zlib.crc32(data.data) != chunk["crc32"]:
             raise ValueError("its checksum is wrong, so it is damaged. Restore it from a copy")
-        try:
-            return safetensors.numpy.load(data)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"it is not a safetensors file ({error})") from None
+        return unpack(data)
 
 
 def read_chunks(folder: Path, part: Json) -> Iterator[tuple[Json, Arrays]]:
@@ -109,22 +92,16 @@ def read_chunks(folder: Path, part: Json) -> Iterator[tuple[Json, Arrays]]:
         yield chunk, arrays
 
 
-def load(folder: Path, table: Contents) -> None:
+def load(folder: Path, manifest: Json, table: Contents) -> Contents:
     """Fill an empty table with the rows that it owns, however many shards saved them."""
-    manifest, (shard, shards) = read_manifest(folder), table.shard or (0, 1)
+    shard, shards = table.shard or (0, 1)
     same_split = len(manifest["parts"]) == shards
     parts = manifest["parts"][shard : shard + 1] if same_split else manifest["parts"]
     for part in parts:
         for chunk in part["chunks"]:
             _check_size(folder, chunk)
     with reading(folder / MANIFEST):
-        headers = [part["header"] for part in parts]
-        rows = sum(header["rows"] for header in headers)
-        merged = {**headers[0], "floor": max(header["floor"] for header in headers)}
-        merged["kind"] = next((header["kind"] for header in headers if header["kind"]), None)
-        for name in ("admissions", "evictions"):
-            merged[name] = sum(header[name] for header in headers) * (same_split or shard == 0)
-        snapshot.begin(table, merged)
+        rows = snapshot.begin(table, [part["header"] for part in parts], same_split)
     table.reserve(rows if same_split else rows // shards, queues=False)
     with held:
         for part in parts:
@@ -138,7 +115,7 @@ def load(folder: Path, table: Contents) -> None:
                     else:
                         snapshot.add_counts(table, part["header"], arrays)
     with reading(folder / MANIFEST):
-        if (same_split or shards == 1) and table.head.count != rows:
-            raise ValueError(f"it lists {rows:,} rows, but its chunks hold {table.head.count:,}")
+        snapshot.end(table, rows, same_split)
     if same_split:
         table.changes.mark(manifest["save_id"], table.head.revision)
+    return table

@@ -8,14 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
-import re
-import secrets
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import safetensors.numpy
 
@@ -25,47 +21,16 @@ from ..stores import snapshot
 from ..stores.changes import Cursor
 from ..stores.contents import Contents
 from ..stores.options import Options
-from ..stores.peers import Peers, everyones
-from .checkpoint import CHUNK_NAME, FORMAT, MANIFEST, checksum, is_there, read_manifest
-
-T = TypeVar("T")
+from ..stores.peers import Peers, together
+from . import folder as folders
+from .manifest import CHUNK_NAME, FORMAT, MANIFEST, checksum, is_there, read_manifest
 
 CHUNK_BYTES = 16 << 20
 _INTERRUPTED_TRIES = 3  # Then handlers wait, or ones that keep changing the table would never end.
-_OURS = re.compile(rf"{CHUNK_NAME.pattern}|[0-9a-f]{{16}}\.manifest\.tmp")
-_under_way: set[str] = set()  # The saves of this process, whose chunks no other may tidy away.
-
-
-def write_file(path: Path, data: bytes) -> None:
-    with open(path, "xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _tidy(folder: Path) -> None:
-    """Delete chunks that the manifest on disk does not list: old, or of a failed save."""
-    with contextlib.suppress(OSError, ValueError):
-        parts = read_manifest(folder)["parts"] if (folder / MANIFEST).exists() else []
-        listed = {chunk["file"] for part in parts for chunk in part["chunks"]}
-        for file in list(folder.iterdir()):
-            spare = file.name not in listed and file.name[:16] not in _under_way
-            if spare and _OURS.fullmatch(file.name):
-                file.unlink()
 
 
 def _manifest_in(folder: Path) -> Json | None:
     """What a save there would replace."""
-    folder.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(ValueError, FileNotFoundError):
         return read_manifest(folder)
     if (folder / MANIFEST).exists() and not any(map(CHUNK_NAME.fullmatch, os.listdir(folder))):
@@ -94,30 +59,13 @@ class _Attempt:
     def __init__(self, table: Contents, peers: Peers | None, folder: Path) -> None:
         self.table, self.peers, self.folder = table, peers, folder
         self.rank = 0 if peers is None else peers.rank
+        self.id = ""
         self.previous: Json | None = None
-        self.id = self.together(self._begin)[0]
 
-    def together(self, action: Callable[[], T]) -> list[T]:
-        """Every shard's result, as JSON data. If the action fails for any, all raise."""
-        if self.peers is None:
-            return [action()]
-        failure = None
-        try:
-            outcome: Json = {"result": action()}
-        except Exception as error:
-            failure, outcome = error, {"error": f"on rank {self.rank}: {error}"}
-        outcomes = everyones(self.peers, outcome)
-        if failure is not None:
-            raise failure
-        if errors := [outcome["error"] for outcome in outcomes if "error" in outcome]:
-            raise OSError(f"it failed {errors[0]}")
-        return [outcome["result"] for outcome in outcomes]
-
-    def _begin(self) -> str:
-        self.previous = _manifest_in(self.folder)
-        if self.rank == 0:
-            _tidy(self.folder)
-        return secrets.token_hex(8)
+    def _begin(self, turn: contextlib.ExitStack) -> tuple[str, Json | None]:
+        if self.rank:
+            return "", None
+        return turn.enter_context(folders.turn_to_save(self.folder)), _manifest_in(self.folder)
 
     def _base(self) -> tuple[Cursor | None, list[Json]]:
         """What an incremental save builds on."""
@@ -151,7 +99,9 @@ class _Attempt:
                     same = table.head is head and head.revision == revision
                     if not (same and all(is_there(self.folder, chunk) for chunk in base)):
                         return None
-                writing = Background(functools.partial(write_file, self.folder / name, data))
+                writing = Background(
+                    functools.partial(folders.write_file, self.folder / name, data)
+                )
         finally:
             if writing is not None:
                 writing.wait()
@@ -167,26 +117,19 @@ class _Attempt:
             "options": options.to_config(),
             "parts": parts,
         }
-        manifest["crc32"] = checksum(manifest)
-        draft = self.folder / f"{self.id}.manifest.tmp"
-        write_file(draft, json.dumps(manifest, indent=1).encode())
-        _sync_folder(self.folder)
-        os.replace(draft, self.folder / MANIFEST)
-        _sync_folder(self.folder)
+        folders.publish(self.folder, {**manifest, "crc32": checksum(manifest)})
 
     def run(self, options: Options, incremental: bool, interruptible: bool) -> bool:
-        _under_way.add(self.id)
-        try:
-            parts = self.together(lambda: self.write_part(incremental, interruptible))
+        peers = self.peers
+        with contextlib.ExitStack() as turn:
+            self.id, self.previous = together(peers, lambda: self._begin(turn))[0]
+            turn.enter_context(self.table.lock)  # Not before: lookups go on while this one waits.
+            parts = together(peers, lambda: self.write_part(incremental, interruptible))
             if None in parts:
                 return False
-            self.together(lambda: None if self.rank else self.commit(options, parts))
-        finally:
-            _under_way.discard(self.id)
-            if self.rank == 0:
-                _tidy(self.folder)
-        replaced = self.previous["save_id"] if self.previous else None
-        self.table.changes.mark(self.id, self.table.head.revision, replaced)
+            together(peers, lambda: None if self.rank else self.commit(options, parts))
+            replaced = self.previous["save_id"] if self.previous else None
+            self.table.changes.mark(self.id, self.table.head.revision, replaced)
         return True
 
 
@@ -194,7 +137,7 @@ def save(
     table: Contents, options: Options, peers: Peers | None, folder: Path, incremental: bool
 ) -> None:
     """Save a table, or with ``peers`` each one's shard. ``options`` are those of the whole."""
-    with held, table.lock:
+    with held:
         try:
             for tries in range(_INTERRUPTED_TRIES + 1):
                 if _Attempt(table, peers, folder).run(

@@ -19,7 +19,7 @@ _BINS = 30
 class EventFile:
     """One event file. It is opened for each write, so nothing needs flushing or closing."""
 
-    def __init__(self, logdir: str) -> None:
+    def __init__(self, logdir: Path) -> None:
         os.makedirs(logdir, exist_ok=True)
         name = f"events.out.tfevents.{int(time.time())}.gradpipe.{secrets.token_hex(4)}"
         self._path = Path(logdir, name)

@@ -70,13 +70,14 @@ class SummaryGradient(_Monitor):
         super().__post_init__()
         if self.logdir is not None:
             object.__setattr__(self, "logdir", os.fspath(self.logdir))
+            _checks.local_path(str(self.logdir))
             _checks.optional_import("tensorboard", "tensorboard", "SummaryGradient(logdir=...)")
 
     @functools.cached_property
     def _events(self) -> EventFile:
         from .events import EventFile
 
-        return EventFile(str(self.logdir))
+        return EventFile(_checks.local_path(str(self.logdir)))
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         writes = self.logdir is not None and context.first_worker

@@ -34,8 +34,12 @@ class Sketch:
         ]
 
     def absorb(self, counters: ndarray, sightings: int, updates: int) -> None:
-        """Add a saved sketch of the same size."""
+        """Take in one shard's saved sketch of the same size.
+
+        Each id is counted on one shard alone. A sum would count again the copies that every shard
+        gets when their number changes.
+        """
         for own, other in zip(self.counters, counters, strict=True):
-            own += np.minimum(other, 255 - own)
+            np.maximum(own, other, out=own)
         self._head.sightings += sightings
         self._head.sketch_updates = max(self._head.sketch_updates, updates)

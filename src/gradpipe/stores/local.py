@@ -95,9 +95,9 @@ class LocalStore(Store):
         with held, self.lock:
             return snapshot.take(self.contents)
 
-    def restore(self, arrays: Arrays) -> None:
+    def restore(self, *parts: Arrays) -> None:
         loaded = Contents(self.options, None, self.contents.shard)
-        snapshot.fill(loaded, arrays)
+        snapshot.fill(loaded, parts)
         with held, self.lock:
             self.contents.adopt(loaded)
 

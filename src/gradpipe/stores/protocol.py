@@ -163,8 +163,8 @@ class Store(ABC):
         """What a framework's own checkpoint carries: see `gradpipe.stores.snapshot`."""
 
     @abstractmethod
-    def restore(self, arrays: Arrays) -> None:
-        """Replace the contents with a snapshot's, or raise and stay as it was."""
+    def restore(self, *parts: Arrays) -> None:
+        """Replace the contents with a snapshot's, or with all shards', or raise and stay."""
 
     def fingerprint(self) -> int:
         """A number that differs between workers that have treated the table differently."""

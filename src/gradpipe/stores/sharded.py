@@ -174,8 +174,8 @@ class ShardedStore(Store):
     def snapshot(self) -> Arrays:
         return self.part.snapshot()
 
-    def restore(self, arrays: Arrays) -> None:
-        self.part.restore(arrays)
+    def restore(self, *parts: Arrays) -> None:
+        self.part.restore(*parts)
 
     def fingerprint(self) -> int:
         return self.contents.head.clock

@@ -89,31 +89,36 @@ def take(table: Contents) -> Arrays:
     }
 
 
-def fill(table: Contents, arrays: Arrays) -> None:
-    """Fill an empty table from what `take` returned."""
+def fill(table: Contents, parts: Sequence[Arrays]) -> None:
+    """Fill an empty table from what `take` returned: for its own shard, or for all that saved."""
     with reading("a table's saved state"):
-        saved = decode_json(arrays["header"])
-        check_version(saved["version"])
-        if "redis" in saved:
-            raise ValueError("it belongs to a RedisTable, whose rows are on its server")
-        if _shard_name(saved.get("shard")) != _shard_name(table.shard):
+        headers = [decode_json(arrays["header"]) for arrays in parts]
+        for saved in headers:
+            check_version(saved["version"])
+            if "redis" in saved:
+                raise ValueError("it belongs to a RedisTable, whose rows are on its server")
+        shards = [tuple(saved.get("shard") or (0, 1)) for saved in headers]
+        if same_split := (own := table.shard or (0, 1)) in shards:
+            parts, headers = [parts[shards.index(own)]], [headers[shards.index(own)]]
+        elif shards != [(number, len(parts)) for number in range(len(parts))]:
             raise ValueError(
-                f"it is {_shard_name(saved.get('shard'))}, not {_shard_name(table.shard)}. Load "
-                "each rank's own state, or use the table's save() and restore() to change the ranks"
+                f"it holds only rank {shards[0][0]}'s part of {shards[0][1]}. Load each rank's own "
+                "state, or save one that is whole: call state_dict() on all ranks together"
             )
-        begin(table, saved)
-        add_rows(table, arrays)
-        add_counts(table, saved, arrays)
-        if table.head.count != saved["rows"]:
-            raise ValueError(f"it should have {saved['rows']} rows, but has {table.head.count}")
+        rows = begin(table, headers, same_split)
+        for saved, arrays in zip(headers, parts, strict=True):
+            add_rows(table, arrays, saved["floor"])
+            add_counts(table, saved, arrays)
+        end(table, rows, same_split)
 
 
-def _shard_name(shard: Sequence[int] | None) -> str:
-    return "a whole table" if shard is None else f"rank {shard[0]}'s part of {shard[1]}"
-
-
-def begin(table: Contents, saved: Json) -> None:
-    """Give an empty table a header's contents."""
+def begin(table: Contents, headers: Sequence[Json], same_split: bool) -> int:
+    """Give an empty table what the saved shards have in common, and return their number of rows."""
+    saved = {**headers[0], "floor": max(header["floor"] for header in headers)}
+    saved["kind"] = next((header["kind"] for header in headers if header["kind"]), None)
+    counts_here = same_split or table.shard is None or table.shard[0] == 0
+    for name in ("admissions", "evictions"):
+        saved[name] = sum(header[name] for header in headers) * counts_here
     if saved["dim"] != table.dim:
         raise ValueError(
             f"its rows have dim {saved['dim']}, but this table has dim {table.dim}. "
@@ -137,9 +142,19 @@ def begin(table: Contents, saved: Json) -> None:
     table.edits = saved["edits"]
     table.set_seed(saved["seed"])
     table.set_rows(HostRows(table.dim, slots))
+    return sum(header["rows"] for header in headers)
 
 
-def add_rows(table: Contents, arrays: Arrays, floor: int | None = None) -> None:
+def end(table: Contents, rows: int, same_split: bool) -> None:
+    """After the last of the ``rows`` that `begin` announced."""
+    if same_split or table.shard is None:
+        if table.head.count != rows:
+            raise ValueError(f"it lists {rows:,} rows, but its chunks hold {table.head.count:,}")
+    else:
+        table.head.sightings //= table.shard[1]
+
+
+def add_rows(table: Contents, arrays: Arrays, floor: int) -> None:
     """Add or replace the rows that the table owns. ``floor`` is their scores' floor."""
     keys, head = keys_of(arrays, table.space.kind), table.head
     count = len(keys)
@@ -160,7 +175,7 @@ def add_rows(table: Contents, arrays: Arrays, floor: int | None = None) -> None:
     table.write_state(positions, table.rows.slots, state[mine])
     table.rows.used[positions] = used[mine] % 2**32
     if table.eviction.lfu:
-        raised = 0 if floor is None else head.floor - floor
+        raised = head.floor - floor
         table.eviction.scores[positions] = scores[mine] + raised if len(scores) else head.floor + 1
 
 

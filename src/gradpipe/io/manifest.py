@@ -1,0 +1,80 @@
+"""The file that lists a checkpoint's chunks (`docs/checkpoints.md`)."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import zlib
+from pathlib import Path
+
+from .. import _checks
+from .._saved import Json, check_version, reading
+from ..stores.admission import COUNTERS_PER_SIGHTING
+
+FORMAT = "gradpipe-table"
+MANIFEST = "manifest.json"
+CHUNK_NAME = re.compile(r"[0-9a-f]{16}-\d{1,6}-\d{1,9}\.safetensors")
+_MAX_MANIFEST_BYTES = 256 << 20
+
+
+def checksum(manifest: Json) -> int:
+    rest = {key: value for key, value in manifest.items() if key != "crc32"}
+    return zlib.crc32(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
+
+
+def is_there(folder: Path, chunk: Json) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return (folder / chunk["file"]).stat().st_size == chunk["bytes"]
+    return False
+
+
+def chunks_of(manifest: Json) -> list[Json]:
+    return [chunk for part in manifest["parts"] for chunk in part["chunks"]]
+
+
+def read_manifest(folder: Path, name: str = MANIFEST, descriptor: int | None = None) -> Json:
+    """The manifest, checked as far as it can be without reading chunks.
+
+    With a ``descriptor``, it is the one that was opened, whatever has replaced it since.
+    """
+    file = folder / name
+    if not file.is_file():
+        raise FileNotFoundError(
+            f"Cannot load {folder}: it is not a folder with a {MANIFEST}. "
+            "Pass the path that was given to Table.save()."
+        )
+    with reading(file):
+        if file.stat().st_size > _MAX_MANIFEST_BYTES:
+            raise ValueError("it is far too large for a manifest")
+        with open(file if descriptor is None else os.dup(descriptor), "rb") as opened:
+            text = opened.read()
+        try:
+            manifest = json.loads(text)
+        except ValueError as error:
+            raise ValueError(f"it is damaged or cut short, not valid JSON ({error})") from None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise ValueError("it is not the manifest of a gradpipe table")
+        check_version(manifest["version"])
+        if manifest["crc32"] != checksum(manifest):
+            raise ValueError("its checksum is wrong, so it is damaged or was edited")
+        if not isinstance(manifest["save_id"], str):
+            raise ValueError("its save_id is not a string")
+        _checks.integer("its number of parts", len(manifest["parts"]))
+        for part in manifest["parts"]:
+            for chunk in part["chunks"]:
+                if not CHUNK_NAME.fullmatch(chunk["file"]):
+                    raise ValueError(f"{chunk['file']!r} is not the name of a chunk in its folder")
+                _checks.choice("a chunk's content", chunk["content"], ("rows", "removed", "counts"))
+                _checks.integer("a chunk's size", chunk["bytes"], 8)
+            header = part["header"]
+            _checks.integer("its dim", header["dim"])
+            _checks.integer("its row count", header["rows"], 0)
+            size = sum(chunk["bytes"] for chunk in part["chunks"])
+            sketch = manifest["options"]["sketch_size"] * 2 * COUNTERS_PER_SIGHTING
+            if header["sketch"] is not None and sketch > size:
+                raise ValueError("its sketch_size is more than its chunks hold")
+            if header["rows"] * (4 * header["dim"] + 16) > size:
+                raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")
+    return manifest
