@@ -50,11 +50,11 @@ def free_port():
 
 
 @contextlib.contextmanager
-def redis_server(folder):
+def redis_server(folder, port=None):
     """Yields the URL and the process."""
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     require(program, "redis-server")
-    port = free_port()
+    port = port or free_port()
     options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", str(folder)]
     with subprocess.Popen([program, *options], stdout=subprocess.DEVNULL) as server:
         try:

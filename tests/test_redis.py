@@ -1,23 +1,30 @@
 """RedisTable, on a real server."""
 
 import copy
+import io
+import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
+import urllib.parse
+from multiprocessing.reduction import ForkingPickler
 
 import keras
 import numpy as np
 import pytest
 import redis
+import torch
 from bare import first_values, train
-from processes import ROOT, redis_server
+from processes import ROOT, python, redis_server
 from rig import close, make, same
 
 import gradpipe as gp
 import gradpipe.tensorflow as gk
 from gradpipe.kernels.threads import DEFAULT_THREADS
 from gradpipe.stores.group import StoreGroup
+from gradpipe.stores.redis_server import without_password
 from gradpipe.table import store_of
 from gradpipe.tensorflow import v1
 from gradpipe.update import formulas
@@ -161,6 +168,92 @@ def test_a_lost_server(tmp_path, fate):
         time.sleep(0.1)
         with pytest.raises(ConnectionError, match=f"cannot reach {address}.*Check the server"):
             table.lookup([1])
+
+
+@pytest.mark.parametrize("loss", ["rows", "meta", "all", "all, and made again"])
+def test_every_call_notices_a_loss(url, connect, loss):
+    table, client = connect(), redis.Redis.from_url(url)
+    train(table, [1, 2])
+    commit, saved = begin(table, [1], [1]), table._store.snapshot()
+    for key in ("rows", "meta") if "all" in loss else (loss,):
+        client.delete(f"gradpipe:{{{table._store.name}}}:{key}")
+    if "again" in loss:
+        (other := connect()).upsert([1], [[5]])
+        with pytest.warns(UserWarning, match="not the one that this model was saved with"):
+            other._store.restore(saved)
+    for call in (
+        *(commit, table.keys, table.__len__, table._store.snapshot),
+        *(lambda f=f: f(1) for f in (table.lookup, table.state, table.remove, table.__contains__)),
+        *(
+            lambda: table.upsert(1, [1]),
+            lambda: train(table, [1]),
+            lambda: first_values(table, [1]),
+        ),
+        *[connect] * ("all" not in loss),
+    ):
+        with pytest.raises(RuntimeError, match=r"is gone from.*noeviction"):
+            call()
+    assert "again" not in loss or other.lookup(1) == 5
+
+
+def test_a_real_eviction_raises_and_removing_every_row_does_not(tmp_path):
+    with redis_server(tmp_path) as (address, _):
+        table, client = gp.RedisTable(address, "t", 256), redis.Redis.from_url(address)
+        table.upsert([1], np.ones((1, 256)))
+        assert (table.remove([1]), len(table), table.lookup(1).any()) == (1, 0, False)
+        client.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", "4mb")
+        with pytest.raises(RuntimeError, match="evicted it"):
+            for ids in np.arange(10_000).reshape(-1, 100):
+                table.upsert(ids, np.ones((100, 256)))
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_step_outlasts_a_restart(tmp_path, stale, recwarn):
+    with redis_server(tmp_path) as (address, server):
+        table = gp.RedisTable(address, "t", 1, initializer=0.0, timeout=30)
+        train(table, [1])
+        redis.Redis.from_url(address).save()
+        for _ in range(3 * stale):
+            train(table, [1])
+        server.kill()
+    (step := threading.Thread(target=train, args=(table, [1]))).start()
+    step.join(1.5)
+    with redis_server(tmp_path, urllib.parse.urlsplit(address).port):
+        step.join()
+        assert table.lookup(1) == -2
+    assert any("has gone back" in str(warning.message) for warning in recwarn) == stale
+
+
+def test_a_password_is_never_saved(tmp_path):
+    with redis_server(tmp_path) as (address, _):
+        redis.Redis.from_url(address).config_set("requirepass", "s3cr@t")
+        table = gp.RedisTable(address.replace("//", "//:s3cr%40t@"), "t", 1)
+        table.upsert([1], [[5]])
+        torch.save(make("torch", [], {"t": table}).model, file := io.BytesIO())
+        assert b"s3cr" not in file.getvalue()
+        assert copy.deepcopy(table).lookup(1) == 5
+        (tmp_path / "saved").write_bytes(pickle.dumps(table))
+        (tmp_path / "sent").write_bytes(ForkingPickler.dumps(table))
+        load = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).lookup(1))"
+        assert python("-c", load, tmp_path / "sent").stdout == "[5.]\n"
+        assert (
+            "GRADPIPE_REDIS_PASSWORD" in python("-c", load, tmp_path / "saved", check=False).stderr
+        )
+        given = {"GRADPIPE_REDIS_PASSWORD": "s3cr@t"}
+        assert python("-c", load, tmp_path / "saved", env=given).stdout == "[5.]\n"
+
+
+@pytest.mark.parametrize(
+    ("given", "saved"),
+    [
+        ("redis://127.0.0.1:1/0", "redis://127.0.0.1:1/0"),
+        ("redis://me:a:b@c@127.0.0.1:1/2", "redis://me@127.0.0.1:1/2"),
+        ("rediss://127.0.0.1?password=a&db=2&ssl_password=b", "rediss://127.0.0.1?db=2"),
+        ("unix://:a@/redis.sock?password=b", "unix:///redis.sock"),
+    ],
+)
+def test_a_url_loses_only_its_passwords(given, saved):
+    assert without_password(given) == saved
 
 
 def test_workers_must_agree(connect):

@@ -19,9 +19,11 @@ class RedisTable(BaseTable):
         write_back: ``"delta"`` atomically adds each worker's change to the row and to additive
             state, so that no update is lost. ``"overwrite"`` lets the last writer win.
         initializer, seed, rule: As for `Table`. The first worker's seed is kept on the server.
-        timeout: Seconds for each call, which is tried three times.
+        timeout: Seconds for each call. One that fails is tried again for as long, and at least
+            twice, so that a step outlasts a restart of the server.
 
-    A copy of this object refers to the same rows, and a model's checkpoint holds only the name.
+    A copy of this object refers to the same rows, and a model's checkpoint holds only the name. A
+    password is never saved: another process finds it in ``GRADPIPE_REDIS_PASSWORD``.
     """
 
     _store: RedisStore

@@ -1,25 +1,28 @@
 """A table on a Redis or Valkey server, for workers that do not wait for each other.
 
 On the server, ``gradpipe:{name}:rows`` maps each id to its record (little-endian float32), and
-``gradpipe:{name}:meta`` holds the dim, the kind of id, the seed, the slots and the step count.
+``gradpipe:{name}:meta`` holds the dim, the kind of id, the seed, the slots, the step count,
+and two marks by which a loss shows (see ``redis_check.lua``).
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import secrets
-import urllib.parse
 from collections.abc import Callable
 from importlib import resources
-from typing import TypeVar
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from .. import _checks
+from .._callers import warn
 from .._saved import VERSION, Arrays, Json, decode_json, encode_json, reading
-from .._signals import held, patiently
+from .._signals import held
 from ..ids.keys import check_kind, objects
 from ..ids.space import IdSpace
 from ..kernels.threads import Threads
@@ -28,13 +31,25 @@ from ..update.slots import Slot, Slots, fresh_state
 from .locks import new_lock
 from .options import Options, checked_seed
 from .protocol import Fetched, Found, Placement, Store, checked_records
-
-T = TypeVar("T")
+from .redis_server import Server, with_password, without_password
 
 _FORMAT = 1
 _BATCH_BYTES = 1 << 20  # A script blocks the server, so each call is kept short.
 _BATCH_IDS = 4096
 _MAX_SEEN = 1 << 22
+_CHECK, _OPEN, _WRITE = (
+    resources.files(__package__).joinpath(f"redis_{name}.lua").read_text()
+    for name in ("check", "open", "write")
+)
+_REMOVE = """
+local count = redis.call("HDEL", rows, unpack(ARGV, 2))
+if redis.call("EXISTS", rows) == 0 then redis.call("HDEL", meta, "filled") end
+return count"""
+_CLAIM = """
+redis.call("HSETNX", meta, ARGV[2], ARGV[3])
+return redis.call("HGET", meta, ARGV[2])"""
+_COUNT = 'return redis.call("HLEN", rows)'
+_DESCRIBE = 'return redis.call("HMGET", meta, "kind", "steps", "scalars", "slots")'
 
 
 class RedisStore(Store):
@@ -55,75 +70,67 @@ class RedisStore(Store):
             raise ValueError(f"name is {name!r}. Pass a string that names the table on the server.")
         self.options, self.space, self.lock = options, IdSpace(), new_lock()
         self.url, self.name, self.write_back, self.timeout = url, name, write_back, timeout
-        self._redis = redis = _checks.optional_import("redis", "redis", "RedisTable")
-        retry = redis.retry.Retry(redis.backoff.ExponentialBackoff(0.5, 0.05), 2)
-        self._client = redis.Redis.from_url(
-            url, socket_timeout=timeout, socket_connect_timeout=timeout, retry=retry
-        )
-        script = resources.files(__package__).joinpath("redis_write.lua").read_text()
-        self._script = self._client.register_script(script)
+        self._server = Server(url, name, timeout)
+        self._client, self.address = self._server.client, self._server.address
         self._rows, self._meta = f"gradpipe:{{{name}}}:rows", f"gradpipe:{{{name}}}:meta"
         self._writer, self._calls = secrets.token_hex(8), 0
         self._seen: set[bytes] = set()  # Ids that had a row when they were read for training.
         self._writing = new_lock()
         self._claimed: dict[str, str] = {}
-        for key, value in (("format", _FORMAT), ("dim", self.dim), ("seed", checked_seed(seed))):
-            found = int(self._claim(key, secrets.randbits(63) if value is None else value))
+        self._steps, seed = 0, checked_seed(seed)
+        new = (
+            secrets.token_hex(8),
+            _FORMAT,
+            self.dim,
+            secrets.randbits(63) if seed is None else seed,
+        )
+        birth, *held_there = self._server.call(
+            lambda: self._client.eval(_OPEN, 2, self._rows, self._meta, *new)
+        )
+        wanted = {"format": _FORMAT, "dim": self.dim, "seed": seed}
+        for (key, value), found in zip(wanted.items(), map(int, held_there), strict=True):
             if value is not None and found != value:
                 raise ValueError(
                     f"The table {name!r} on {self.address} has {key} {found}, not {value}. "
                     "Use the same in every worker, or another name."
                 )
-        self._seed = found
+        self._birth, self._seed = birth.decode(), found
         self._sync()
 
     @property
     def seed(self) -> int:
         return self._seed
 
-    @property
-    def address(self) -> str:
-        """The URL without its credentials or options."""
-        parts = urllib.parse.urlsplit(self.url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    def _request(self, script: str, *arguments: object) -> Callable[[], Any]:
+        """A script that runs only on the whole table."""
+        run = self._client.register_script(_CHECK + script)
+        writer = f"gradpipe:{{{self.name}}}:writer:{self._writer}-{os.getpid()}"
+        return functools.partial(run, [self._rows, self._meta, writer], [self._birth, *arguments])
 
-    def _call(self, function: Callable[[], T]) -> T:
-        errors = self._redis.exceptions
-        try:
-            return patiently(function)
-        except (errors.ConnectionError, errors.TimeoutError) as error:
-            raise ConnectionError(
-                f"RedisTable {self.name!r} cannot reach {self.address} (3 tries, each limited to "
-                f"{self.timeout:g} s): {error} Check the server and the URL. An update under way "
-                "was applied to each row once or not at all."
-            ) from error
-        except errors.RedisError as error:
-            raise RuntimeError(
-                f"RedisTable {self.name!r}: {self.address} refused a call: {error} "
-                "Check its memory limit and permissions."
-            ) from error
+    def _run(self, script: str, *arguments: object) -> Any:
+        return self._server.call(self._request(script, *arguments))
 
     def _claim(self, key: str, value: object) -> str:
         """Set a field of the metadata unless a worker has, and return what it holds."""
         if key not in self._claimed:
-            calls = self._client.pipeline(transaction=False).hsetnx(self._meta, key, value)
-            self._claimed[key] = self._call(calls.hget(self._meta, key).execute)[1].decode()
+            self._claimed[key] = self._run(_CLAIM, key, value).decode()
         return self._claimed[key]
 
     def _sync(self) -> tuple[Slots, int, Json]:
         """Take the kind of id from the server, and return its slots, step count and scalars."""
-        names = "dim", "kind", "steps", "scalars", "slots"
-        dim, kind, steps, scalars, slots = self._call(lambda: self._client.hmget(self._meta, names))
-        if dim is None:
-            raise RuntimeError(
-                f"The table {self.name!r} is gone from {self.address}: the server was emptied, or "
-                "restarted without persistence. Restore its data, or create the table again."
+        known = self._steps
+        kind, steps, scalars, slots = self._run(_DESCRIBE)
+        self._steps = steps = int(steps or 0)
+        if steps < known:
+            warn(
+                f"The table {self.name!r} has gone back from update {known:,} to {steps:,}: "
+                f"{self.address} restarted from older data. Turn on its appendonly setting."
             )
         found = {"kind": kind, "slots": slots}
         self._claimed = {key: value.decode() for key, value in found.items() if value is not None}
         if kind is not None:
             self.space.kind = kind.decode()
-        return _slots_from(slots or "[]"), int(steps or 0), json.loads(scalars or "{}")
+        return _slots_from(slots or "[]"), steps, json.loads(scalars or "{}")
 
     def _claim_kind(self, keys: ndarray, kind: str | None) -> None:
         if len(keys):
@@ -142,10 +149,15 @@ class RedisStore(Store):
 
     def _records(self, keys: ndarray, slots: Slots, training: bool) -> Found:
         """Where the server has none: zeros, or first values in training, and fresh state."""
-        fields, calls = _hash_fields(keys), self._client.pipeline(transaction=False)
-        for at in range(0, len(fields), _BATCH_IDS):
-            calls.hmget(self._rows, fields[at : at + _BATCH_IDS])
-        values = [value for reply in self._call(calls.execute) for value in reply]
+        fields = _hash_fields(keys)
+
+        def request() -> list[list[bytes | None]]:
+            calls = self._client.pipeline(transaction=False)
+            for at in range(0, len(fields), _BATCH_IDS):
+                calls.hmget(self._rows, fields[at : at + _BATCH_IDS])
+            return calls.eval(_CHECK, 2, self._rows, self._meta, self._birth).execute()[:-1]
+
+        values = [value for reply in self._server.call(request) for value in reply]
         blank = bytes(4 * self.dim) + fresh_state(slots, self.dim).tobytes()
         size = len(blank)
         data = bytearray().join((v[:size] + blank[len(v) :]) if v else blank for v in values)
@@ -167,11 +179,12 @@ class RedisStore(Store):
         return found
 
     def count(self) -> int:
-        return self._call(lambda: self._client.hlen(self._rows))
+        return self._run(_COUNT)
 
     def keys(self) -> ndarray:
+        scan = functools.partial(self._client.hscan_iter, self._rows, count=_BATCH_IDS)
+        fields = self._server.call(lambda: {field for field, _ in scan()})
         self._sync()
-        fields = self._call(lambda: {f for f, _ in self._client.hscan_iter(self._rows, count=4096)})
         if self.space.kind == "string":
             return objects(fields)
         return np.frombuffer(bytearray().join(fields), "<i8")
@@ -187,11 +200,10 @@ class RedisStore(Store):
             self._write("upsert", _hash_fields(keys), rows, rows)
 
     def remove(self, keys: ndarray) -> int:
-        fields, calls = _hash_fields(keys), self._client.pipeline(transaction=False)
-        for at in range(0, len(fields), _BATCH_IDS):
-            calls.hdel(self._rows, *fields[at : at + _BATCH_IDS])
+        fields = _hash_fields(keys)
+        parts = (fields[at : at + _BATCH_IDS] for at in range(0, len(fields), _BATCH_IDS))
         with held:
-            return sum(self._call(calls.execute))
+            return sum(self._run(_REMOVE, *part) for part in parts)
 
     def steps_for(self, slots: Slots) -> int:
         return self._sync()[1]
@@ -240,7 +252,6 @@ class RedisStore(Store):
     ) -> None:
         """Numbered calls, so that the server can tell a retry from a new one."""
         size = max(_BATCH_BYTES // (4 * records.shape[1]), 1)
-        writer = f"gradpipe:{{{self.name}}}:writer:{self._writer}-{os.getpid()}"
 
         def write() -> None:
             with self._writing:
@@ -250,25 +261,48 @@ class RedisStore(Store):
                     old = before[part].tobytes() if mode == "delta" else b""
                     arguments = [self._calls, mode, "" if at else scalars, mask, existed[part]]
                     arguments += [records[part].tobytes(), old, *fields[part]]
-                    self._script([self._rows, self._meta, writer], arguments)
+                    self._server.retried(self._request(_WRITE, *arguments))
 
-        self._call(write)
+        self._server.run(write)
 
     def snapshot(self) -> Arrays:
-        """Only the name: the rows stay on the server."""
-        return {"header": encode_json({"version": VERSION, "redis": self.name})}
+        """Only which table it is: the rows stay on the server."""
+        self._sync()
+        header = {"version": VERSION, "redis": self.name, "birth": self._birth}
+        return {"header": encode_json(header)}
 
-    def restore(self, arrays: Arrays) -> None:
+    def restore(self, *parts: Arrays) -> None:
         with reading("a table's saved state"):
-            if decode_json(arrays["header"]).get("redis") != self.name:
+            header = decode_json(parts[0]["header"])
+            if header.get("redis") != self.name:
                 raise ValueError(
                     f"it is not that of the RedisTable {self.name!r}, whose rows stay on its "
                     "server. Copy rows there with upsert()"
                 )
+        self.__setstate__(header.get("birth", self._birth))
+
+    def _recipe(self, url: str) -> tuple[Any, ...]:
+        arguments = url, self.name, self.options, self.write_back, self.seed, self.timeout
+        return _reopen, arguments, self._birth
 
     def __reduce__(self) -> tuple[object, ...]:
-        arguments = self.url, self.name, self.options, self.write_back, self.seed, self.timeout
-        return type(self), arguments
+        return self._recipe(without_password(self.url))
+
+    def __setstate__(self, birth: str) -> None:
+        if birth != self._birth:
+            warn(
+                f"The table {self.name!r} on {self.address} is not the one that this model was "
+                "saved with: it was created since. Restore the server's data, unless you have "
+                "copied the rows there."
+            )
+
+
+def _reopen(url: str, *arguments: Any) -> RedisStore:
+    return RedisStore(with_password(url), *arguments)
+
+
+# What goes to a child process goes through no file.
+ForkingPickler.register(RedisStore, lambda store: store._recipe(store.url))
 
 
 def _hash_fields(keys: ndarray) -> list[bytes]:

@@ -1,10 +1,10 @@
 -- Writes one batch of a table's records atomically.
 -- KEYS: the rows, the metadata, and this writer's last call number.
--- ARGV: call number; "delta", "overwrite" or "upsert"; scalars as JSON if this starts an update;
---       a byte for each float, 1 if it is additive; a byte for each id, 1 if it had a row;
---       the new records; the records that they were computed from; then the ids.
-local rows, meta, writer = KEYS[1], KEYS[2], KEYS[3]
-local call, mode, scalars, mask, existed, new, old = unpack(ARGV, 1, 7)
+-- ARGV: the birth; the call number; "delta", "overwrite" or "upsert"; scalars as JSON if this
+--       starts an update; a byte for each float, 1 if it is additive; a byte for each id, 1 if it
+--       had a row; the new records; the records that they were computed from; then the ids.
+local writer = KEYS[3]
+local call, mode, scalars, mask, existed, new, old = unpack(ARGV, 2, 8)
 
 if tonumber(redis.call("GET", writer) or 0) >= tonumber(call) then
   return 0 -- A retry of a call whose reply was lost.
@@ -36,10 +36,10 @@ local function merged(stored, after, before)
   return table.concat(parts)
 end
 
-local count = #ARGV - 7
+local count = #ARGV - 8
 local size = #new / math.max(count, 1)
 for i = 1, count do
-  local id, from, to = ARGV[7 + i], (i - 1) * size + 1, i * size
+  local id, from, to = ARGV[8 + i], (i - 1) * size + 1, i * size
   local stored, record = redis.call("HGET", rows, id), string.sub(new, from, to)
   if stored then
     if mode == "delta" then
@@ -53,5 +53,8 @@ for i = 1, count do
   elseif string.byte(existed, i) ~= 1 then -- A row that was removed meanwhile stays removed.
     redis.call("HSET", rows, id, record)
   end
+end
+if not filled and redis.call("EXISTS", rows) == 1 then
+  redis.call("HSET", meta, "filled", 1)
 end
 return 1

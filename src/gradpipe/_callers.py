@@ -1,0 +1,34 @@
+"""Who is calling: for a warning's place, and for the few stock tools that offer no other hook."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+
+_LIBRARIES = ("gradpipe", "torch", "keras", "tensorflow")
+
+
+def frames() -> Iterator[FrameType]:
+    """The running calls, from the innermost outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def called_from(module: str, depth: int | None = None) -> bool:
+    """Whether one of the nearest ``depth`` callers is in a module whose name ends so."""
+    return any(module_of(frame).endswith(module) for frame in itertools.islice(frames(), depth))
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's own code, so that each such line is reported once."""
+    inside = itertools.takewhile(lambda f: module_of(f).partition(".")[0] in _LIBRARIES, frames())
+    warnings.warn(message, stacklevel=sum(1 for _ in inside) - 1)
