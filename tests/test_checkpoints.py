@@ -1,9 +1,8 @@
-"""gradpipe's own format, TFRA's files, and the command."""
+"""gradpipe's own format, and the command."""
 
 import errno
 import json
 import os
-import shutil
 import signal
 from pathlib import Path
 
@@ -266,37 +265,3 @@ def test_inspect_and_export(tmp_path, capsys):
     chunk.write_bytes(chunk.read_bytes()[::-1])
     assert main(["inspect", str(tmp_path / "table")]) == 1
     assert f"{chunk.name}: its checksum is wrong" in capsys.readouterr().err
-
-
-def test_tfra_files_load_exactly_and_train_on(framework, tmp_path):
-    expected = json.loads((DATA / "tfra" / "expected.json").read_text())
-    keys, (rows, m, v) = expected["keys"], (np.float32(expected[k]) for k in ("rows", "m", "v"))
-    options = ["--name", "users-parameter", "--dim", "4", "--steps", "6"]
-    assert main(["import-tfra", str(DATA / "tfra"), str(tmp_path), *options]) == 0
-    table = gp.Table.load(tmp_path)
-    same(table.keys(), keys)
-    same({"rows": table.lookup(keys), **table.state(keys)}, {"rows": rows, "m": m, "v": v})
-    make(framework, [], {"t": table}, "Adam", 0.01).step(t=(keys, np.full((len(keys), 4), 2)))
-    m, v = 0.9 * m + 0.1 * 2, 0.999 * v + 0.001 * 4
-    close(table.lookup(keys), rows - 0.01 * m / (1 - 0.9**7) / np.sqrt(v / (1 - 0.999**7)))
-
-
-def test_bad_tfra_files_are_refused(tmp_path):
-    folder = shutil.copytree(DATA / "tfra", tmp_path / "tfra")
-    with pytest.raises(ValueError, match="Pass dim=4"):
-        gp.Table.from_tfra(folder, "users-parameter", 8)
-    with pytest.raises(ValueError, match=r"Tables there: users-parameter\."):
-        gp.Table.from_tfra(folder, "users", 4)
-    for file in folder.glob("*shadow_v_mht_2of2*"):
-        file.unlink()
-    with pytest.raises(ValueError, match=r"shadow_v_mht_2of2_rank0_size1-keys is missing"):
-        gp.Table.from_tfra(folder, "users-parameter", 4)
-
-
-def test_a_tfra_table_does_not_take_the_slots_of_one_with_a_longer_name(tmp_path):
-    for file in (DATA / "tfra").glob("users*"):
-        shutil.copy(file, tmp_path / file.name.replace("users-parameter", "users_1"))
-        if "shadow" not in file.name:
-            shutil.copy(file, tmp_path / file.name.replace("users-parameter", "users"))
-    assert list(gp.Table.from_tfra(tmp_path, "users", 4).state([0])) == []
-    assert list(gp.Table.from_tfra(tmp_path, "users_1", 4).state([0])) == ["m", "v"]

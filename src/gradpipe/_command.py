@@ -95,8 +95,10 @@ def _export(path: Path, out: Path) -> None:
     print(f"Wrote {len(ids):,} ids and rows of dim {table.dim} to {out}")
 
 
-def _import_tfra(path: Path, out: Path, name: str, dim: int, steps: int) -> None:
-    table = Table.from_tfra(path, name, dim, steps)
+def _import_tfra(
+    path: Path, out: Path, name: str, dim: int, steps: int, optimizer: str | None
+) -> None:
+    table = Table.from_tfra(path, name, dim, steps, optimizer=optimizer)
     table.save(out)
     slots = ", ".join(table.state([])) or "none"
     print(f"Wrote {len(table):,} rows of dim {dim} to {out}; optimizer state: {slots}")
@@ -121,6 +123,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     tfra.add_argument("--name", required=True, help="the file names' part before _mht_")
     tfra.add_argument("--dim", required=True, type=int, help="the width of a row")
     tfra.add_argument("--steps", default=0, type=int, help="the optimizer's step count")
+    tfra.add_argument(
+        "--optimizer",
+        choices=("SGD", "Momentum"),
+        help="whose momentum it is, for short file names",
+    )
     tfra.set_defaults(run=_import_tfra)
 
     options = vars(parser.parse_args(arguments))

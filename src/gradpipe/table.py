@@ -239,16 +239,21 @@ class Table(BaseTable):
         name: str,
         dim: int,
         steps: int = 0,
+        *,
+        optimizer: str | None = None,
         **options: Unpack[TableOptions],
     ) -> Self:
         """Read the table ``name``, with its optimizer slots, from TFRA's folder of shards.
 
         The files hold no step count: pass the optimizer's as ``steps``, so that Adam's bias
-        correction goes on where it stopped. ``options`` are `Table`'s other arguments.
+        correction goes on where it stopped. Short file names do not say whether a momentum is that
+        of Keras's ``"SGD"`` or of graph mode's ``"Momentum"``: pass that as ``optimizer``.
+        ``options`` are `Table`'s other arguments.
         """
         _checks.integer("steps", steps, 0)
+        _checks.choice("optimizer", optimizer, (None, "SGD", "Momentum"))
         table = cls(dim, **options)
-        tfra.read(table._store.contents, _checks.local_path(path), name, int(steps))
+        tfra.read(table._store.contents, _checks.local_path(path), name, int(steps), optimizer)
         return table
 
 

@@ -13,23 +13,42 @@ from pathlib import Path
 import numpy as np
 from numpy import ndarray
 
+from .._callers import warn
 from .._saved import reading
 from ..ids.batch import has_repeats
 from ..stores.contents import Contents
+from ..stores.inheritance import FROM_TFRA
 from ..update.slots import Slot
 
 _SHARD = re.compile(r"(.+)_mht_(\d+)of(\d+)_rank(\d+)_size(\d+)-(?:keys|values)")
 _BLOCK_BYTES = 16 << 20
 
-# TFRA's slot names, as gradpipe's fused rules know them and in their order.
-_KNOWN_SLOTS = {
-    "m": Slot("m"),
-    "v": Slot("v"),
-    "vhat": Slot("v_max"),
-    "momentum": Slot("velocity"),
-    "accumulator": Slot("accumulator", 0.1, additive=True),
-    "linear": Slot("linear", additive=True),
-}
+# The slots of each optimizer that TFRA runs, as its three generations of them call those, and the
+# names that a table gives them.
+_OPTIMIZERS = [
+    *({"m": "m", second: "v"} for second in ("v", "u")),
+    {"m": "m", "v": "v", "vhat": "v_max"},
+    *({name: "velocity"} for name in ("momentum", "m")),
+    {"accumulator": "accumulator"},
+    *({name: "accumulator", "linear": "linear"} for name in ("accumulator", "accum")),
+    *(
+        dict(zip(names, ("accum_grad", "accum_var"), strict=True))
+        for names in (
+            ("accum", "accum_update"),
+            ("accum_grad", "accum_var"),
+            ("accumulated_grad", "accumulated_delta_var"),
+        )
+    ),
+    *(
+        {squares: "rms", **momentum, **mean}
+        for squares, mean_name in (("rms", "mg"), ("velocity", "average_gradient"))
+        for momentum in ({}, {"momentum": "momentum"})
+        for mean in ({}, {mean_name: "mg"})
+    ),
+]
+_SLOT = re.compile(f"(?:(.+?)_)??({'|'.join(sorted(set().union(*_OPTIMIZERS)))})")
+_OTHER_SLOT = re.compile(r"(.*shadow|[A-Z][A-Za-z]*)_(.+)")
+_SUMS = {"accumulator": 0.1, "linear": 0.0}
 
 
 def _shards(folder: Path, name: str, found: list[re.Match[str]], dim: int) -> list[Path]:
@@ -72,24 +91,42 @@ def _blocks(files: list[Path], dim: int) -> Iterator[tuple[ndarray, ndarray]]:
                 yield ids, np.fromfile(values, "<f4", len(ids) * dim).reshape(len(ids), dim)
 
 
-def _slot_tables(name: str, tables: set[str]) -> dict[Slot, str]:
-    """A slot is saved as ``<name>_<layer>-shadow_<slot>`` or ``<name>_<optimizer>_<slot>``."""
+def _slot_tables(name: str, tables: set[str], optimizer: str | None) -> dict[Slot, str]:
+    """A slot is saved as ``<name>_<owner>_<slot>``, where the owner is an optimizer or a layer.
+    With ``short_file_name=True`` there is none."""
     longer = {t: t.removeprefix(name + "_") for t in sorted(tables) if t.startswith(name + "_")}
-    slotted = {t: r for t, r in longer.items() if "shadow_" in r or re.match(r"[A-Z][A-Za-z]*_", r)}
-    others = tuple(table + "_" for table in longer if table not in slotted)  # Such as <name>_1.
-    by_slot: dict[str, str] = {}
-    for table, rest in slotted.items():
-        if not table.startswith(others):
-            slot = rest.split("shadow_")[-1] if "shadow_" in rest else rest.split("_", 1)[1]
-            if slot in by_slot:
-                raise ValueError(f"both {by_slot[slot]!r} and {table!r} hold its slot {slot!r}")
-            by_slot[slot] = table
-    order = [slot for slot in _KNOWN_SLOTS if slot in by_slot]
-    order += [slot for slot in by_slot if slot not in _KNOWN_SLOTS]
-    return {_KNOWN_SLOTS.get(slot, Slot(slot)): by_slot[slot] for slot in order}
+    matches = {t: _SLOT.fullmatch(r) or _OTHER_SLOT.fullmatch(r) for t, r in longer.items()}
+    others = tuple(table + "_" for table, match in matches.items() if not match)  # Like <name>_1.
+    owners: dict[str, dict[str, str]] = {}
+    for table, match in matches.items():
+        if match and not table.startswith(others):
+            owners.setdefault(match[1] or "", {})[match[2]] = table
+    found = []
+    for owner, by_slot in owners.items():
+        names = next((names for names in _OPTIMIZERS if names.keys() == by_slot.keys()), None)
+        if names or _OTHER_SLOT.fullmatch(owner + "_slot"):  # Or it is a table, <name>_linear.
+            found.append((owner, by_slot, dict(names or zip(by_slot, by_slot, strict=True))))
+    if len(found) > 1:
+        listed = " and ".join(repr(owner) for owner, *_ in found)
+        raise ValueError(f"both {listed} have slots for it. Keep only one optimizer's files")
+    if not found:
+        return {}
+    ((owner, by_slot, names),) = found
+    if list(names) == ["momentum"]:
+        if not (owner or optimizer):
+            warn(
+                f"The files of {name!r} do not say whose momentum they hold, so it is taken for "
+                'that of Keras\'s SGD. Pass optimizer="SGD", or optimizer="Momentum" for '
+                "tf.train.MomentumOptimizer, whose momentum has the other sign."
+            )
+        names["momentum"] = "momentum" if (optimizer or owner) == "Momentum" else "velocity"
+    return {
+        Slot(ours, _SUMS.get(ours, 0.0), additive=ours in _SUMS): by_slot[theirs]
+        for theirs, ours in names.items()
+    }
 
 
-def read(table: Contents, folder: Path, name: str, steps: int) -> None:
+def read(table: Contents, folder: Path, name: str, steps: int, optimizer: str | None) -> None:
     """Fill an empty table."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Pass the one that holds TFRA's shards.")
@@ -102,7 +139,7 @@ def read(table: Contents, folder: Path, name: str, steps: int) -> None:
         rows = _shards(folder, name, found, table.dim)
         slots = {
             slot: _shards(folder, slot_table, found, table.dim)
-            for slot, slot_table in _slot_tables(name, tables).items()
+            for slot, slot_table in _slot_tables(name, tables, optimizer).items()
         }
         table.space.kind = "int64"
         table.use_slots(tuple(slots))
@@ -113,4 +150,4 @@ def read(table: Contents, folder: Path, name: str, steps: int) -> None:
         for slot, files in slots.items():
             for ids, values in _blocks(files, table.dim):
                 table.rows.write(table.index.find(ids), values, slot.name)
-        table.head.steps = steps
+        table.head.steps, table.scalars = steps, {FROM_TFRA: {}} if slots else {}

@@ -16,12 +16,14 @@ from ..ids.keys import NO_IDS
 from ..kernels import lookup, memory
 from ..kernels import update as kernels
 from ..kernels.machine import address_of
+from ..kernels.rules import Settings
 from ..kernels.threads import Threads
 from ..kernels.widths import Widths, widths_of
 from ..update.formulas import Formula
 from ..update.gradients import RowGradients
 from ..update.slots import Slots, token_of
 from .contents import Contents
+from .inheritance import inherit, is_ambiguous
 from .locks import Locks
 from .rows import HostRows
 
@@ -63,6 +65,9 @@ class Method(NamedTuple):
     tokens: ndarray
     steppers: ndarray = NO_IDS  # With none, the caller writes the records.
     settings: ndarray = np.empty((0, 0))
+
+    def rate(self, table: int) -> float:
+        return Settings(*self.settings[table % len(self.settings)]).rate
 
     @classmethod
     def keeping(cls, slots: list[Slots]) -> Method:
@@ -161,6 +166,8 @@ class LocalUpdate:
             table, slots = tables[number], self._slots[number % len(self._slots)]
             with held:
                 table.ensure_seed()
+                if self._written is None and table.head.state_token != token_of(slots):
+                    inherit(table, slots, None, self._method.rate(number))
                 table.reserve(int(notes[kernels.ABSENT, number]))
             if table.head.state_token != token_of(slots) and number not in self._storages:
                 self._storages[number] = table.storage_for(slots)
@@ -214,6 +221,8 @@ class LocalUpdate:
             table.write_state(gradients.positions, self._slots[0], records[:, table.dim :])
             table.scalars = scalars or table.scalars
         self._run(kernels.FINISH)
+        if self._written and is_ambiguous(self._slots[0]):
+            tables[0].head.state_token = 0  # So the next update looks again.
         for number in self._by_hand:
             tables[number].note_departures()
             tables[number].space.tick()

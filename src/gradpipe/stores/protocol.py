@@ -19,6 +19,7 @@ from ..kernels.threads import Threads
 from ..update.plan import Transaction
 from ..update.slots import Slots
 from .contents import Contents
+from .inheritance import inherit
 from .options import Options
 from .peers import Peers
 
@@ -122,6 +123,12 @@ class Store(ABC):
     @abstractmethod
     def steps_for(self, slots: Slots) -> int:
         """The step count that an optimizer which keeps ``slots`` would go on from."""
+
+    def inherit(self, slots: Slots, kind: str, rate: float | None = None) -> None:
+        """Before an optimizer without a kernel fetches: see `gradpipe.stores.inheritance`."""
+        if self.contents is not None:
+            with held, self.lock:
+                inherit(self.contents, slots, kind, rate)
 
     @abstractmethod
     def fetch(self, handles: ndarray, slots: Slots) -> Fetched:

@@ -50,6 +50,11 @@ class HostRows:
             self._addresses = np.array([chunk.ctypes.data for chunk in chunks], np.int64)
         self._chunks, self._small = chunks, small
 
+    def rename(self, names: dict[str, str]) -> None:
+        """Give per-element slots other names."""
+        self.slots = tuple(s._replace(name=names.get(s.name, s.name)) for s in self.slots)
+        self._per_element = [slot.name for slot in self.slots if slot.per_element]
+
     def describe(self, head: Head) -> None:
         """Tell the kernels where the records are."""
         head.chunks, head.shift, head.stride = self._layout().tolist()

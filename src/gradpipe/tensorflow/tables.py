@@ -106,10 +106,12 @@ def by_steps(
     firsts: dict[str, float | None],
     scalars: Sequence[float],
     step: Callable[[list[Tensor], Tensor, Tensor, Tensor], tuple[list[Tensor], Tensor]],
+    scalars_after: Callable[[int], Sequence[float]] | None = None,
 ) -> Update:
     """An update by ``step(rows and slots, gradient, scalars, which rows are new)``.
 
     The first of ``scalars`` is the step count. A slot's first value of None is left to ``step``.
+    ``scalars_after`` gives the others for a table that has only that count.
     """
     store, dim = _store(entry), entry.parameter.shape[1]
     slots = tuple(Slot(name, first or 0.0) for name, first in firsts.items())
@@ -117,8 +119,10 @@ def by_steps(
     slots += (Slot(f"{kind}_started", per_element=False),) * marked
 
     def fetch(ids: ndarray) -> list[ndarray]:
+        store.inherit(slots, kind)
         fetched = store.fetch(np.array(ids), slots)
-        rest = fetched.scalars.get(kind, scalars[1:])
+        if (rest := fetched.scalars.get(kind)) is None:
+            rest = scalars_after(fetched.steps) if scalars_after else scalars[1:]
         return [fetched.records, fetched.present, np.array([fetched.steps, *rest], np.float64)]
 
     def prepare(write_back: str | None, *arrays: ndarray) -> Iterable[Transaction]:

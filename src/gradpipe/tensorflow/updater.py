@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -48,6 +49,13 @@ def _formula(
             decay=decay,
         )
     return None
+
+
+def _nadam_scalars(optimizer: keras.optimizers.Optimizer, steps: int) -> list[float]:
+    """The product of its momenta so far."""
+    return [
+        math.prod(optimizer.beta_1 * (1 - 0.96**n / 2) for n in range(1, min(steps, 10**4) + 1))
+    ]
 
 
 def _assign(variable: Variable, value: Tensor) -> None:
@@ -167,9 +175,9 @@ class Updater:
 
         names = _ADAM_SLOTS if isinstance(self.optimizer, keras.optimizers.Adam) else {}
         firsts = {names.get(name, name): first for name, first in stepper.slots.items()}
-        return tables.by_steps(
-            entry, ops, type(self.optimizer).__name__, firsts, stepper.scalars, step
-        )
+        kind = type(self.optimizer)
+        after = partial(_nadam_scalars, self.optimizer) if kind is keras.optimizers.Nadam else None
+        return tables.by_steps(entry, ops, kind.__name__, firsts, stepper.scalars, step, after)
 
     def _update_rows(self, entry: Entry, rate: Tensor) -> Tensor:
         """Update a stock embedding's touched rows, and return the optimizer's next scalars."""

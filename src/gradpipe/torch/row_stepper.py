@@ -138,6 +138,14 @@ class RowStepper:
             after = self._step(group, spare, spare.clone(), None, scalars)
         return {key: value for key, value in after.items() if not _per_row(value)}
 
+    def _scalars_after(self, group: Group, steps: int) -> State:
+        """For rows whose state came without them. NAdam's product is 0 after the trial steps."""
+        rows, state = torch.zeros(1, _PROBE_DIM), None
+        for _ in range(min(max(steps, 1), 200)):
+            state = self._step(group, rows, torch.zeros_like(rows), state, {})
+        scalars = {key: value for key, value in (state or {}).items() if not _per_row(value)}
+        return scalars | {key: scalars[key] * 0 + steps for key in scalars.keys() & {"step"}}
+
     def prepare_table(self, group: Group, store: Store, ids: ndarray, grads: Tensor) -> Transaction:
         kind = type(self.optimizer).__name__
         known = (
@@ -148,6 +156,7 @@ class RowStepper:
             for key, shape in self.shapes.items()
         ]
         slots += [Slot(f"{kind}_started", per_element=False)] if slots else []
+        store.inherit(tuple(slots), kind, float(group.get("lr", 0)))
         fetched = store.fetch(ids, tuple(slots))
         records = torch.from_numpy(fetched.records.copy())
         columns = [
@@ -158,11 +167,13 @@ class RowStepper:
             for (key, shape), column in zip(self.shapes.items(), columns, strict=False)
         }
         new = columns[-1][:, 0] == 0 if slots else torch.ones(len(ids), dtype=torch.bool)
-        saved = fetched.scalars.get(kind, {})
+        saved = fetched.scalars.get(kind)
         scalars = {
             k: v if t is None else torch.tensor(v, dtype=getattr(torch, t))
-            for k, (v, t) in saved.items()
+            for k, (v, t) in (saved or {}).items()
         }
+        if saved is None and not new.all():
+            scalars = self._scalars_after(group, fetched.steps)
         scalars = self.step(group, records[:, : store.dim], grads, state, new, scalars)
         if slots:
             columns[-1].fill_(1)
