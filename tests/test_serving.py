@@ -75,6 +75,37 @@ print(model(torch.tensor({IDS.tolist()}), torch.tensor({words.tolist()})).tolist
     )
 
 
+def test_a_static_torch_model_keeps_hooks_subclasses_and_inputs():
+    class Scaled(gt.DynamicEmbeddingBag):
+        def __init__(self):
+            super().__init__(2, table=table(KNOWN))
+            self.factor = torch.nn.Parameter(torch.tensor(3.0))
+
+        def forward(self, ids):
+            return super().forward(ids) * self.factor / self.dim
+
+    class Model(TorchModel):
+        def forward(self, ids, words):
+            self.kept = self.scaled(ids) + self.fields.x(ids)[:, 0] * self.rows.embedding_dim
+            return super().forward(ids, words) + self.kept[..., None]
+
+    model = Model().eval()
+    model.scaled = Scaled()
+    model.rows.register_forward_hook(lambda layer, ids, rows: -rows)
+    model.optimizer = gt.Optimizer(torch.optim.SGD(model.parameters()), model=model)
+    expected = model.eval()(torch.tensor(IDS), WORDS).detach()
+    static = gt.to_static(model)
+    model.scaled.factor.data += 1
+    for ids, words in ((torch.tensor(IDS), WORDS), (IDS.tolist(), np.array(WORDS)), (IDS, WORDS)):
+        close(static(ids, words).detach(), expected)
+    program = torch.export.export(static.scaled, (torch.tensor(IDS),))
+    close(
+        program.module()(torch.tensor(IDS[::-1].copy())).detach().flip(0),
+        static.scaled(IDS).detach(),
+    )
+    static.load_state_dict(static.state_dict())
+
+
 @pytest.mark.parametrize("kind", ["functional", "subclass"])
 def test_saved_model(tmp_path, kind):
     inputs, model = [tf.constant(IDS), tf.constant(WORDS)], KerasModel()

@@ -30,10 +30,18 @@ TORCH = (
     "sharded_fields_travel_together",
     "a_wait_for_a_rank_can_be_interrupted",
     "another_ranks_state_raises",
+    "shards_follow_the_optimizers_group",
+)
+TOOLS = (
+    "a_state_is_whole_on_every_rank_or_says_so",
+    "distributed_checkpoint_in_a_window",
+    "beside_fsdp2",
+    "lightning_and_accelerate_save_all_shards",
 )
 JOBS = {
     ("torch_worker", 2): TORCH,
     ("torch_worker", 3): TORCH,
+    ("torch_tools", 2): TOOLS,
     ("tf_worker", 2): (*SHARED, "eager_loop", "workers_start_alike_and_reduce_before_a_clip"),
     ("mirrored", 1): ("fit_equals_one_replica", "zoo_averages_before_the_inner_optimizer"),
 }
@@ -41,7 +49,7 @@ JOBS = {
 
 def launch(module, count, folder, *checks):
     return python(
-        PROGRAMS / "ranks.py", module, count, folder, *checks, isolated=module == "tf_worker"
+        PROGRAMS / "ranks.py", module, count, folder, *checks, isolated=module != "torch_worker"
     )
 
 
@@ -80,6 +88,32 @@ def test_a_killed_rank_fails_the_others_and_the_job_resumes_on_other_ranks(tmp_p
     table = gp.Table.load(tmp_path / "table")
     same(table.keys(), alone["t"].keys())
     close(table.lookup(range(50)), alone.rows("t", range(50)))
+
+
+def test_distributed_checkpoint_resumes_on_other_ranks(tmp_path):
+    for count in (2, 3, 1, 2):
+        done = launch("torch_tools", count, tmp_path, "resume_and_save")
+        assert json.loads(done.stdout) == [0] * count, done.stderr[-6000:]
+    assert len(list(tmp_path.glob("sharded-*"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("backends", "device"),
+    [("cuda:nccl", "cuda:3"), ("cpu:gloo,cuda:nccl", "cpu"), ("cpu:gloo,cuda:gloo", "cpu")],
+)
+def test_host_data_travels_on_a_device_that_the_group_serves(monkeypatch, backends, device):
+    """With no backend named and a GPU, PyTorch configures ``cuda:nccl`` alone."""
+    import torch
+    import torch.distributed as dist
+
+    from gradpipe.torch.workers import TorchWorkers
+
+    for name, value in {"backend_config": backends, "rank": 0, "world_size": 2}.items():
+        monkeypatch.setattr(dist, f"get_{name}", lambda group, value=value: value)
+    monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: [0, 1])
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert TorchWorkers().device == torch.device(device)
+    assert str(dist.BackendConfig("nccl" if "cpu" not in backends else backends)) == backends
 
 
 def test_all_reduce_on_one_process_does_nothing(front):

@@ -12,8 +12,11 @@ _LIBRARIES = ("gradpipe", "torch", "keras", "tensorflow")
 
 
 def frames() -> Iterator[FrameType]:
-    """The running calls, from the innermost outwards."""
-    frame: FrameType | None = sys._getframe(1)
+    """The running calls, from the caller of this outwards."""
+    return _outwards(sys._getframe(1))
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -31,4 +34,4 @@ def called_from(module: str, depth: int | None = None) -> bool:
 def warn(message: str) -> None:
     """Warn at the line of the user's own code, so that each such line is reported once."""
     inside = itertools.takewhile(lambda f: module_of(f).partition(".")[0] in _LIBRARIES, frames())
-    warnings.warn(message, stacklevel=sum(1 for _ in inside) - 1)
+    warnings.warn(message, stacklevel=sum(1 for _ in inside) + 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Self, TypedDict, TypeVar, Unpack
 
@@ -60,6 +60,11 @@ class BaseTable:
     """What every kind of table offers."""
 
     _store: Store
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self).__module__.startswith("gradpipe."):
+            refuse_setting(self, name, ("url", "name", "write_back", "timeout"))
+        super().__setattr__(name, value)
 
     @property
     def dim(self) -> int:
@@ -124,6 +129,25 @@ class BaseTable:
         return self._store.remove(self._store.space.accept(ids)[0])
 
 
+def refuse_setting(owner: object, name: str, others: Sequence[str] = ()) -> None:
+    """Assigning to what is no attribute would change nothing."""
+    if name in TableOptions.__annotations__:
+        raise AttributeError(
+            f"{name} is fixed when a table is created. To change it, save the table, and open it "
+            f"with Table.load(path, {name}=...). To evict rows now, call table.restrict(n)."
+        )
+    if name in others:
+        raise no_such_setting(owner, name)
+
+
+def no_such_setting(owner: object, name: str) -> AttributeError:
+    return AttributeError(
+        f"A {type(owner).__name__} has no {name} to read or set. A table grows by itself, and "
+        "len(table) counts its rows. Pass its other settings, such as padding_id and combiner, "
+        "when you create it."
+    )
+
+
 def store_of(table: BaseTable) -> Store:
     return table._store
 
@@ -160,10 +184,7 @@ class Table(BaseTable):
         sketch_size: int = DEFAULT_SKETCH_SIZE,
     ) -> None:
         options = Options(dim, initializer, rule, min_count, max_rows, eviction, ttl, sketch_size)
-        self._store = self._make_store(options, seed)
-
-    def _make_store(self, options: Options, seed: int | None) -> LocalStore | ShardedStore:
-        return LocalStore(options, seed)
+        self._store = LocalStore(options, seed)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(dim={self.dim}, rows={len(self):,})"

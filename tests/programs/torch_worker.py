@@ -183,14 +183,34 @@ def another_ranks_state_raises(folder):
     job.save(mine)
     job.step(t=([RANK], [2]))
     whole = contents(job["t"])
-    states = everyones((job.model.state_dict(), torch.load(mine / "state.pt")[1]))[RANK - 1]
+    state = everyones(torch.load(mine / "state.pt")[1])[RANK - 1]
+    part = everyones(DynamicEmbedding(1, table=ShardedTable(1, gather=False)).state_dict())[
+        RANK - 1
+    ]
     with pytest.raises(RuntimeError, match="each rank's own state"):
-        job.model.load_state_dict(states[0])
+        job.model.t.load_state_dict(part)
     with pytest.raises(ValueError, match="half-filled window of rank"):
-        job.optimizer.load_state_dict(states[1])
+        job.optimizer.load_state_dict(state)
     job.load(mine)
     job.step(t=([RANK], [2]))
     same(contents(job["t"]), whole)
+
+
+def shards_follow_the_optimizers_group(folder):
+    members = [list(range(SIZE - 1)), [SIZE - 1]]
+    group = [dist.new_group(ranks) for ranks in members][RANK == SIZE - 1]
+    for how in ("empty", "filled", "named"):
+        table = ShardedTable(1, initializer=0.0, process_group=group if how == "named" else None)
+        if how != "empty":
+            table.upsert(range(16), np.full((16, 1), 5))
+        layer = DynamicEmbedding(1, table=table)
+        sgd = torch.optim.SGD(layer.parameters(), 1)
+        optimizer = Optimizer(sgd, [gp.AllReduce("sum")], model=layer, process_group=group)
+        layer(torch.arange(16)).sum().backward()
+        optimizer.step()
+        same(table.lookup(range(16)), np.full((16, 1), 5 * (how != "empty") - group.size()))
+    with pytest.raises(ValueError, match="the same process_group"):
+        Optimizer(sgd, [gp.AllReduce()], model=layer)
 
 
 def train_from(table, steps):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -16,8 +16,6 @@ from ..kernels import merge as kernels
 from ..kernels.threads import DEFAULT_THREADS, Threads
 from .keys import NO_IDS, Id, naming, objects, padding_key, parse
 from .space import IdSpace
-
-T = TypeVar("T")
 
 NO_OFFSETS = NO_IDS
 NO_FACTORS = np.empty(0, np.float32)
@@ -203,11 +201,28 @@ def _checked_offsets(offsets: ndarray, count: int) -> ndarray:
     return offsets
 
 
-def columns_by_name(inputs: Mapping[str, T], names: Sequence[str]) -> list[T]:
-    if not all(map(inputs.__contains__, names)):
-        missing = [name for name in names if name not in inputs]
-        raise ValueError(f"The input lacks {missing}. Pass ids for each of {list(names)}.")
-    return list(map(inputs.__getitem__, names))
+def named_columns(inputs: Any, names: Sequence[str]) -> list[Any] | None:
+    """The fields' columns of a mapping, frame, Arrow table, record array or named tuple.
+
+    None if the input has no names, or is a frame that has none of these: then order counts.
+    """
+    given: Collection[object]
+    column: Callable[[str], object]
+    if isinstance(inputs, Mapping):
+        given, column = inputs.keys(), inputs.__getitem__
+    elif isinstance(inputs, tuple) and hasattr(inputs, "_fields"):
+        given, column = inputs._fields, inputs.__getattribute__
+    elif isinstance(inputs, ndarray):
+        given, column = inputs.dtype.names or (), inputs.__getitem__
+    else:
+        given = getattr(inputs, "column_names", getattr(inputs, "columns", ()))
+        column = lambda name: np.asarray(inputs[name])  # noqa: E731
+    if all(map(given.__contains__, names)):
+        return list(map(column, names))
+    missing = [name for name in names if name not in given]
+    if len(missing) == len(names) and not isinstance(inputs, Mapping):
+        return None
+    raise ValueError(f"The input lacks {missing}. Pass ids for each of {list(names)}.")
 
 
 def columns_of(matrix: object, names: Sequence[str]) -> ndarray:

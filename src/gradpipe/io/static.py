@@ -23,12 +23,3 @@ def contents(store: Store) -> tuple[ndarray, ndarray]:
             part = keys[at : at + 65536]
             rows[at : at + len(part)] = store.read(part, False, DEFAULT_THREADS).rows
     return keys, rows
-
-
-def check_plain(kind: type, method: str, bases: tuple[type, ...]) -> None:
-    """Refuse a subclass whose own computation would be left out."""
-    if all(getattr(kind, method) is not getattr(base, method) for base in bases):
-        raise TypeError(
-            f"{kind.__name__} overrides {method}(), which a static copy would lose. "
-            "Hold the embedding as a sub-layer instead of subclassing it."
-        )

@@ -14,8 +14,10 @@ from .context import TRACES
 from .health import Health
 from .history import Trace
 from .ledger import TRANSIENT, Ledger
+from .numpy_backend import NumpyBackend
 from .processor import GradientProcessor
 from .stages import Stage, check_processors, stages_of, warn_of_order, window_counts
+from .validation import check_state
 from .window import merge_piles
 
 _KIND, _EXPECTS = operator.attrgetter("space.kind"), operator.attrgetter("space.expects_strings")
@@ -101,8 +103,9 @@ class Pipeline:
             **traces,
         }
 
-    def check_saved(self, state: dict[str, Tensor], workers: Workers) -> None:
-        """Refuse another worker's half-filled window."""
+    def check_saved(self, state: dict[str, Tensor], workers: Workers, ops: NumpyBackend) -> None:
+        """Refuse what does not fit the parameters, and another worker's half-filled window."""
+        check_state(state, self.parameters, stages_of(self.processors), ops)
         rank, size = np.asarray(state.get("worker", (workers.rank, workers.size))).tolist()
         filled = any(state.get(key, 0) > 0 for key in window_counts(stages_of(self.processors)))
         if filled and (rank, size) != (workers.rank, workers.size):

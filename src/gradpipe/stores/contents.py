@@ -244,6 +244,13 @@ class Contents:
         self.rows.used[positions] = head.clock % 2**32
         self.rows.changed[positions] = head.revision % 2**32
 
+    def rewrite(self, handles: ndarray, rows: ndarray) -> None:
+        """Set rows that exist, without counting that as a use."""
+        positions = self.index.find(handles)
+        self.rows.write(positions, rows)
+        self._edited(handles, rows)
+        self.rows.changed[positions[positions >= 0]] = self.head.revision % 2**32
+
     def remove(self, keys: ndarray) -> int:
         self.note_departures()
         self.index.remove(self.space.handles(keys))

@@ -96,7 +96,7 @@ class LocalStore(Store):
             return snapshot.take(self.contents)
 
     def restore(self, *parts: Arrays) -> None:
-        loaded = Contents(self.options, None, self.contents.shard)
+        loaded = Contents(self.contents.options, None, self.contents.shard)
         snapshot.fill(loaded, parts)
         with held, self.lock:
             self.contents.adopt(loaded)

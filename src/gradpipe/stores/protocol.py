@@ -6,15 +6,18 @@ import enum
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy import ndarray
 
+from .._callers import warn
 from .._saved import Arrays, Json
 from .._signals import held
 from ..ids.keys import NO_IDS
 from ..ids.space import IdSpace
+from ..init import Normal, Uniform
 from ..kernels.threads import Threads
 from ..update.plan import Transaction
 from ..update.slots import Slots
@@ -57,6 +60,7 @@ class Store(ABC):
     Attributes:
         contents: The rows that this process holds, if it holds any.
         peers: The workers that hold the other rows. Stores with the same ones are read together.
+        trainer: The optimizer that updated it last: see `gradpipe.stores.trainers`.
     """
 
     placement: ClassVar[Placement]
@@ -65,6 +69,7 @@ class Store(ABC):
     lock: threading.RLock
     contents: Contents | None = None
     peers: Peers | None = None
+    trainer: object = None
 
     @property
     def dim(self) -> int:
@@ -81,6 +86,27 @@ class Store(ABC):
     def ensure_seed(self, draw: Callable[[], int]) -> None:
         if self.contents is not None:
             self.contents.ensure_seed(draw)
+
+    def set_initializer(self, initializer: Normal | Uniform) -> None:
+        """For a table in this process, whose initializer is no function."""
+        contents = self.contents
+        assert contents is not None
+        with held, self.lock:
+            self.options = replace(self.options, initializer=initializer)
+            contents.options = replace(contents.options, initializer=initializer)
+            contents.options.describe(contents.head)
+
+    def reset(self, seed: int | None) -> None:
+        """Become a new table, with another seed if one is given."""
+        if (contents := self.contents) is None:
+            warn(
+                "A RedisTable was not emptied, since other workers share the table. Use a new "
+                "name, or call table.remove(table.keys())."
+            )
+            return
+        empty = Contents(contents.options, self.seed if seed is None else seed, contents.shard)
+        with held, self.lock:
+            contents.adopt(empty)
 
     # Reading
 

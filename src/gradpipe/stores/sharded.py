@@ -12,10 +12,12 @@ from numpy import ndarray
 
 from .. import _checks
 from .._saved import Arrays, Json
+from .._signals import held
 from ..ids.keys import NO_IDS, hashes
 from ..kernels.threads import Threads
 from ..update.plan import Transaction
 from ..update.slots import Slots
+from . import snapshot
 from .contents import Contents
 from .index import owners
 from .local import LocalStore
@@ -85,12 +87,32 @@ class ShardedStore(Store):
         self, options: Options, seed: int | None, peers: Peers, draw: Callable[[], int]
     ) -> None:
         self.options, self.peers = options, peers
-        if options.max_rows is not None:
-            _checks.integer("max_rows, which the ranks divide,", options.max_rows, peers.size)
-            own_rows = share_of(options.max_rows, peers.rank, peers.size)
-            options = dataclasses.replace(options, max_rows=own_rows)
+        self.gathers = True  # Whether a framework's state should hold all shards.
+        self.chosen = False  # Whether the user named the peers.
+        own = self._share(peers)
         seed = everyones(peers, draw() if seed is None else checked_seed(seed))[0]
-        self._wrap(LocalStore(options, seed, (peers.rank, peers.size)))
+        self._wrap(LocalStore(own, seed, (peers.rank, peers.size)))
+        self._first_head = self.contents.head
+
+    def _share(self, peers: Peers) -> Options:
+        if (rows := self.options.max_rows) is None:
+            return self.options
+        _checks.integer("max_rows, which the ranks divide,", rows, peers.size)
+        return dataclasses.replace(self.options, max_rows=share_of(rows, peers.rank, peers.size))
+
+    @property
+    def is_used(self) -> bool:
+        """Whether it has been trained, edited or loaded, which all peers agree on."""
+        return bool(self.contents.head.revision) or self.contents.head is not self._first_head
+
+    def regroup(self, peers: Peers, parts: Sequence[Arrays]) -> None:
+        """Be split over other peers. ``parts`` are all shards' snapshots, if any has changed."""
+        contents = Contents(self._share(peers), self.seed, (peers.rank, peers.size))
+        if parts:
+            snapshot.fill(contents, parts)
+        with held, self.lock:
+            self.contents.adopt(contents)
+            self.peers, self.part.options, self.chosen = peers, contents.options, True
 
     def _wrap(self, part: LocalStore) -> None:
         self.part, self.contents, self.space, self.lock = part, part.contents, part.space, part.lock

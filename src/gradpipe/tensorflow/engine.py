@@ -154,6 +154,8 @@ class Engine:
         others = [name for key, name in known.items() if key not in self._by_variable]
         self._all_names = [parameter.name for parameter in parameters] + others
         self.pipeline.bind(parameters, self._all_names, _IMPLICIT)
+        if self._loaded is not None:  # Only now can it be checked.
+            self.pipeline.check_saved(self.pipeline.state(NUMPY, ALONE), ALONE, NUMPY)
         self.updater.build(parameters)
         self.parameters = parameters
         if self._loaded is not None:
@@ -242,7 +244,7 @@ class Engine:
             _saved.check_version(int(state.pop("version")))
             count = sum(key.startswith("inner/") for key in state)
             inner = [state.pop(f"inner/{number}") for number in range(count)]
-        self.pipeline.check_saved(state, self._workers())
+        self.pipeline.check_saved(state, self._workers(), NUMPY)
         if self.parameters:
             self._load_inner(inner)
         else:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._saved import Json
-from ..ids.batch import check_columns, check_layer, columns_by_name
+from ..ids.batch import check_columns, check_layer, named_columns
 from ..ids.keys import Id, naming, padding_key
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Placement
@@ -279,9 +279,9 @@ class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Any:
         layers, count = self.field_layers, len(self.field_layers)
-        if isinstance(ids, Mapping):
-            with naming(self.name):
-                given = columns_by_name(ids, self.fields)
+        with naming(self.name):
+            given = named_columns(ids, self.fields)
+        if given is not None:
             columns = [f._ids(column) for f, column in zip(layers, given, strict=True)]
             shape, static = tf.shape(columns[0]), columns[0].shape
             flat = [tf.reshape(column, [-1]) for column in columns]
@@ -298,15 +298,14 @@ class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
             rows = self._reader.read(flat, training is not False, padding_id)
             rows = pooling.limit_norm(tf.reshape(rows, [-1, self.dim]), max_norm)
         else:
-            flat = flat if isinstance(ids, Mapping) else tf.unstack(flat[0], axis=1)
+            flat = flat if given is not None else tf.unstack(flat[0], axis=1)
             rows = tf.concat(
                 [layer._rows(c, training) for layer, c in zip(layers, flat, strict=True)], 1
             )
         return self._shaped(rows, shape, static, count, self.dim)
 
     def compute_output_spec(self, ids: Tensor, training: bool | None = None) -> Any:
-        if isinstance(ids, Mapping):
-            columns = columns_by_name(ids, self.fields)
+        if (columns := named_columns(ids, self.fields)) is not None:
             shape = columns[0].shape
         else:
             check_columns(ids.shape, self.fields)

@@ -11,6 +11,8 @@ from torch import optim
 
 from ..pipeline.entries import Entry
 
+SCALERS = "found_inf", "grad_scale"  # What it sets on the optimizer for one step.
+
 
 class SeesOverflows(optim.Optimizer):
     """``GradScaler`` calls its ``step`` after an overflow too, and leaves unscaling to it."""
@@ -19,10 +21,15 @@ class SeesOverflows(optim.Optimizer):
 
     def _loss_scaling(self) -> tuple[float, np.bool_] | None:
         """In a scaler's step: the factor that unscales, and whether it saw an overflow."""
-        found, scale = vars(self).get("found_inf"), vars(self).get("grad_scale")
+        found, scale = map(vars(self).get, SCALERS)
         if found is None:
             return None
         return 1.0 if scale is None else 1 / float(scale), np.bool_(float(found) > 0)
+
+    def _forget_loss_scaling(self) -> None:
+        """After a step that raised. The scaler would multiply its next scale by this one."""
+        for name in SCALERS:
+            vars(self).pop(name, None)
 
 
 def leave_unscaling_to_the_scaler(optimizer: optim.Optimizer) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy import ndarray
 from torch import Tensor
 
@@ -30,6 +31,15 @@ def _openmp() -> ctypes.CDLL | None:
 
 
 THREADS = Threads(torch.get_num_threads, _openmp())
+_DISTRIBUTED = dist.is_available()
+
+
+def is_distributed() -> bool:
+    return _DISTRIBUTED and dist.is_initialized()
+
+
+def several_ranks() -> bool:
+    return is_distributed() and dist.get_world_size() > 1
 
 
 def dtype_name(dtype: torch.dtype) -> str:

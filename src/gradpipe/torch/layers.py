@@ -5,29 +5,27 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Generic, Unpack, cast
+from typing import Any, Generic, Unpack
 
 import numpy as np
 import torch
 from numpy import ndarray
 from numpy.typing import ArrayLike
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..ids.batch import Batch, batch_of, check_layer, columns_by_name, columns_of
+from ..ids.batch import Batch, batch_of, check_layer, columns_of, named_columns
 from ..ids.keys import Id, Ids, naming, refusal
-from ..stores import snapshot
-from ..table import AnyTable, Table, TableOptions, resolve, resolve_fields, store_of
-from .anchor import Anchors, TableParameter
+from ..table import AnyTable, Table, TableOptions, resolve_fields
+from .anchor import Anchors
 from .backend import as_numpy, dtype_name, on_host
 from .lookup import look_up
+from .table_layer import IdLayer, TableLayer
 
-_PARAMETERS, _WEIGHT = operator.attrgetter("_parameters"), operator.itemgetter("weight")
 _SETTINGS = operator.attrgetter("training", "padding_id", "max_norm")
 _FORM = operator.attrgetter("dtype", "shape", "device")
-
-
-def draw_seed() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
+_uncompiled = torch.compiler.disable(
+    reason="A table is read through Python. To export the model, use gradpipe.torch.to_static."
+)
 
 
 def _ids(ids: Any) -> Any:
@@ -44,103 +42,13 @@ def _columns(given: list[Any]) -> list[Any] | ndarray:
     return list(map(_ids, given))
 
 
-class _IdLayer(nn.Module):
-    _known: Anchors | None = None
-
-    def _anchors(self, layers: Sequence[nn.Module]) -> Anchors:
-        """The parameters that these layers have now."""
-        weights = list(map(_WEIGHT, map(_PARAMETERS, layers)))
-        if self._known is None or not self._known.are(weights):
-            self._known = Anchors(list(map(_anchor_of, layers)))
-        return self._known
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_known"}
-
-
-def _anchor_of(layer: nn.Module) -> TableParameter:
-    anchor = _WEIGHT(_PARAMETERS(layer))
-    if not isinstance(anchor, TableParameter):
-        raise RuntimeError(
-            f"The weight of a {type(layer).__name__} was replaced, as FSDP and the meta device "
-            "do, which cuts it off from its table. Leave the layer out of such conversions; "
-            "to set rows, use layer.table.upsert()."
-        )
-    return anchor
-
-
-class _TableLayer(_IdLayer, Generic[AnyTable]):
-    weight: TableParameter
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        table: AnyTable | None = None,
-        padding_id: Id | None = None,
-        max_norm: float | None = None,
-        **table_options: Unpack[TableOptions],
-    ) -> None:
-        super().__init__()
-        check_layer(padding_id, max_norm)
-        own = resolve(dim, table, table_options)
-        store_of(own).ensure_seed(draw_seed)
-        self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
-        self.weight = TableParameter.of(own)
-
-    @property
-    def table(self) -> AnyTable:
-        """The store of rows: a `Table`, `ShardedTable` or `RedisTable`."""
-        return cast(AnyTable, _anchor_of(self).table)
-
-    def extra_repr(self) -> str:
-        options = {
-            name: getattr(self, name, None) for name in ("combiner", "padding_id", "max_norm")
-        }
-        return ", ".join(
-            [repr(self.table), *(f"{k}={v!r}" for k, v in options.items() if v is not None)]
-        )
-
+class _TableLayer(TableLayer[AnyTable]):
     def _batch(self, ids: Ids, offsets: ndarray | None = None) -> tuple[Anchors, Batch]:
         anchors, name = self._anchors((self,)), type(self).__name__
         with naming(name):
             columns = [_ids(ids)]
         spaces = anchors.group.spaces
         return anchors, batch_of(spaces, columns, self.training, self.padding_id, offsets, (name,))
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, array in store_of(self.table).snapshot().items():
-            destination[f"{prefix}table.{name}"] = torch.from_numpy(array)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: Mapping[str, Tensor],
-        prefix: str,
-        local_metadata: object,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        own = {
-            key.removeprefix(prefix): v for key, v in state_dict.items() if key.startswith(prefix)
-        }
-        known = {f"table.{name}": name for name in snapshot.NAMES}
-        unexpected_keys += [prefix + key for key in own if key not in known and key != "weight"]
-        if "weight" in own and own["weight"].shape != (1,):
-            error_msgs.append(
-                f"{prefix}weight is a matrix, but the layer keeps its rows in a table. Take it "
-                "out of the state, and call layer.table.upsert(range(len(matrix)), matrix)."
-            )
-        elif "table.header" not in own:
-            missing_keys.append(f"{prefix}table.header")
-        else:
-            try:
-                arrays = {known[key]: on_host(value) for key, value in own.items() if key in known}
-                store_of(self.table).restore(arrays)
-            except ValueError as error:
-                error_msgs.append(f"{prefix}table: {error}")
 
 
 class DynamicEmbedding(_TableLayer[AnyTable]):
@@ -157,8 +65,9 @@ class DynamicEmbedding(_TableLayer[AnyTable]):
         **table_options: Arguments for the new `gradpipe.Table`.
     """
 
-    @torch.compiler.disable
+    @_uncompiled
     def forward(self, ids: Ids) -> Tensor:
+        self._check_live(ids)
         anchors, batch = self._batch(ids)
         return look_up(anchors, batch, (*batch.shape, self.dim), self.max_norm)
 
@@ -187,7 +96,7 @@ class DynamicEmbeddingBag(_TableLayer[AnyTable]):
         super().__init__(dim, table=table, padding_id=padding_id, max_norm=max_norm, **options)
         self.combiner, self.include_last_offset = combiner, include_last_offset
 
-    @torch.compiler.disable
+    @_uncompiled
     def forward(
         self,
         input: Ids,
@@ -195,6 +104,7 @@ class DynamicEmbeddingBag(_TableLayer[AnyTable]):
         per_sample_weights: ArrayLike | None = None,
     ) -> Tensor:
         """``input`` is ``[bags, n]``, flat with ``offsets``, jagged, or a list of lists."""
+        self._check_live(input)
         with naming(type(self).__name__):
             ids, bounds, weights = as_bags(
                 input, offsets, per_sample_weights, self.include_last_offset
@@ -245,12 +155,13 @@ def as_bags(
     return ids, bounds, weights
 
 
-class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
+class DynamicEmbeddingCollection(IdLayer, Generic[AnyTable]):
     """Many named fields, each with a table of its own, in one call.
 
-    It maps ``[batch, fields]``, or a dict of ``[batch]`` ids, to ``[batch, fields, dim]``. Each
-    field is a parameter, ``<layer>.<field>.weight``. ``tables`` gives some or all fields existing
-    tables. The other arguments are those of `DynamicEmbedding`, and apply to each field.
+    It maps ``[batch, fields]``, or a dict or data frame of ``[batch]`` ids by name, to
+    ``[batch, fields, dim]``. Each field is a parameter, ``<layer>.<field>.weight``. ``tables``
+    gives some or all fields existing tables. The other arguments are those of `DynamicEmbedding`,
+    and apply to each field.
     """
 
     def __init__(
@@ -279,12 +190,13 @@ class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
         layers = zip(self.fields, self._layers(), strict=True)
         return MappingProxyType({name: layer.table for name, layer in layers})
 
-    @torch.compiler.disable
+    @_uncompiled
     def forward(self, ids: Ids | Mapping[str, Ids]) -> Tensor:
+        self._check_live(ids)
         layers, names = self._layers(), self.fields
         with naming(type(self).__name__):
-            if isinstance(ids, Mapping):
-                columns = _columns(columns_by_name(ids, names))
+            if type(ids) is not Tensor and (named := named_columns(ids, names)) is not None:
+                columns = _columns(named)
             else:
                 columns = columns_of(_ids(ids), names)
         (training, padding_id, max_norm), *others = set(map(_SETTINGS, layers))

@@ -12,10 +12,12 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from .._callers import warn
 from ..ids.batch import Batch
 from . import pooling
 from .anchor import Anchors
 from .backend import THREADS, on_host
+from .stand_in import unobserved
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
@@ -30,6 +32,12 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            warn(
+                "A table's gradient cannot be differentiated again, so a penalty or a second-order "
+                "term leaves its rows out. Take create_graph=True with respect to the layer's "
+                "output instead."
+            )
         anchors, needed = ctx.anchors, ctx.needs_input_grad[1:]
         fields = None if all(needed) else tuple(itertools.compress(itertools.count(), needed))
         gradients = anchors.group.gradients(ctx.plan, on_host(grads[0]), THREADS, fields)
@@ -61,13 +69,14 @@ def look_up(
 ) -> Tensor:
     """``[bags, fields, dim]``, reshaped to ``shape``."""
     learned = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    if max_norm is None and not learned and anchors.parameters[0].is_cpu:
-        if combiner != "sum" or weights is not None:
-            batch.weigh(combiner, None if weights is None else on_host(weights))
-        return _read(anchors, batch, shape)
-    # Only the distinct rows go to the device, and stock operations do the rest.
-    distinct, places = batch.distinct(THREADS)
-    rows = _read(anchors, distinct, (distinct.bags * batch.fields, shape[-1]))
+    with unobserved():
+        if max_norm is None and not learned and anchors.parameters[0].is_cpu:
+            if combiner != "sum" or weights is not None:
+                batch.weigh(combiner, None if weights is None else on_host(weights))
+            return _read(anchors, batch, shape)
+        # Only the distinct rows go to the device, and stock operations do the rest.
+        distinct, places = batch.distinct(THREADS)
+        rows = _read(anchors, distinct, (distinct.bags * batch.fields, shape[-1]))
     rows = pooling.limit_norm(rows, max_norm)
 
     def on_device(array: ndarray) -> Tensor:

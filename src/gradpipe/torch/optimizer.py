@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
 
-from .. import _checks, _saved
+from .. import _checks
+from .._callers import called_from
 from .._signals import held
 from ..pipeline.backend import Workers
 from ..pipeline.entries import Entry, apply_factors
@@ -23,25 +25,32 @@ from ..pipeline.pipeline import Pipeline
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import MicroBatch, Run
 from ..pipeline.stages import ShardExchange, check_processors
-from . import amp
-from .anchor import WRAPPERS, several_ranks
-from .backend import OPS, on_host
+from . import optimizer_state
+from .anchor import WRAPPERS
+from .backend import OPS, several_ranks
 from .model import SyncWatch
+from .optimizer_state import KEY
 from .parameters import Parameters
+from .saved import Origin, Parts
+from .sharded import follow_group
 from .updater import Updater, expose
-from .workers import TorchWorkers
+from .workers import TorchWorkers, ranks_of
+from .wrapping import Wrapper
 
 _SHARD_EXCHANGE = ShardExchange()
+_DISTRIBUTED_CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 
 
-class Optimizer(amp.SeesOverflows):
+class Optimizer(Wrapper):
     """Runs gradient processors before any PyTorch optimizer, and lets it train tables.
 
     Args:
-        optimizer: The optimizer to wrap. ``param_groups`` and ``state`` are its own.
+        optimizer: The optimizer to wrap. ``param_groups``, ``state`` and all else that it offers
+            are passed on.
         processors: They run in this order, on dense, sparse and table gradients together.
         model: The module whose ``named_parameters()`` names the parameters.
-        process_group: The workers for `AllReduce`; by default, all of ``torch.distributed``.
+        process_group: The workers for `AllReduce` and for a `ShardedTable`; by default, all of
+            ``torch.distributed``.
     """
 
     def __init__(
@@ -69,7 +78,6 @@ class Optimizer(amp.SeesOverflows):
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 module.register_forward_pre_hook(self._watch)
 
-    inner_optimizer: optim.Optimizer
     _model: nn.Module
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,35 +93,6 @@ class Optimizer(amp.SeesOverflows):
         self._reevaluates = closure is not None and closure.default is closure.empty
         WRAPPERS.add(self)
 
-    # The wrapped optimizer's
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.inner_optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.inner_optimizer.param_groups = groups
-
-    @property
-    def state(self) -> Any:
-        return self.inner_optimizer.state
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        self.inner_optimizer.state = state
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return self.inner_optimizer.defaults
-
-    @defaults.setter
-    def defaults(self, defaults: dict[str, Any]) -> None:
-        self.inner_optimizer.defaults = defaults
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.inner_optimizer.add_param_group(param_group)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none or type(self.inner_optimizer).zero_grad is not optim.Optimizer.zero_grad:
             self.inner_optimizer.zero_grad(set_to_none)
@@ -124,6 +103,11 @@ class Optimizer(amp.SeesOverflows):
         self._known.clear_stock()
         if self._known.clear_tables():  # No step has used them.
             self._run(self._known).forget_strings()
+
+    def _switch(self, mode: str, *arguments: object) -> object:
+        with held:
+            self._updater.switch_tables(self._follow_parameters(), mode, arguments)
+            return super()._switch(mode, *arguments)
 
     def __repr__(self) -> str:
         return f"Optimizer({self.inner_optimizer!r}, {self.processors!r})"
@@ -160,6 +144,8 @@ class Optimizer(amp.SeesOverflows):
             known = Parameters(groups, self._model)
             for parameter in known.tables:
                 self._updater.check_table(parameter, groups[known.group_numbers[parameter.index]])
+                follow_group(parameter, self._group)
+                parameter.native.window_ranks = weakref.WeakMethod(self._window_ranks)
             apart = [p.store for p in known.tables if p.store and not p.store.replicated]
             needed = any(store.peers is not None or known.view.under_ddp for store in apart)
             self._known, self._implicit = known, _SHARD_EXCHANGE if needed else None
@@ -217,9 +203,14 @@ class Optimizer(amp.SeesOverflows):
 
         ``weight`` is the number of examples or tokens that the gradients' mean loss is over.
         """
+        step = Optimizer._step
         if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks:
-            return optim.Optimizer.profile_hook_step(Optimizer._step)(self, closure, weight=weight)
-        return self._step(closure, weight=weight)
+            step = optim.Optimizer.profile_hook_step(step)
+        try:
+            return step(self, closure, weight=weight)
+        except BaseException:
+            self._forget_loss_scaling()
+            raise
 
     # Otherwise PyTorch wraps it in a profiler range, which costs a twentieth of a small step.
     step.hooked = True
@@ -227,6 +218,9 @@ class Optimizer(amp.SeesOverflows):
     def _step(self, closure: Callable[[], Any] | None, *, weight: Any) -> Any:
         weight = weight.item() if isinstance(weight, Tensor | np.ndarray) else weight
         _checks.number("weight", weight, 0)
+        if self.param_groups[0].get("lr") == 0 and called_from(_DISTRIBUTED_CHECKPOINT):
+            self._follow_parameters().clear_tables()
+            return self.inner_optimizer.step()  # It only wants the state made. This is no update.
         known = self._bind()
         if self._reevaluates and (closure is None or self._pipeline.roles & {"window", "reduce"}):
             raise ValueError(
@@ -319,35 +313,41 @@ class Optimizer(amp.SeesOverflows):
         """
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        values = self._pipeline.state(OPS, self._rank())
-        own = {
-            "version": _saved.VERSION,
-            "tensors": {k: v.clone() for k, v in values.items() if isinstance(v, Tensor)},
-            "host": {
-                k: torch.from_numpy(np.array(v))
-                for k, v in values.items()
-                if not isinstance(v, Tensor)
-            },
-        }
-        state = {**self.inner_optimizer.state_dict(), "gradpipe": own}
+        self._follow_parameters()
+        ranks, pipeline = self._rank(), self._pipeline
+        origin = Origin(weakref.ref(self), Optimizer._load_processors)
+        if isinstance(ranks, TorchWorkers):
+            origin.ranks, origin.partial = ranks_of(self._group), pipeline.holding
+        own = Parts.of(optimizer_state.packed(pipeline.state(OPS, ranks)), origin)
+        state = {**self.inner_optimizer.state_dict(), KEY: own}
+        if called_from(_DISTRIBUTED_CHECKPOINT):
+            self.param_groups[0].setdefault(KEY, None)  # It loads only the keys that it finds here.
+            state = optimizer_state.for_distributed_checkpoint(state, own.to(self._device()))
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state = post_hook(self, state) or state
         return state
+
+    def _window_ranks(self) -> TorchWorkers | None:
+        return ranks_of(self._group) if several_ranks() and self._pipeline.holding else None
+
+    def _device(self) -> torch.device:
+        return next((p.device for g in self.param_groups for p in g["params"]), torch.device("cpu"))
+
+    def _load_processors(self, entry: object, inner: dict[str, Any] | None = None) -> None:
+        """With the wrapped optimizer's state, if that is given: both, or neither."""
+        values = optimizer_state.unpacked(entry, self._rank(), self._device())
+        self._follow_parameters()
+        self._pipeline.check_saved(values, self._rank(), OPS)
+        with held:
+            if inner is not None:
+                self.inner_optimizer.load_state_dict(inner)
+            self._memory.values = self._pipeline.load_host_state(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what `state_dict` gave, or the state of the wrapped optimizer alone."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        own = state_dict.get("gradpipe", {"version": _saved.VERSION, "tensors": {}, "host": {}})
-        with _saved.reading("the optimizer's state"):
-            _saved.check_version(own["version"])
-            values = {key: on_host(value).copy()[()] for key, value in own["host"].items()}
-            values |= {key: value.clone() for key, value in own["tensors"].items()}
-        self._pipeline.check_saved(values, self._rank())
-        with held:
-            self.inner_optimizer.load_state_dict(
-                {k: v for k, v in state_dict.items() if k != "gradpipe"}
-            )
-            self._memory.values = self._pipeline.load_host_state(values)
+        inner, own = optimizer_state.split(state_dict)
+        self._load_processors(own, inner)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

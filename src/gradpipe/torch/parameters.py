@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..pipeline.backend import Parameter, Workers
 from ..pipeline.entries import Bundle
 from ..pipeline.gradients import Gradients, Part
-from .anchor import Delivery, TableParameter, clear_gradients, warn_of_regularisers
+from .anchor import Delivery, TableParameter, clear_gradients
 from .backend import OPS, describe, entry_of
 from .formulas import Group
 from .model import ModelView, sharded_error
@@ -72,7 +72,6 @@ class Parameters:
         return not self.tables and all(g is None or g.layout == torch.strided for g in grads)
 
     def gradients(self, workers: Workers, warn: Callable[[str], None]) -> Gradients:
-        warn_of_regularisers(self._anchors)
         parts: list[Part] = []
         absent, index = [], 0
         while index < len(self.all):

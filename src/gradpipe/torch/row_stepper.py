@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict, UserDict, defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from numpy import ndarray
 from torch import Tensor, optim
 
-from ..stores.protocol import Store
+from .._callers import warn
+from ..stores.protocol import Fetched, Store
 from ..update import slots as slot_module
 from ..update.plan import Transaction
 from ..update.slots import Slot
@@ -18,6 +20,7 @@ from .backend import dtype_name, on_host
 from .formulas import STATE_KEYS, Group
 
 State = dict[str, Any]
+Action = Callable[[optim.Optimizer], object]
 _STARTED = "gradpipe_started"
 _PROBE_ROWS, _PROBE_DIM = 7, 5
 
@@ -44,8 +47,28 @@ class _FirstState(UserDict[str, Any]):
         return self[key]
 
 
+class _Records(NamedTuple):
+    """A copy of what was fetched, with views of its state. ``new`` rows have none yet."""
+
+    fetched: Fetched
+    records: Tensor
+    state: State
+    new: Tensor
+    scalars: State
+
+
 def _per_row(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _plain_step(optimizer: optim.Optimizer) -> None:
+    type(optimizer).step(optimizer)
+
+
+def _trial_step(optimizer: optim.Optimizer) -> None:
+    if callable(train := getattr(optimizer, "train", None)):  # A schedule-free one insists.
+        train()
+    _plain_step(optimizer)
 
 
 class RowStepper:
@@ -77,7 +100,7 @@ class RowStepper:
                 rows, state = torch.randn(_PROBE_ROWS, _PROBE_DIM) * scale, None
                 for _ in range(3):
                     grads = torch.randn_like(rows) * scale
-                    state = self._step({**group, "lr": 0.1}, rows, grads, state, {})
+                    state = self._step({**group, "lr": 0.1}, rows, grads, state, {}, _trial_step)
                 results.append(rows[0])
         for key, value in (state or {}).items():
             if _per_row(value) and value.shape in ((_PROBE_ROWS,), (_PROBE_ROWS, 1), rows.shape):
@@ -88,7 +111,13 @@ class RowStepper:
             self.refusal = "its update of one row depends on the other rows"
 
     def _step(
-        self, group: Group, rows: Tensor, grads: Tensor, state: State | None, scalars: State
+        self,
+        group: Group,
+        rows: Tensor,
+        grads: Tensor,
+        state: State | None,
+        scalars: State,
+        action: Action = _plain_step,
     ) -> State:
         """One step on ``rows``, in place, by a stand-in that shares the optimizer's settings."""
         start: Any = state
@@ -114,7 +143,7 @@ class RowStepper:
             _optimizer_step_pre_hooks=OrderedDict(),
             _optimizer_step_post_hooks=OrderedDict(),
         )
-        type(stand_in).step(stand_in)
+        action(stand_in)
         rows.copy_(param.detach())
         return dict(stand_in.state[param])
 
@@ -146,7 +175,7 @@ class RowStepper:
         scalars = {key: value for key, value in (state or {}).items() if not _per_row(value)}
         return scalars | {key: scalars[key] * 0 + steps for key in scalars.keys() & {"step"}}
 
-    def prepare_table(self, group: Group, store: Store, ids: ndarray, grads: Tensor) -> Transaction:
+    def _fetch(self, group: Group, store: Store, ids: ndarray) -> _Records:
         kind = type(self.optimizer).__name__
         known = (
             {v: k for k, v in STATE_KEYS.items()} if isinstance(self.optimizer, optim.Adam) else {}
@@ -174,16 +203,42 @@ class RowStepper:
         }
         if saved is None and not new.all():
             scalars = self._scalars_after(group, fetched.steps)
+        return _Records(fetched, records, state, new, scalars)
+
+    def run_on_table(self, group: Group, store: Store, action: Action) -> None:
+        """Let a method other than ``step`` change the rows that have state."""
+        if (contents := store.contents) is None:
+            warn(
+                f"{type(self.optimizer).__name__} cannot switch the rows of a RedisTable, which "
+                "other workers are training. Give the table its own rule."
+            )
+            return
+        with store.lock:
+            every = contents.index.items()[0]
+            for at in range(0, len(every), 65536):
+                fetched, records, state, new, scalars = self._fetch(
+                    group, store, every[at : at + 65536]
+                )
+                rows = records[~new, : store.dim]
+                before, held = rows.clone(), {key: value[~new] for key, value in state.items()}
+                self._step(group, rows, torch.zeros_like(rows), scalars | held, {}, action)
+                if not torch.equal(rows, before):
+                    contents.rewrite(fetched.handles[on_host(~new)], on_host(rows))
+
+    def prepare_table(self, group: Group, store: Store, ids: ndarray, grads: Tensor) -> Transaction:
+        fetched, records, state, new, scalars = self._fetch(group, store, ids)
         scalars = self.step(group, records[:, : store.dim], grads, state, new, scalars)
-        if slots:
-            columns[-1].fill_(1)
+        if fetched.slots:
+            records[:, -1] = 1
         saved = {
             key: [value.item(), dtype_name(value.dtype)]
             if isinstance(value, Tensor)
             else [value, None]
             for key, value in scalars.items()
         }
-        return store.prepare_write(fetched, on_host(records), {kind: saved})
+        return store.prepare_write(
+            fetched, on_host(records), {type(self.optimizer).__name__: saved}
+        )
 
     def update_embedding(self, group: Group, param: Tensor, ids: Tensor, grads: Tensor) -> None:
         """A stock embedding, whose full-size state stays where the optimizer keeps it."""

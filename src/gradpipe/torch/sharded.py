@@ -4,38 +4,86 @@ from __future__ import annotations
 
 import os
 
+import torch
 import torch.distributed as dist
 
 from .. import _checks
+from ..io.packing import pack
+from ..pipeline.backend import Parameter
+from ..rules import Rule
 from ..stores.local import LocalStore
-from ..stores.options import Options
+from ..stores.options import DEFAULT_INITIALIZER, DEFAULT_SKETCH_SIZE, Initializer, Options
 from ..stores.sharded import ShardedStore, share_of
 from ..table import Table
-from .anchor import several_ranks
-from .layers import draw_seed
-from .workers import all_ranks
+from .backend import several_ranks
+from .saved import parts_in
+from .table_layer import draw_seed
+from .table_state import gathered
+from .workers import TorchWorkers, ranks_of
 
 
 class ShardedTable(Table):
     """A `Table` whose rows are split by id over the ranks of ``torch.distributed``.
 
     It takes `Table`'s arguments, and divides ``max_rows`` among the shards. Every rank creates it,
-    and makes each lookup, `save` and `restore`, in the same order, with no ids if need be.
-    `upsert`, `remove` and `restrict` take the same arguments on every rank. ``len``, ``in``,
-    `keys`, `state` and `stats` describe this rank's shard. Each rank saves its part to a folder
-    that all share, and any number of ranks loads it. On one process it is a plain `Table`.
+    and makes each lookup, `save`, `restore` and ``state_dict``, in the same order, with no ids if
+    need be. `upsert`, `remove` and `restrict` take the same arguments on every rank. ``len``,
+    ``in``, `keys`, `state` and `stats` describe this rank's shard. Each rank saves its part to a
+    folder that all share, and any number of ranks loads it. On one process it is a plain `Table`.
+
+    Args:
+        process_group: The ranks that share it. By default all, until an `Optimizer` names a group.
+        gather: Whether ``state_dict()`` holds the whole table on every rank, as tools that save
+            from one rank need. Otherwise it holds this rank's part, which is enough for
+            ``torch.distributed.checkpoint``, and for tables larger than one machine's memory.
     """
 
-    def _make_store(self, options: Options, seed: int | None) -> LocalStore | ShardedStore:
+    def __init__(
+        self,
+        dim: int,
+        *,
+        initializer: Initializer = DEFAULT_INITIALIZER,
+        seed: int | None = None,
+        rule: Rule | None = None,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        eviction: str = "lru",
+        ttl: int | None = None,
+        sketch_size: int = DEFAULT_SKETCH_SIZE,
+        process_group: dist.ProcessGroup | None = None,
+        gather: bool = True,
+    ) -> None:
+        options = Options(dim, initializer, rule, min_count, max_rows, eviction, ttl, sketch_size)
         if several_ranks():
-            return ShardedStore(options, seed, all_ranks(), draw_seed)
+            self._store = store = ShardedStore(options, seed, ranks_of(process_group), draw_seed)
+            store.gathers, store.chosen = gather, process_group is not None
+            return
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             raise RuntimeError(
                 "ShardedTable was created before torch.distributed was started, so it would not be "
                 "sharded. Call torch.distributed.init_process_group() first."
             )
-        return LocalStore(options, seed)
+        self._store = LocalStore(options, seed)
 
     def restrict(self, n: int) -> int:
         _checks.integer("restrict's n", n, 0)
         return super().restrict(share_of(n, *self._store.contents.shard or (0, 1)))
+
+
+def follow_group(parameter: Parameter, group: dist.ProcessGroup | None) -> None:
+    """A table's gradients go to its shards, so both must be of the same ranks."""
+    store = parameter.store
+    if not isinstance(store, ShardedStore) or store.peers is (ranks := ranks_of(group)):
+        return
+    assert isinstance(store.peers, TorchWorkers)
+    if store.peers.members == ranks.members:
+        return
+    whole = None
+    if not store.chosen and store.is_used:
+        whole = gathered(store.peers, torch.from_numpy(pack(store.snapshot()))[None])
+    if store.chosen or isinstance(whole, str):
+        raise ValueError(
+            f"The table {parameter.name} is sharded over the ranks {store.peers.members}, but the "
+            f"optimizer combines those of {ranks.members}. Give both the same process_group."
+        )
+    store.regroup(ranks, [] if whole is None else parts_in(whole, "a table"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,7 @@ from ..pipeline.backend import Parameter
 from ..pipeline.entries import Bundle, Entry, apply_factors, dense_value
 from ..pipeline.gradients import Part
 from ..stores.group import has_kernel
+from ..stores.trainers import Trainer
 from ..update.formulas import Formula
 from ..update.gradients import RowGradients
 from ..update.plan import Transaction, run_update
@@ -32,7 +34,7 @@ class _BareStepGuard:
 
     def __call__(self, optimizer: optim.Optimizer, *_: object) -> None:
         for group in () if self.stepping else optimizer.param_groups:
-            if any(type(p) is TableParameter and p.grad is not None for p in group["params"]):
+            if any(type(p) is TableParameter and p.inbox for p in group["params"]):
                 raise RuntimeError(
                     f"step() was called on the wrapped {type(optimizer).__name__}, which cannot "
                     "train tables. Call it on the gradpipe.torch.Optimizer."
@@ -44,6 +46,7 @@ class Updater:
         self.optimizer, self._guard = optimizer, _BareStepGuard()
         optimizer.register_step_pre_hook(self._guard)
         self._steppers: dict[Parameter, RowStepper] = {}
+        self._trainer = Trainer()
 
     def _formula(self, group: Group) -> Formula | None:
         if type(self.optimizer) is SparseAdam:
@@ -69,6 +72,16 @@ class Updater:
                     f"{type(self.optimizer).__name__} cannot train the table {parameter.name}: "
                     f"{refusal}. Give the table its own rule, such as rule=gp.rules.Adam(1e-3)."
                 )
+
+    def switch_tables(self, known: Parameters, mode: str, arguments: Sequence[object]) -> None:
+        """Do to the tables what the wrapped optimizer's ``train`` or ``eval`` does to a weight."""
+        for parameter in known.tables:
+            group = self.optimizer.param_groups[known.group_numbers[parameter.index]]
+            assert parameter.store is not None
+            if not has_kernel(parameter.store, self._formula(group)):
+                with torch.no_grad():
+                    call = operator.methodcaller(mode, *arguments)
+                    self._stepper(parameter, group).run_on_table(group, parameter.store, call)
 
     def apply(self, parts: Sequence[Part], known: Parameters, arguments: Sequence[object]) -> None:
         """``arguments`` are for the wrapped optimizer's step."""
@@ -128,6 +141,7 @@ class Updater:
                 [None] if ruled else list(map(self._formula, own[:1] if own[0] is own[-1] else own))
             )
             if ruled or None not in formulas:
+                self._trainer.claim(part.group.stores)
                 yield from part.group.prepare(part.gradients, formulas, scale, THREADS)
             else:
                 for entry in part.entries(OPS):
@@ -135,6 +149,7 @@ class Updater:
             return
         parameter, store = part.parameter, part.parameter.store
         assert store is not None
+        self._trainer.claim([store])
         group, ids = groups[parameter.index], on_host(part.ids)
         formula = self._formula(group)
         if has_kernel(store, formula):

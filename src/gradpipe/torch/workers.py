@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import datetime
+import time
 import weakref
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,8 @@ from ..stores.sharded import ShardedStore
 from .anchor import TableParameter
 from .backend import dtype_name, on_host
 
+_BLOCK_BYTES = 16 << 20
+
 
 def _as_bytes(tensor: Tensor, device: torch.device) -> Tensor:
     return (
@@ -38,20 +42,34 @@ def _from_bytes(data: Tensor, like: Tensor) -> Tensor:
     return data.view(like.dtype).view(-1, *like.shape[1:]).to(like.device)
 
 
+def _device_types(group: dist.ProcessGroup | None) -> list[str]:
+    """Those that the group has a backend for. With none named, it has only the accelerator's."""
+    return [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+
+
 class TorchWorkers(Workers):
-    def __init__(self, group: Any = None) -> None:
+    """``device`` is where data from the host travels."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
         self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
-        on_gpu = dist.get_backend(group) == "nccl"
-        self.device = (
-            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        )
+        self.members = dist.get_process_group_ranks(group)
+        self._types = _device_types(group)
+        kind = "cpu" if "cpu" in self._types else self._types[0]
+        self.device = torch.device(kind)
+        if kind != "cpu":
+            self.device = torch.device(kind, torch.get_device_module(kind).current_device())
         self.bytes_sent = 0  # The payload handed to the collectives.
         self._buckets: list[Tensor] = []
+        self._rounds: Counter[str] = Counter()
 
-    def _wait(self, transfer: dist.Work | None) -> None:
-        """Python runs no signal's handler while it is in ``wait``, so that is done in slices."""
-        while transfer is not None and self.device.type == "cpu" and not transfer.is_completed():
+    def _wait(self, transfer: dist.Work | None, device: torch.device | None = None) -> None:
+        """Python runs no signal's handler while it is in ``wait``, so that is done in slices.
+
+        Only on the CPU: NCCL gives up for good when a wait runs out.
+        """
+        on_cpu = (device or self.device).type == "cpu"
+        while transfer is not None and on_cpu and not transfer.is_completed():
             try:
                 transfer.wait(datetime.timedelta(seconds=PATIENCE))
                 return
@@ -59,6 +77,57 @@ class TorchWorkers(Workers):
                 deliver()
         if transfer is not None:
             transfer.wait()
+
+    # Through the group's key-value store, which any thread may use, and no rank has to.
+
+    @property
+    def _store(self) -> dist.Store:
+        return (self.group or dist.group.WORLD).get_group_store()  # type: ignore[union-attr]
+
+    def meet(self, seconds: float) -> bool:
+        """Whether all ranks call this within that time. They all get the same answer."""
+        store, key, end = self._store, "gradpipe/meeting", time.monotonic() + seconds
+
+        def change(function: Callable[[int, set[int]], tuple[int, set[int]]]) -> int:
+            """Of the meeting's number and the ranks that wait. Returns the number before."""
+            while True:
+                before = store.compare_set(key, "", "0").decode()
+                number, *waiting = map(int, before.split("#")[0].split())
+                after, ranks = function(number, set(waiting))
+                text = " ".join(map(str, [after, *ranks])) + f"#{self.rank}"
+                if store.compare_set(key, before, text).decode() == text:
+                    return number
+
+        def join(number: int, ranks: set[int]) -> tuple[int, set[int]]:
+            everyone = len(ranks | {self.rank}) == self.size
+            return (number + 1, set()) if everyone else (number, ranks | {self.rank})
+
+        joined = change(join)
+        try:
+            while (
+                int(store.get(key).split(b"#")[0].split()[0]) == joined and time.monotonic() < end
+            ):
+                time.sleep(0.002)
+        finally:
+            left = change(lambda number, ranks: (number, ranks - {self.rank}))
+        return left != joined
+
+    def greatest(self, name: str, number: int) -> int:
+        """The greatest of the numbers that all ranks give under this name."""
+        self._rounds[name] += 1
+        keys = [f"gradpipe/{name}/{self._rounds[name]}/{rank}" for rank in range(self.size)]
+        self._store.set(keys[self.rank], str(number))
+        return max(int(self._store.get(key)) for key in keys)
+
+    # Collectives
+
+    def stack(self, data: Tensor, length: int) -> Tensor:
+        """All ranks' bytes on the host, each padded to ``length``."""
+        result = torch.zeros((self.size, length), dtype=torch.uint8, device="cpu")
+        result[self.rank, : len(data)] = data
+        for block in result.split(_BLOCK_BYTES, 1):
+            block.copy_(torch.stack(self._all_gather(block[self.rank])))
+        return result
 
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         tensor = tensor.to(self.device)
@@ -81,19 +150,21 @@ class TorchWorkers(Workers):
     ) -> list[Tensor]:
         """The results are views of buckets, which the next call overwrites."""
         names = [COMPRESSED.get(compression or "", wide(dtype_name(v.dtype))) for v in values]
-        kinds = [(getattr(torch, n), v.device) for n, v in zip(names, values, strict=True)]
+        devices = [v.device if v.device.type in self._types else self.device for v in values]
+        kinds = [(getattr(torch, n), device) for n, device in zip(names, devices, strict=True)]
         results, transfers = [], []
         for number, members in enumerate(buckets(kinds, [value.nbytes for value in values])):
             sizes = [values[i].numel() for i in members]
             bucket = self._bucket(number, sum(sizes), *kinds[members[0]])
             for i, part in zip(members, bucket.split(sizes), strict=True):
                 results.append(part.view(values[i].shape))
-                torch.mul(values[i], float(factors[i]), out=results[-1])
-            transfers.append(dist.all_reduce(bucket, group=self.group, async_op=True))
+                torch.mul(values[i].to(bucket.device), float(factors[i]), out=results[-1])
+            transfer = dist.all_reduce(bucket, group=self.group, async_op=True)
+            transfers.append((transfer, bucket.device))
             self.bytes_sent += bucket.nbytes
-        for transfer in transfers:
-            self._wait(transfer)
-        return [r.to(v.dtype) if compression else r for r, v in zip(results, values, strict=True)]
+        for pending in transfers:
+            self._wait(*pending)
+        return [r.to(v if compression else v.device) for r, v in zip(results, values, strict=True)]
 
     def _bucket(self, number: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         known = self._buckets[number : number + 1]
@@ -161,6 +232,8 @@ class TorchWorkers(Workers):
             for t in (*model.parameters(), *model.buffers(), *(p.native for p in parameters))
         }
         for tensor in tensors.values():
+            if isinstance(tensor, TableParameter) or hasattr(tensor, "device_mesh"):  # Or FSDP's.
+                continue
             data = _as_bytes(tensor.detach(), self.device)
             self._wait(dist.broadcast(data, group=self.group, group_src=0, async_op=True))
             if len(data):
@@ -182,11 +255,12 @@ class TorchWorkers(Workers):
         store.restore(arrays)
 
 
-_worlds: weakref.WeakKeyDictionary[object, TorchWorkers] = weakref.WeakKeyDictionary()
+_groups: weakref.WeakKeyDictionary[object, TorchWorkers] = weakref.WeakKeyDictionary()
 
 
-def all_ranks() -> TorchWorkers:
-    """One object for the default group, by which sharded tables know that they travel together."""
-    if dist.group.WORLD not in _worlds:
-        _worlds[dist.group.WORLD] = TorchWorkers()
-    return _worlds[dist.group.WORLD]
+def ranks_of(group: dist.ProcessGroup | None) -> TorchWorkers:
+    """One object for each group, by which sharded tables know that they travel together."""
+    key = group or dist.group.WORLD
+    if key not in _groups:
+        _groups[key] = TorchWorkers(None if key is dist.group.WORLD else group)
+    return _groups[key]

@@ -37,11 +37,15 @@ class Matrix:
         scale: float,
         threads: Threads,
     ) -> None:
-        """Update distinct rows in range, which have had ``steps`` steps, with ``scale * grads``.
+        """Update distinct rows, which have had ``steps`` steps, with ``scale * grads``.
 
         ``states`` has the byte offset from a row of each of the formula's slots.
         """
         head, count = self.head, len(positions)
+        if count and not 0 <= positions.min() <= positions.max() < head.extent:
+            raise IndexError(
+                f"A gradient has rows outside 0 to {head.extent - 1}. It belongs to another matrix."
+            )
         head.steps = steps
         head.state_1, head.state_2, head.state_3 = [*states, 0, 0, 0][:3]
         head.row_state, head.row_state_stride = self._chunk.value + [0, *states][-1], head.stride

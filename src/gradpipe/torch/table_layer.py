@@ -1,0 +1,273 @@
+"""A table's place in an ``nn.Module``: what the module's own methods do with it."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, Self, Unpack, cast
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from .._callers import called_from, warn
+from ..ids.batch import check_layer
+from ..ids.keys import Id, Ids
+from ..stores import snapshot
+from ..table import AnyTable, TableOptions, no_such_setting, refuse_setting, resolve, store_of
+from . import table_state
+from .anchor import Anchors, TableParameter
+from .backend import on_host, several_ranks
+from .table_state import EXTRA
+
+_PARAMETERS, _WEIGHT = operator.attrgetter("_parameters"), operator.itemgetter("weight")
+_STOCK_SETTINGS = (
+    *("num_embeddings", "padding_idx", "norm_type", "scale_grad_by_freq", "sparse", "mode"),
+)
+_LOADED = object()
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def refuse_tracing(layer: nn.Module) -> RuntimeError:
+    return RuntimeError(
+        f"A {type(layer).__name__} reads its table through Python, so a traced, scripted or "
+        "exported model would ignore its ids. Give that tool gradpipe.torch.to_static(model)."
+    )
+
+
+class IdLayer(nn.Module):
+    _known: Anchors | None = None
+
+    def _anchors(self, layers: Sequence[nn.Module]) -> Anchors:
+        """The parameters that these layers have now."""
+        weights = list(map(_WEIGHT, map(_PARAMETERS, layers)))
+        if self._known is None or not self._known.are(weights):
+            self._known = Anchors(list(map(_anchor_of, layers)))
+        return self._known
+
+    def _check_live(self, ids: object) -> None:
+        traced = torch._C._get_tracing_state() or torch.compiler.is_exporting()
+        if traced or type(ids).__name__ in ("Proxy", "Attribute", "FakeTensor", "FunctionalTensor"):
+            raise refuse_tracing(self)
+
+    def __prepare_scriptable__(self) -> None:
+        raise refuse_tracing(self)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_known"}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not isinstance(value, Tensor | nn.Module) and type(self).__module__.startswith(
+            "gradpipe."
+        ):
+            refuse_setting(self, name, _STOCK_SETTINGS)
+        super().__setattr__(name, value)
+
+    @property
+    def embedding_dim(self) -> int:
+        """``dim``, as ``nn.Embedding`` calls it."""
+        return cast(int, self.dim)
+
+
+def _anchor_of(layer: nn.Module) -> TableParameter:
+    anchor = _PARAMETERS(layer).get("weight")
+    if not isinstance(anchor, TableParameter):
+        raise _replaced(layer)
+    return anchor
+
+
+def _replaced(layer: nn.Module) -> RuntimeError:
+    return RuntimeError(
+        f"The weight of a {type(layer).__name__} was replaced, which cuts it off from its table. "
+        "To set rows, use layer.table.upsert(). Leave the layer out of parametrizations, pruning "
+        "and functional_call, and give FSDP ignored_params={layer.weight}."
+    )
+
+
+class TableLayer(IdLayer, Generic[AnyTable]):
+    weight: TableParameter
+    _drawn = False  # Whether the layer drew its table's seed.
+    # Lets transformers save a shared table once.
+    _tied_weights_keys: ClassVar[dict[str, str]] = {"weight": "weight", EXTRA: EXTRA}
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        table: AnyTable | None = None,
+        padding_id: Id | None = None,
+        max_norm: float | None = None,
+        **table_options: Unpack[TableOptions],
+    ) -> None:
+        super().__init__()
+        check_layer(padding_id, max_norm)
+        own = resolve(dim, table, table_options)
+        self._drawn = store_of(own).seed is None
+        store_of(own).ensure_seed(draw_seed)
+        self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
+        self._parameters["weight"] = TableParameter.of(own)
+
+    @classmethod
+    def from_pretrained(
+        cls, matrix: ArrayLike, ids: Ids | None = None, *, freeze: bool = True, **options: Any
+    ) -> Self:
+        """A layer that starts with these rows, for ``ids`` or else for 0, 1, 2 and so on.
+
+        As with ``nn.Embedding``, it does not train unless ``freeze`` is false. ``options`` are the
+        layer's other arguments.
+        """
+        rows = on_host(matrix)
+        if rows.ndim != 2:
+            raise ValueError(f"matrix has shape {rows.shape}. Pass one row for each id.")
+        layer = cls(rows.shape[1], **options)
+        layer.table.upsert(np.arange(len(rows)) if ids is None else ids, rows)
+        return layer.requires_grad_(not freeze)
+
+    @property
+    def table(self) -> AnyTable:
+        """The store of rows: a `Table`, `ShardedTable` or `RedisTable`."""
+        return cast(AnyTable, _anchor_of(self).table)
+
+    def reset_parameters(self) -> None:
+        """Empty the table. Unless it was given a seed, its first values are drawn anew."""
+        anchor = _anchor_of(self)
+        anchor.grad = None
+        anchor.store.reset(draw_seed() if self._drawn and not several_ranks() else None)
+
+    def extra_repr(self) -> str:
+        options = {
+            name: getattr(self, name, None) for name in ("combiner", "padding_id", "max_norm")
+        }
+        return ", ".join(
+            [repr(self.table), *(f"{k}={v!r}" for k, v in options.items() if v is not None)]
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _STOCK_SETTINGS and name not in self._modules:
+            raise no_such_setting(self, name)
+        return super().__getattr__(name)
+
+    # Moving and replacing the parameter
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        anchor = _anchor_of(self)
+        like = fn(anchor.element().clone())
+        if like.is_cpu and like.is_shared() and anchor.requires_grad and anchor.store.contents:
+            warn(
+                "share_memory() does not reach a table's rows, so what one process "
+                "trains is lost to the others. Use a gp.RedisTable, or gp.AllReduce."
+            )
+        self._parameters["weight"] = None
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = anchor.moved(like)
+        return self
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" and not isinstance(param, TableParameter):
+            anchor = _anchor_of(self)
+            if param is None or param.shape != (1,) or hasattr(param, "device_mesh"):
+                raise _replaced(self)
+            if getattr(param, "_is_hf_initialized", False) and anchor.loaded_stamp is None:
+                raise RuntimeError(
+                    f"The files have a table's weight, but not its {EXTRA}. If an earlier gradpipe "
+                    "wrote them, build the model and call load_state_dict() on their tensors."
+                )
+            param = anchor.moved(param)  # It is a saved stamp, which loaders assign.
+        elif name == "weight" and isinstance(param, TableParameter):
+            resolve(self.dim, param.table, {})
+        super().register_parameter(name, param)
+
+    # Saving
+
+    def get_extra_state(self) -> Any:
+        """The table, as bytes."""
+        return table_state.entries(_anchor_of(self), EXTRA, {})[0]
+
+    def set_extra_state(self, state: Any) -> None:
+        if state is not _LOADED:
+            table_state.load(_anchor_of(self), state)
+
+    def _has_own_extra_state(self) -> bool:
+        return type(self).get_extra_state is not TableLayer.get_extra_state
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        anchor = _anchor_of(self)
+        if self._has_own_extra_state():
+            own: dict[str, Any] = {"weight": anchor.element(), EXTRA: self.get_extra_state()}
+            own |= table_state.as_separate_arrays(anchor)
+        else:
+            entries = table_state.entries(anchor, prefix + EXTRA, destination)
+            own = dict(zip((EXTRA, "weight"), entries, strict=True))
+        own |= {"weight": anchor} if keep_vars else {}
+        lasting = {
+            k: v for k, v in self._buffers.items() if k not in self._non_persistent_buffers_set
+        }
+        for name, tensor in (self._parameters | lasting).items():  # A subclass's.
+            if tensor is not None and name != "weight":
+                own[name] = tensor if keep_vars else tensor.detach()
+        destination.update((prefix + name, entry) for name, entry in own.items())
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, _, missing_keys, _, errors = rest
+        anchor, hooks = _anchor_of(self), self._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(state_dict, prefix, *rest)
+        weight = state_dict.pop(prefix + "weight", None)
+        try:
+            self._load_table(state_dict, prefix, weight, missing_keys)
+        except ValueError as error:
+            errors.append(f"{prefix}table: {error}")
+        self._parameters["weight"], self._load_state_dict_pre_hooks = (
+            None,
+            collections.OrderedDict(),
+        )
+        try:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+        finally:
+            assigns = weight is not None and metadata.get("assign_to_params_buffers")
+            self._parameters["weight"] = anchor.moved(weight) if assigns else anchor
+            self._load_state_dict_pre_hooks = hooks
+
+    def _load_table(
+        self, state: dict[str, Any], prefix: str, weight: Tensor | None, missing: list[str]
+    ) -> None:
+        """Takes the table's entries out of ``state``. ``missing`` is the same for a whole load."""
+        anchor, key = _anchor_of(self), prefix + EXTRA
+        keys = {name: f"{prefix}table.{name}" for name in snapshot.NAMES}
+        arrays = {name: on_host(state.pop(key)) for name, key in keys.items() if key in state}
+        entry = None if self._has_own_extra_state() else state.get(key)
+        # safetensors saved a shared table's weight once, and expects its other keys to be missing.
+        tied = weight is None and (
+            entry is None and (not arrays or called_from("safetensors.torch"))
+        )
+        if tied:
+            missing.append(prefix + "weight")
+        elif not self._has_own_extra_state() and (arrays or entry is not None):
+            state[key] = _LOADED
+        if weight is not None and weight.shape != (1,):
+            raise ValueError(
+                "its weight is a matrix, but the layer keeps its rows in a table. Take it out of "
+                "the state, and call layer.table.upsert(range(len(matrix)), matrix)."
+            )
+        if arrays:
+            anchor.store.restore(arrays)
+        elif entry is not None:
+            call, address = anchor.loaded_by
+            again = (
+                call is missing and isinstance(entry, Tensor) and entry.data_ptr() in (address, 0)
+            )
+            if not again:
+                table_state.load(anchor, entry, weight)
+                anchor.loaded_by = missing, entry.data_ptr()
+        elif weight is not None:
+            warn(
+                f"The state has {prefix}weight but not {key}, which holds the table's rows, so the "
+                "table was not loaded. Load both, whatever their shapes."
+            )
