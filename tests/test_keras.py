@@ -298,18 +298,6 @@ def test_backup_and_restore(tmp_path):
     same(state_of(resumed), state_of(fit(resumable())))
 
 
-def test_set_weights_warns_when_the_table_would_be_stale():
-    model = build([])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        model.set_weights(model.get_weights())
-    stop = keras.callbacks.EarlyStopping(
-        "loss", min_delta=99, patience=1, restore_best_weights=True
-    )
-    with pytest.warns(UserWarning, match="cannot carry the table"):
-        model.fit(IDS, TARGETS, epochs=3, callbacks=[stop], **FIT)
-
-
 def test_shared_tables_and_collections_survive_saving(tmp_path):
     ids, table = keras.Input((2,), dtype="int64"), gp.Table(2, rule=gp.rules.Ftrl(0.1))
     fields = DynamicEmbeddingCollection(["a", "b"], 2, tables={"a": table}, name="fields")

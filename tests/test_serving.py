@@ -125,3 +125,54 @@ def test_saved_model(tmp_path, kind):
 model = tf.saved_model.load(sys.argv[1])
 print(model.serve([tf.constant({IDS.tolist()}), tf.constant({WORDS})]).numpy().tolist())"""
     close(json.loads(python("-c", WITHOUT_GRADPIPE + serve, tmp_path / "static").stdout), expected)
+
+
+@pytest.mark.parametrize("kind", ["functional", "subclass"])
+def test_a_static_keras_model_has_all_its_other_layers_state(tmp_path, kind):
+    class Ranker(keras.Model):
+        def __init__(self, unsaved):
+            super().__init__()
+            layers, offset = keras.layers, keras.Variable(2.0)
+            self.rows, self.temperature = gk.DynamicEmbedding(2, table=table(KNOWN)), 1.0
+            self.parts = {
+                "norm": layers.Normalization(),
+                "buckets": layers.Discretization(num_bins=3),
+            }
+            self.words, self.batch_norm = layers.StringLookup(), layers.BatchNormalization()
+            self.shift, self.offset = layers.Lambda(lambda x: x + unsaved * offset), offset
+            for layer in self.parts.values():
+                layer.adapt(np.array([[90.0], [100], [110]]))
+            self.words.adapt(["a", "é"])
+
+        def call(self, inputs, training=None):
+            numbers = [self.parts["norm"](inputs["price"]), self.parts["buckets"](inputs["price"])]
+            numbers.append(self.words(inputs["words"]))
+            rows = self.batch_norm(self.rows(inputs["ids"])[:, 0], training=training)
+            return (
+                self.shift(rows + sum(keras.ops.cast(x, "float32") for x in numbers))
+                / self.temperature
+            )
+
+    inputs = {"ids": IDS, "price": np.float32([[110], [95], [3]]), "words": WORDS}
+    inputs = {name: tf.constant(value) for name, value in inputs.items()}
+    model = ranker = Ranker(3.0)
+    ranker.temperature = 0.5
+    if kind == "functional":
+        symbols = {
+            n: keras.Input(x.shape[1:], dtype=x.dtype.name, name=n) for n, x in inputs.items()
+        }
+        rows = ranker.call(symbols)
+        for _ in range(400):  # Deeper than a recursive copy could go.
+            rows = rows + 0.0
+        model = keras.Model(symbols, rows)
+        model.offset = ranker.offset
+    model.compile(gk.Optimizer(keras.optimizers.SGD(1e-3)), "mse")
+    model.train_on_batch(inputs, np.ones((3, 2)))
+    expected, static = model.predict_on_batch(inputs), gk.to_static(model)
+    model.train_on_batch(inputs, np.ones((3, 2)))
+    assert not np.allclose(model.predict_on_batch(inputs), expected)
+    close(static.predict_on_batch(inputs), expected)
+    signature = [{n: tf.TensorSpec([None, *x.shape[1:]], x.dtype) for n, x in inputs.items()}]
+    static.export(tmp_path, input_signature=signature, verbose=False)
+    served = tf.saved_model.load(tmp_path)
+    close(served.serve(inputs), expected)

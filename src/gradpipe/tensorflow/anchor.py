@@ -1,12 +1,13 @@
-"""The weight that stands for a table among a model's variables."""
+"""The weight that stands for a table among a model's variables.
+
+What stock code may do with it is decided here. Whatever else would use its values warns.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import random
-import secrets
-import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,19 +15,18 @@ from typing import Any
 
 import keras
 import numpy as np
-import safetensors.numpy
 import tensorflow as tf
 
-from .._config import from_config
-from .._saved import Json
+from .._callers import called_from, warn
+from .._saved import Arrays
 from ..pipeline.backend import Tensor
-from ..redis_table import RedisTable, connection_of
 from ..stores.protocol import Store
-from ..table import BaseTable, Table, store_of
+from ..table import BaseTable, store_of
 from .graph import Variable, in_session_graph
+from .saving import TableLink
 
 WRAPPED = contextvars.ContextVar("wrapped", default=False)  # An optimizer may see anchors.
-EMPTY_TABLES = contextvars.ContextVar("empty_tables", default=False)  # Configs give only a dim.
+_SHOWN_ROWS = 4096
 _anchors: weakref.WeakValueDictionary[int, Anchor] = weakref.WeakValueDictionary()
 
 
@@ -48,65 +48,40 @@ def draw_seed() -> int:
     return seed
 
 
-def supplied(argument: str) -> Any:
-    """What the user passes in ``custom_objects`` for something that is never saved."""
-    found = keras.saving.get_registered_object(argument)
-    if found is None:
-        raise ValueError(
-            f"{argument} was not saved, since functions, passwords and unregistered objects never "
-            f"are. Supply it again: load_model(path, custom_objects={{{argument!r}: ...}})."
-        )
-    return found
+class Stamp(np.ndarray):
+    """A table among ``get_weights()``: one row that depends on its contents, which it carries.
+
+    Arithmetic and NumPy's files drop them. The row then tells `Anchor.assign` if that matters.
+    """
+
+    arrays: Arrays | None = None
+
+    def copy(self, order: Any = "C") -> Any:
+        twin = super().copy(order)
+        twin.arrays = self.arrays
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy()
+
+    def __reduce__(self) -> Any:
+        return _stamp, (np.asarray(self), self.arrays)
 
 
-class Saved(tf.train.experimental.PythonState):
-    """Carries named arrays through ``tf.train.Checkpoint``."""
-
-    def __init__(
-        self, save: Callable[[], dict[str, Any]], load: Callable[[dict[str, Any]], None]
-    ) -> None:
-        self._save, self._load = save, load
-
-    def serialize(self) -> bytes:
-        return safetensors.numpy.save(
-            {k: np.asarray(v, order="C") for k, v in self._save().items()}
-        )
-
-    def deserialize(self, string_value: bytes) -> None:
-        self._load(safetensors.numpy.load(string_value))
+def _stamp(row: np.ndarray, arrays: Arrays | None) -> Stamp:
+    stamp = row.view(Stamp)
+    stamp.arrays = arrays
+    return stamp
 
 
-@keras.saving.register_keras_serializable("gradpipe")
-class TableLink:
-    """A table's settings in a layer's config. Layers that share a table share it after loading."""
+def _refused_setting(name: str, remedy: str) -> property:
+    def assign(anchor: Anchor, value: object) -> None:
+        if value is not None:
+            raise ValueError(
+                f"A {name} would not reach the rows of the table {anchor.path}. {remedy}"
+            )
 
-    def __init__(self, table: BaseTable) -> None:
-        self.table = table
-        self.token = secrets.randbits(53)
-        self.claimed = False  # In graph mode: whether an optimizer that trains tables has it.
-
-    def get_config(self, layer: str = "table") -> Json:
-        store = store_of(self.table)
-        config = {**store.options.to_config(f"{layer}."), "seed": store.seed}
-        if isinstance(self.table, RedisTable):
-            config = {key: config[key] for key in ("dim", "initializer", "rule", "seed")}
-            config |= connection_of(self.table, layer)
-        return config
-
-    def serialized(self, layer: str) -> Json:
-        return {
-            "class_name": "TableLink",
-            "registered_name": "gradpipe>TableLink",
-            "config": self.get_config(layer),
-            "shared_object_id": self.token,
-        }
-
-    @classmethod
-    def from_config(cls, config: Json) -> TableLink:
-        if EMPTY_TABLES.get():
-            return cls(Table(config["dim"], seed=0))
-        settings = {key: from_config(value, supplied) for key, value in config.items()}
-        return cls(RedisTable(**settings) if "url" in settings else Table(**settings))
+    return property(lambda anchor: None, assign)
 
 
 class Anchor(keras.Variable):
@@ -145,20 +120,76 @@ class Anchor(keras.Variable):
             )
         return False
 
-    def numpy(self) -> np.ndarray:
-        """A stamp of the table's contents, by which `assign` knows that it is stale."""
+    regularizer = _refused_setting("regularizer", "Use weight_decay or an activity_regularizer.")
+    constraint = _refused_setting("constraint", "Give the layer a max_norm.")
+
+    def __repr__(self) -> str:
+        return f"<{self.path}, which stands for a table. Its rows are in layer.table>"
+
+    def _row(self) -> np.ndarray:
         stamp = zlib.crc32(str(self.store.fingerprint()).encode()) % 2**24
         return np.full(tuple(self.shape), stamp * 2.0**-60, np.float32)
 
+    def numpy(self) -> np.ndarray:
+        """For ``get_weights``, a copy of the table, which `assign` takes back."""
+        if called_from("layers.layer", 4) or called_from("models.model", 4):
+            return _stamp(self._row(), self.store.snapshot())
+        return self.__array__()
+
+    def _read(self) -> np.ndarray:
+        """What stock code gets that takes this for the matrix."""
+        if called_from("legacy_h5_format"):
+            raise ValueError(
+                f"The legacy .h5 format cannot hold the table {self.path}. Save to a file whose "
+                "name ends in .keras or .weights.h5."
+            )
+        if called_from("callbacks.tensorboard"):  # Histograms and images, of some real rows.
+            keys = np.sort(self.store.keys()[:_SHOWN_ROWS])
+            return self.store.get(keys)[0].rows[:, : self.store.dim] if len(keys) else self._row()
+        warn(
+            f"{self.path} is the placeholder for a table, and has none of its rows. To read them, "
+            "call the layer on ids, or use layer.table.lookup(layer.table.keys()). In place of a "
+            "regulariser, use weight_decay or penalise the layer's output."
+        )
+        return self._row()
+
+    def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self._read(), dtype)
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Tensor:
+        if WRAPPED.get():
+            return super().__tf_tensor__(dtype, name)
+        return tf.convert_to_tensor(self._read(), dtype, name=name)
+
     def assign(self, value: Tensor) -> Any:
-        if not tf.is_tensor(value) and not np.array_equal(value, self.numpy()):
-            warnings.warn(
-                f"set_weights() cannot carry the table {self.path}, so its rows stay as they are "
-                "and do not match the other weights. Use save_weights() and load_weights(); in "
-                "place of restore_best_weights, ModelCheckpoint(save_best_only=True).",
-                stacklevel=3,
+        """Takes what `numpy` gave, another table's weight, or a matrix for the ids 0, 1, 2..."""
+        if isinstance(value, Anchor):
+            value = _stamp(value._row(), value.store.snapshot())
+        if (arrays := getattr(value, "arrays", None)) is not None:
+            self.store.restore(arrays)
+        elif not tf.is_symbolic_tensor(value) and tuple(np.shape(value))[:1] > (1,):
+            self.link.table.upsert(np.arange(np.shape(value)[0]), value)
+        elif value is not self.value and (
+            tf.is_tensor(value) or not np.array_equal(value, self._row())
+        ):
+            warn(
+                f"These weights cannot carry the table {self.path}, so its rows stay as they are "
+                "and do not match the others. Use get_weights() as it is, or save_weights(). To "
+                "set rows, call layer.table.upsert(ids, rows)."
             )
         return value
+
+
+def _reading(name: str) -> Callable[..., Tensor]:
+    """Keras's operators go straight to the variable beneath, which has no rows."""
+    return lambda anchor, *operands: getattr(tf.convert_to_tensor(anchor), name)(*operands)
+
+
+for _name in ("getitem", "neg", "abs", "lt", "le", "gt", "ge"):
+    setattr(Anchor, f"__{_name}__", _reading(f"__{_name}__"))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    for _side in ("", "r"):
+        setattr(Anchor, f"__{_side}{_name}__", _reading(f"__{_side}{_name}__"))
 
 
 def link_of(variable: Variable) -> TableLink | None:

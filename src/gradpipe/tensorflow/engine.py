@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -67,6 +69,30 @@ def _layer_names(layer: keras.Layer, prefix: str, names: dict[int, str]) -> dict
     return names
 
 
+def _tables(parameters: Sequence[Parameter]) -> dict[str, str]:
+    """The tables' keys, by the name of their layer or field, and their number among those."""
+    keys: dict[str, str] = {}
+    for parameter in (parameter for parameter in parameters if parameter.store):
+        name = "/".join(parameter.name.split("/")[-2:])
+        keys[next(f"{name}#{n}" for n in itertools.count() if f"{name}#{n}" not in keys)] = (
+            parameter.key
+        )
+    return keys
+
+
+def _in_order(state: Json, saved: dict[str, str], parameters: Sequence[Parameter]) -> Json:
+    """State is kept by position. A collection's fields may have been listed in another order."""
+    now = _tables(parameters)
+    if now.keys() != saved.keys() or sorted(now.values()) != sorted(saved.values()):
+        return state
+    moves = {saved[name]: key for name, key in now.items()}
+    split = ((*key.rpartition("/"), value) for key, value in state.items())
+    return {
+        stem + slash + (moves.get(last, last) if "/" in stem else last): value
+        for stem, slash, last, value in split
+    }
+
+
 def checked_weight(weight: Tensor) -> Any:
     if not tf.is_tensor(weight) or tf.executing_eagerly():
         weight = np.asarray(weight)[()] if hasattr(weight, "shape") else weight
@@ -99,6 +125,7 @@ class Engine:
         self._by_variable: dict[int, Parameter] = {}
         self._versions: list[list[GradientProcessor]] = []
         self._loaded: list[Any] | None = None  # The wrapped optimizer's state, until it is built.
+        self._loaded_tables: dict[str, str] = {}
         self.set_processors(self.pipeline.processors)
 
     # The list of processors
@@ -155,7 +182,9 @@ class Engine:
         self._all_names = [parameter.name for parameter in parameters] + others
         self.pipeline.bind(parameters, self._all_names, _IMPLICIT)
         if self._loaded is not None:  # Only now can it be checked.
-            self.pipeline.check_saved(self.pipeline.state(NUMPY, ALONE), ALONE, NUMPY)
+            state = _in_order(self.pipeline.state(NUMPY, ALONE), self._loaded_tables, parameters)
+            self.pipeline.check_saved(state, ALONE, NUMPY)
+            self.memory.load(self.pipeline.load_host_state(state))
         self.updater.build(parameters)
         self.parameters = parameters
         if self._loaded is not None:
@@ -178,7 +207,10 @@ class Engine:
         self._refuse_stale(ops)
         return Run(self.pipeline, ops, self._workers(), lambda g: self.updater.apply(g, ops)), ops
 
-    def step(self, grads: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor) -> None:
+    def step(
+        self, grads: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor, relative: bool
+    ) -> None:
+        """A ``relative`` weight is a batch's size, which counts as its share of the first one's."""
         if len(grads) != len(variables):
             raise ValueError(
                 f"There are {len(grads)} gradients for {len(variables)} variables. "
@@ -191,11 +223,16 @@ class Engine:
                     "optimizer.build(variables) with all that it will train, or make a new one."
                 )
         parameters = [self._by_variable[id(raw(variable))] for variable in variables]
-        once_per_process(self._step, (grads, parameters, checked_weight(weight)))
+        once_per_process(partial(self._step, relative), (grads, parameters, checked_weight(weight)))
 
-    def _step(self, replicas: list[Any]) -> None:
+    def _step(self, relative: bool, replicas: list[Any]) -> None:
         run, ops = self._start()
         with whole_step(), tf.control_dependencies(ops.effects.pending):
+            if relative:
+                full = self.memory.read("batch_size", np.float64(0))
+                full = tf.where(full > 0, full, ops.stack([replicas[0][2]])[0])
+                self.memory.write("batch_size", full)
+                replicas = [(g, p, w / tf.maximum(full, 1)) for g, p, w in replicas]
             batches = [MicroBatch(to_gradients(g, p, ops, run.workers), w) for g, p, w in replicas]
             overflow: Tensor = None
             if self.loss_scale.used:
@@ -234,6 +271,7 @@ class Engine:
         inner = self._loaded or [variable.numpy() for variable in self.optimizer.variables]
         return {
             "version": np.array(_saved.VERSION),
+            "tables": _saved.encode_json(_tables(self.parameters) or self._loaded_tables),
             **self.pipeline.state(NUMPY, self._workers()),
             **{f"inner/{number}": np.asarray(value) for number, value in enumerate(inner)},
         }
@@ -244,11 +282,13 @@ class Engine:
             _saved.check_version(int(state.pop("version")))
             count = sum(key.startswith("inner/") for key in state)
             inner = [state.pop(f"inner/{number}") for number in range(count)]
+            tables = _saved.decode_json(state.pop("tables")) if "tables" in state else {}
+            state = _in_order(state, tables, self.parameters)
         self.pipeline.check_saved(state, self._workers(), NUMPY)
         if self.parameters:
             self._load_inner(inner)
         else:
-            self._loaded = inner
+            self._loaded, self._loaded_tables = inner, tables
         self.memory.load(self.pipeline.load_host_state(state))
 
     def _load_inner(self, values: list[Any]) -> None:

@@ -10,17 +10,31 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .._saved import Json
+from .._saved import Json, decode_json, encode_json
 from ..ids.batch import check_columns, check_layer, named_columns
 from ..ids.keys import Id, naming, padding_key
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Placement
-from ..table import AnyTable, Table, TableOptions, resolve, resolve_fields, store_of
+from ..table import (
+    AnyTable,
+    Table,
+    TableOptions,
+    no_such_setting,
+    refuse_setting,
+    resolve,
+    resolve_fields,
+    store_of,
+)
 from . import lookup, pooling
-from .anchor import Anchor, Saved, draw_seed
+from .anchor import Anchor, draw_seed
 from .graph import plain_python
+from .saving import TableLink, table_for
 
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable", "activity_regularizer", "autocast")
+_STOCK_SETTINGS = (
+    *("input_dim", "mask_zero", "enable_lora", "lora_rank"),
+    *("embeddings_initializer", "embeddings_regularizer", "embeddings_constraint"),
+)
 
 
 class LayerOptions(TableOptions, total=False):
@@ -44,6 +58,21 @@ class _IdLayer(keras.layers.Layer):
         self._convert_input_args = False
         self._allow_non_tensor_positional_args = True
         self.built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self).__module__.startswith("gradpipe."):
+            refuse_setting(self, name, _STOCK_SETTINGS)
+        super().__setattr__(name, value)
+
+    @property
+    def output_dim(self) -> int:
+        """``dim``, as ``Embedding`` calls it."""
+        return self.dim
+
+    def count_params(self) -> int:
+        """Of the rows that its tables have now."""
+        tables = [w.store for w in self.weights if isinstance(w, Anchor)]
+        return super().count_params() + sum((store.count() - 1) * store.dim for store in tables)
 
     def get_config(self) -> Json:
         """Keras's own settings, without the constructor's arguments that it would add."""
@@ -78,10 +107,11 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
         self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
         with keras.name_scope(self.name):
             anchor = Anchor.of(own)
-        if not self.trainable:
-            anchor.trainable = False
+        trainable, anchor.trainable = anchor.trainable, True  # Or Keras could never unfreeze it.
         self.embeddings = anchor
-        self.table_state = Saved(anchor.store.snapshot, anchor.store.restore)
+        anchor.trainable = trainable and self.trainable
+        self.table_state = anchor.link.state
+        self.loads_into: TableLink | None = None  # Set by a collection, for one load.
         self._reader = lookup.Reader([self.name], [anchor])
         self.static_rows: Any = None  # Set by to_static.
 
@@ -109,7 +139,7 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
     def _rows(self, ids: Tensor, training: bool | None) -> Tensor:
         """float32 ``[n, dim]`` for flat ids."""
         if self.static_rows is None:
-            rows = self._reader.read([ids], training is not False, self.padding_id)
+            rows = self._reader.read([ids], training, self.padding_id)
         else:
             rows = self.static_rows.read(ids)
             if self.padding_id is not None:
@@ -133,15 +163,42 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
     @classmethod
     def from_config(cls, config: Json) -> Any:
         load = keras.saving.deserialize_keras_object
-        loaded = {"table": load(config["table"]).table, "padding_id": load(config["padding_id"])}
-        return cls(**{**config, **loaded})
+        table = table_for(config["table"], config["name"])
+        return cls(**{**config, "table": table, "padding_id": load(config["padding_id"])})
+
+    def _added_weights(self) -> dict[str, keras.Variable]:
+        """A subclass's."""
+        own = [*self._trainable_variables, *self._non_trainable_variables]
+        return {str(n): v for n, v in enumerate(v for v in own if v is not self.embeddings)}
 
     def save_own_variables(self, store: Any) -> None:
-        for name, array in store_of(self.table).snapshot().items():
-            store[name] = array
+        self.embeddings.link.save(store)
+        for name, variable in self._added_weights().items():
+            store[name] = variable
 
     def load_own_variables(self, store: Any) -> None:
-        store_of(self.table).restore({name: store[name] for name in list(store.keys())})
+        for name, variable in self._added_weights().items():
+            if name in list(store.keys()):
+                variable.assign(store[name])
+        link, self.loads_into = self.loads_into or self.embeddings.link, None
+        link.load(store)
+
+    def set_weights(self, weights: Sequence[Tensor]) -> None:
+        """Also takes a stock ``Embedding``'s matrix, as the rows of the ids 0, 1, 2 and so on."""
+        if len(weights) == len(self.weights) == 1:
+            self.embeddings.assign(weights[0])
+        else:
+            super().set_weights(weights)
+
+    def quantize(self, *_: object, **__: object) -> None:
+        raise NotImplementedError(
+            f"{self.name} keeps its rows in a table, as float32. Leave it out, with filters=."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _STOCK_SETTINGS:
+            raise no_such_setting(self, name)
+        return object.__getattribute__(self, name)
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: object) -> Any:
         if save_type != "savedmodel":
@@ -159,6 +216,7 @@ class DynamicEmbedding(TableLayer[AnyTable]):
     """Maps integer or string ids of any shape to ``[..., dim]``, with no vocabulary size.
 
     With ``training=False``, as in ``evaluate`` and ``predict``, an id without a row reads as zeros.
+    If nothing says which, a model's or a graph's call is training only if its gradient is taken.
 
     Args:
         dim: The width of a row.
@@ -177,6 +235,9 @@ class DynamicEmbedding(TableLayer[AnyTable]):
             return ids.with_flat_values(self.call(ids.flat_values, training))
         rows = self._rows(tf.reshape(ids, [-1]), training)
         return self._shaped(rows, tf.shape(ids), ids.shape, self.dim)
+
+    def compute_output_shape(self, ids_shape: Sequence[int | None]) -> tuple[int | None, ...]:
+        return (*ids_shape, self.dim)
 
     def compute_output_spec(self, ids: Tensor, training: bool | None = None) -> Any:
         lookup.check_symbolic(self.name, ids.dtype)
@@ -216,15 +277,16 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         with naming(self.name):
             flat, offsets, weights, shape = pooling.as_bags(ids, weights)
         if weights is None and self._fusable():
-            rows = self._reader.read(
-                [flat], training is not False, self.padding_id, offsets, self.combiner
-            )
+            rows = self._reader.read([flat], training, self.padding_id, offsets, self.combiner)
         else:
             weights = tf.ones(tf.shape(flat)) if weights is None else weights
             if self.padding_id is not None:
                 weights = tf.where(self._is_padding(flat), 0.0, weights)
             rows = pooling.pool(self._rows(flat, training), offsets, weights, self.combiner)
         return self._shaped(rows, shape, ids.shape[:-1], self.dim)
+
+    def compute_output_shape(self, ids_shape: Sequence[int | None]) -> tuple[int | None, ...]:
+        return (*ids_shape[:-1], self.dim)
 
     def compute_output_spec(
         self, ids: Tensor, weights: Tensor = None, training: bool | None = None
@@ -295,7 +357,7 @@ class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
             (layer.padding_id, layer.max_norm, layer.static_rows) for layer in layers
         }
         if static_rows is None and not others:
-            rows = self._reader.read(flat, training is not False, padding_id)
+            rows = self._reader.read(flat, training, padding_id)
             rows = pooling.limit_norm(tf.reshape(rows, [-1, self.dim]), max_norm)
         else:
             flat = flat if given is not None else tf.unstack(flat[0], axis=1)
@@ -313,6 +375,33 @@ class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
         for column in columns:
             lookup.check_symbolic(self.name, column.dtype)
         return keras.KerasTensor((*shape, len(self.fields), self.dim), self.compute_dtype)
+
+    def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
+        named = isinstance(ids_shape, Mapping)
+        return (
+            *(ids_shape[self.fields[0]] if named else ids_shape[:-1]),
+            len(self.fields),
+            self.dim,
+        )
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["fields"] = encode_json(self.fields)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras goes on to load the fields by position, so each is told whose rows it will get."""
+        entries = {name: store[name] for name in list(store.keys())}
+        saved = list(decode_json(entries.pop("fields"))) if "fields" in entries else self.fields
+        super().load_own_variables(entries)
+        if sorted(saved) != sorted(self.fields):
+            raise ValueError(
+                f"The saved tables are those of the fields {saved}, but {self.name} has "
+                f"{list(self.fields)}. Load them into a layer with those fields, and pass its "
+                "tables on with tables=."
+            )
+        links = {layer.name: layer.embeddings.link for layer in self.field_layers}
+        for layer, name in zip(self.field_layers, saved, strict=True):
+            layer.loads_into = links[name]
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: object) -> Any:
         """``tf.train.Checkpoint`` does not look into a Keras layer's lists."""
@@ -336,7 +425,6 @@ class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
     @classmethod
     def from_config(cls, config: Json) -> Any:
         load = keras.saving.deserialize_keras_object
-        tables = {
-            n: load(link).table for n, link in zip(config["fields"], config["tables"], strict=True)
-        }
+        links = zip(config["fields"], config["tables"], strict=True)
+        tables = {name: table_for(link, f"{config['name']}.{name}") for name, link in links}
         return cls(**{**config, "tables": tables, "padding_id": load(config["padding_id"])})

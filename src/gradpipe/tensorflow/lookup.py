@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from .._callers import frames, module_of
 from ..ids.batch import Batch, batch_of
 from ..ids.keys import Id, naming, parse, refusal
 from ..kernels import memory
@@ -94,6 +96,29 @@ def _split(joint: Joint, norms: Tensor) -> list[tf.IndexedSlices]:
     ]
 
 
+def _is_by_hand() -> bool:
+    """Whether the layer is called on its own, not by a model or another layer."""
+    own = (frame for frame in frames() if module_of(frame).endswith("layers.layer"))
+    return sum(frame.f_code.co_name == "__call__" for frame in own) < 2
+
+
+def _is_recorded(anchors: Sequence[Anchor]) -> bool:
+    """Whether a tape watches any of them. If one does, it keeps the gradient's function."""
+    functions = []
+
+    @tf.custom_gradient
+    def probe(*values: Tensor) -> tuple[Tensor, object]:
+        def gradient(upstream: Tensor) -> Sequence[Tensor]:
+            return values
+
+        functions.append(weakref.ref(gradient))
+        return values[0], gradient
+
+    with whole_step():
+        result = probe(*(tf.convert_to_tensor(anchor.value) for anchor in anchors))
+    return result is not None and functions[0]() is not None
+
+
 class Reader:
     """The tables of one layer, which a call reads with one callback, and one for the gradient."""
 
@@ -104,7 +129,7 @@ class Reader:
     def read(
         self,
         ids: Sequence[Tensor],
-        training: bool,
+        training: bool | None,
         padding_id: Id | None,
         offsets: Tensor = None,
         combiner: str = "sum",
@@ -122,10 +147,15 @@ class Reader:
         fields = tuple(number for number, anchor in enumerate(self._anchors) if anchor.trainable)
         links = [self._anchors[number].link for number in fields]
 
+        # Only a gradient makes an unmarked call one of training. A graph's is built before it runs.
+        if training is None and (in_session or tf.executing_eagerly()):
+            training = in_session or _is_by_hand() or bool(fields and _is_recorded(self._anchors))
+        unmarked = training is None
+
         def batch_from(arrays: Sequence[np.ndarray]) -> Batch:
             columns = arrays[0].T if arrays[0].ndim == 2 else list(arrays[: len(names)])
             bounds = None if offsets is None else arrays[-1]
-            batch = batch_of(group.spaces, columns, training, padding_id, bounds, names)
+            batch = batch_of(group.spaces, columns, bool(training), padding_id, bounds, names)
             if combiner != "sum":
                 batch.weigh(combiner, None)
             return batch
@@ -156,6 +186,8 @@ class Reader:
             rows, *found = look_up()
 
             def gradient(upstream: Tensor) -> list[tf.IndexedSlices]:
+                nonlocal training
+                training = training or unmarked
                 if "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__:
                     raise ValueError(
                         f"{names[0]} is called inside a TensorFlow loop, whose gradient is made "
@@ -176,5 +208,5 @@ class Reader:
             return look_up()[0]
         with whole_step():  # Or the variables that a handler reads would count as the lookup's.
             return with_gradient(
-                *(tf.convert_to_tensor(self._anchors[number]) for number in fields)
+                *(tf.convert_to_tensor(self._anchors[number].value) for number in fields)
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,9 +18,11 @@ from ..pipeline.backend import Tensor
 from ..pipeline.health import Health
 from ..pipeline.ledger import Step
 from ..pipeline.processor import GradientProcessor
-from .anchor import Saved, supplied
 from .engine import Engine
-from .graph import Variable, plain_python
+from .fitting import running_step
+from .graph import Variable, in_xla, plain_python
+from .saving import Saved, supplied
+from .updater import members_of
 
 _REPLACEMENTS = {
     "clipnorm": "gp.NormClip({})",
@@ -27,6 +30,14 @@ _REPLACEMENTS = {
     "clipvalue": "gp.ValueClip({})",
     "gradient_accumulation_steps": "gp.Accumulate({})",
 }
+_SETTINGS = "weight_decay", "use_ema", "ema_momentum", "ema_overwrite_frequency"
+
+
+class _Unstated(int):
+    """The default weight: 1, or in ``fit`` the batch's share of a full one."""
+
+
+_ONE = _Unstated(1)
 
 
 def _check_inner(optimizer: keras.optimizers.Optimizer) -> None:
@@ -35,13 +46,15 @@ def _check_inner(optimizer: keras.optimizers.Optimizer) -> None:
             f"optimizer is a {type(optimizer).__name__}. Pass a Keras optimizer that is not "
             "wrapped yet, such as keras.optimizers.Adam()."
         )
-    for name, processor in _REPLACEMENTS.items():
-        if value := getattr(optimizer, name):
+    for member, (name, processor) in itertools.product(
+        members_of(optimizer), _REPLACEMENTS.items()
+    ):
+        if value := getattr(member, name):
             raise ValueError(
                 f"The wrapped optimizer has {name}={value}, which would miss tables and repeated "
                 f"ids. Remove it, and list {processor.format(value)} among the processors."
             )
-    if optimizer.get_config().get("loss_scale_factor"):
+    if optimizer.loss_scale_factor:
         raise ValueError(
             "The wrapped optimizer has a loss_scale_factor, so processors would see scaled "
             "gradients. Remove it, and pass loss_scaling=True."
@@ -55,7 +68,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     It does its own loss scaling, and is a ``LossScaleOptimizer`` so that Keras adds no other.
 
     Args:
-        optimizer: The optimizer to wrap. A ``LossScaleOptimizer`` lends its settings.
+        optimizer: The optimizer to wrap, which may be a ``MultiOptimizer``. All that it offers is
+            passed on. A ``LossScaleOptimizer`` lends its settings.
         processors: They run in this order, on dense, sparse and table gradients together.
         model: With it, parameters are named by their chain of layer names, not by their paths.
         lazy: Update only the touched rows of stock embeddings too, as those of tables are.
@@ -81,6 +95,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         if model is not None and not isinstance(model, keras.layers.Layer):
             raise TypeError(f"model is a {type(model).__name__}. Pass the Keras model itself.")
         keras.optimizers.Optimizer.__init__(self, learning_rate=0.0, name=name)
+        for setting in _SETTINGS:  # So that the wrapped optimizer's show through.
+            object.__delattr__(self, setting)
         self._engine = engine = Engine(optimizer, processors, model, lazy)
         engine.loss_scale.enabled = loss_scaling
         if scaler is not None:
@@ -111,17 +127,36 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Any = None
     ) -> None:
-        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+        for member in members_of(self.inner_optimizer):
+            member.exclude_from_weight_decay(var_list, var_names)
 
-    # Loss scaling
+    def _lends(self, name: str) -> bool:
+        own = name.startswith("_") or "_engine" not in vars(self) or hasattr(type(self), name)
+        return not own and name not in vars(self) and hasattr(self.inner_optimizer, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if self._lends(name):
+            return getattr(self.inner_optimizer, name)
+        return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Tensor) -> None:
-        if name == "loss_scale_factor" and "_engine" in vars(self):  # As a LossScaleOptimizer does.
+        ready = "_engine" in vars(self)
+        if name == "loss_scale_factor" and ready:  # As an optimizer around this one does.
             raise ValueError(
-                "gradpipe's Optimizer scales the loss itself, and must see overflowed steps. Put "
-                "the LossScaleOptimizer inside it, or pass loss_scaling=True."
+                "gradpipe's Optimizer must be the outermost, since it scales the loss itself and "
+                "must see all gradients. Put the MultiOptimizer or LossScaleOptimizer inside it."
             )
-        super().__setattr__(name, value)
+        if ready and value and name in _REPLACEMENTS:
+            raise ValueError(
+                f"{name} would miss tables and repeated ids. Add "
+                f"{_REPLACEMENTS[name].format(value)} to optimizer.processors."
+            )
+        if self._lends(name):
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    # Loss scaling
 
     def _scales(self) -> bool:
         scale, model = self._engine.loss_scale, self._engine.model
@@ -189,11 +224,12 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         grads: Sequence[Tensor],
         trainable_variables: Sequence[Variable] | None = None,
         *,
-        weight: Tensor = 1,
+        weight: Tensor = _ONE,
     ) -> None:
         """Run the processors, and update unless one of them holds or skips the step.
 
-        ``weight`` is the number of examples or tokens that the gradients' mean loss is over.
+        ``weight`` is the number of examples or tokens that the gradients' mean loss is over. In
+        ``fit``, `Accumulate` weighs each batch by its size unless one is given.
         """
         if trainable_variables is None and not self.built:
             raise ValueError(
@@ -204,10 +240,15 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
             trainable_variables = [parameter.native for parameter in self._engine.parameters]
         variables = list(trainable_variables)
         self.build(variables)
-        self._engine.step(list(grads), variables, weight)
+        engine, step = self._engine, running_step(self)
+        windowed = any(processor.role == "window" for processor in self.processors)
+        size = step.batch_size if step and windowed and weight is _ONE else None
+        engine.step(list(grads), variables, weight if size is None else size, size is not None)
+        if step and in_xla() and any(processor.role == "check" for processor in self.processors):
+            step.call_after_each(engine.raise_kept)
 
     @plain_python
-    def apply_gradients(self, grads_and_vars: Any, *, weight: Tensor = 1) -> Any:
+    def apply_gradients(self, grads_and_vars: Any, *, weight: Tensor = _ONE) -> Any:
         pairs = list(grads_and_vars)
         self.apply([grad for grad, _ in pairs], [variable for _, variable in pairs], weight=weight)
         return self.iterations

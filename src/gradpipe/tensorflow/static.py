@@ -11,9 +11,11 @@ import tensorflow as tf
 from ..io import static
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Store
-from ..table import store_of
-from .anchor import EMPTY_TABLES, Anchor, setting
+from ..table import Table
+from .anchor import Anchor
+from .copying import Copier
 from .layers import TableLayer
+from .lookup import Reader
 
 
 class StaticRows(tf.Module):
@@ -48,33 +50,23 @@ class StaticRows(tf.Module):
 def to_static(model: keras.Model) -> Any:
     """A copy of a built ``model``, whose tables are frozen into stock tensors.
 
-    Its ``export()`` writes a SavedModel that runs without gradpipe. Unknown ids give zeros. The
-    model needs a ``get_config``, as it does for saving.
+    Its ``export()`` writes a SavedModel that runs without gradpipe. Unknown ids give zeros.
     """
+    copier, frozen = Copier(), {}
     layers = [layer for layer in model._flatten_layers() if isinstance(layer, TableLayer)]
-    classes = {type(layer).__name__: type(layer) for layer in model._flatten_layers()}
-    with keras.saving.custom_object_scope(classes), setting(EMPTY_TABLES):
-        copy = type(model).from_config(model.get_config())
-        if not copy.built and model.get_build_config():
-            copy.build_from_config(model.get_build_config())
-    copies = [layer for layer in copy._flatten_layers() if isinstance(layer, TableLayer)]
-    old, new = ([v for v in m.weights if not isinstance(v, Anchor)] for m in (model, copy))
-    if len(layers) != len(copies) or [v.shape for v in old] != [v.shape for v in new]:
-        raise ValueError(
-            f"A copy of {model.name} made from its config has other weights. Give it a "
-            "get_config() and a build() that create all its layers, as saving also needs."
-        )
-    if any(layer is twin for layer, twin in zip(layers, copies, strict=True)):
-        raise ValueError(
-            f"{model.name}'s config holds its layers themselves, so it cannot be copied. "
-            "Serialize them in get_config(), as saving also needs."
-        )
-    for source, target in zip(old, new, strict=True):
-        target.assign(source)
-    frozen: dict[int, StaticRows] = {}
-    for layer, twin in zip(layers, copies, strict=True):
-        if id(layer.table) not in frozen:
-            frozen[id(layer.table)] = StaticRows(store_of(layer.table))
-        store_of(twin.table).space.kind = store_of(layer.table).space.kind
-        twin.static_rows = frozen[id(layer.table)]
+    for anchor in {id(layer.embeddings): layer.embeddings for layer in layers}.values():
+        frozen[id(anchor)] = StaticRows(anchor.store)
+        empty = Anchor.of(Table(anchor.store.dim, seed=0))
+        empty.store.space.kind, empty.trainable = anchor.store.space.kind, False
+        copier.replace(anchor, empty)
+        copier.replace(anchor.link.state, empty.link.state)
+    for layer in model._flatten_layers():
+        for held in vars(layer).values():
+            if isinstance(held, Reader):
+                copier.replace(held, None)
+    copy = copier.copy(model)
+    for layer in layers:
+        copier.copy(layer).static_rows = layer.static_rows or frozen[id(layer.embeddings)]
+    if isinstance(copy, keras.Model):
+        copy.compiled = False
     return copy

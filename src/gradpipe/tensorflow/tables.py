@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ..pipeline.backend import Tensor
 from ..pipeline.entries import Entry, apply_factors
 from ..stores.group import StoreGroup
 from ..stores.protocol import Fetched, Store
+from ..stores.trainers import Trainer
 from ..update import slots as slot_module
 from ..update.formulas import Formula
 from ..update.gradients import RowGradients
@@ -29,6 +31,7 @@ class Update(NamedTuple):
     """An update of some tables. When the graph runs, ``prepare`` gets the way to write back to a
     server, and the values of ``inputs``."""
 
+    stores: Sequence[Store]
     present: Tensor
     inputs: list[Tensor]
     prepare: Callable[..., Iterable[Transaction]]
@@ -82,7 +85,7 @@ def by_formula(
         own, entries = entries[: len(joint.group.stores)], entries[len(joint.group.stores) :]
         factors = ops.stack([1.0 if entry.factor is None else entry.factor for entry in own])
         inputs = [*joint[1:], factors, ops.stack(settings)]
-        yield Update(own[0].present, inputs, _preparer(joint.group, formula))
+        yield Update(joint.group.stores, own[0].present, inputs, _preparer(joint.group, formula))
 
 
 def _preparer(
@@ -140,18 +143,23 @@ def by_steps(
     tensors, after = step(tensors, entry.value, before, tf.equal(records[:, -1:], 0))
     tensors += [tf.ones_like(records[:, :1])] * marked
     return Update(
-        entry.present, [entry.ids, records, present, tf.concat(tensors, 1), after], prepare
+        [store], entry.present, [entry.ids, records, present, tf.concat(tensors, 1), after], prepare
     )
 
 
-def apply(updates: Sequence[Update], ops: TensorFlowBackend, write_back: str | None) -> None:
+def apply(
+    updates: Sequence[Update], ops: TensorFlowBackend, write_back: str | None, trainer: Trainer
+) -> None:
     """Make all the updates in one call, after preparing all, so that a failure changes none."""
     if not updates:
         return
     preparers = [update.prepare for update in updates]
     starts = np.cumsum([0, *(len(update.inputs) for update in updates)]).tolist()
 
+    stores = [update.stores for update in updates]
+
     def run(present: ndarray, *arrays: ndarray) -> None:
+        trainer.claim(list(itertools.chain.from_iterable(itertools.compress(stores, present))))
         run_update(
             transaction
             for number in np.flatnonzero(present).tolist()

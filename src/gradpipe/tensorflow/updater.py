@@ -14,6 +14,7 @@ from ..pipeline.backend import Parameter, Tensor
 from ..pipeline.entries import Entry, apply_factors
 from ..pipeline.gradients import Gradients, entries_of, missing_of
 from ..stores.group import has_kernel
+from ..stores.trainers import Trainer
 from ..update import formulas
 from . import tables
 from .anchor import WRAPPED, setting
@@ -63,28 +64,67 @@ def _assign(variable: Variable, value: Tensor) -> None:
         copy.assign(tf.cast(value, copy.dtype))
 
 
+def members_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    several = isinstance(optimizer, keras.optimizers.MultiOptimizer)
+    return optimizer.optimizers if several else [optimizer]
+
+
 class Updater:
+    """For the wrapped optimizer, or for each member of a ``MultiOptimizer``."""
+
     def __init__(self, optimizer: keras.optimizers.Optimizer, lazy: bool) -> None:
         self.optimizer, self.lazy = optimizer, lazy
         self.write_back: str | None = None
-        self._parameters: Sequence[Parameter] = ()
-        self._steppers: dict[tuple[Any, ...], RowStepper] = {}
+        self._shares: list[_Share] = []
+        self._trainer = Trainer()
 
     def build(self, parameters: Sequence[Parameter]) -> None:
         """Build the wrapped optimizer, and refuse one that cannot train the tables."""
-        tabled = [p for p in parameters if p.store is not None]
-        if tabled and self.optimizer.use_ema:
-            raise ValueError(
-                f"use_ema keeps no average of the table {tabled[0].name}, so the averaged model "
-                "would mix two states. Turn use_ema off."
+        optimizer = self.optimizer
+        choose = getattr(optimizer, "_optimizer_map", lambda variable: optimizer)
+        with setting(WRAPPED), tf.init_scope():
+            chosen = [choose(parameter.native) for parameter in parameters]
+            for parameter, member in zip(parameters, chosen, strict=True):
+                if parameter.store is not None and member.use_ema:
+                    raise ValueError(
+                        f"use_ema keeps no average of the table {parameter.name}, so the averaged "
+                        "model would mix two states. Turn use_ema off."
+                    )
+            if not optimizer.built:
+                optimizer.build([parameter.native for parameter in parameters])
+        self._shares = [
+            _Share(
+                member,
+                self.lazy,
+                [p for p, m in zip(parameters, chosen, strict=True) if m is member],
             )
+            for member in members_of(optimizer)
+            if member in chosen
+        ]
+
+    def apply(self, grads: Gradients, ops: TensorFlowBackend) -> None:
+        entries = [entry for entry in entries_of(grads) if entry.present is not False]
+        steps = [share.prepare(entries, missing_of(grads), ops) for share in self._shares]
+        updates = [update for own, _ in steps for update in own]
+        tables.apply(updates, ops, self.write_back, self._trainer)  # It alone can still fail.
+        with tf.control_dependencies(ops.effects.pending if updates else []):
+            for _, step_weights in steps:
+                step_weights()
+            if self.optimizer not in members_of(self.optimizer):
+                _assign(self.optimizer.iterations, raw(self.optimizer.iterations) + 1)
+
+
+class _Share:
+    """The parameters that one optimizer trains."""
+
+    def __init__(
+        self, optimizer: keras.optimizers.Optimizer, lazy: bool, parameters: Sequence[Parameter]
+    ) -> None:
+        self.optimizer, self.lazy = optimizer, lazy
         self._parameters = parameters
-        if not self.optimizer.built:
-            with setting(WRAPPED), tf.init_scope():
-                self.optimizer.build([parameter.native for parameter in parameters])
-        for parameter in tabled:
-            assert parameter.store is not None
-            if not has_kernel(parameter.store, _formula(self.optimizer, 0)):
+        self._steppers: dict[tuple[Any, ...], RowStepper] = {}
+        for parameter in parameters:
+            if parameter.store and not has_kernel(parameter.store, _formula(optimizer, 0)):
                 self._stepper(parameter, "Give it its own rule, such as rule=gp.rules.Adam(1e-3).")
 
     def _decay(self, parameter: Parameter) -> float:
@@ -106,21 +146,29 @@ class Updater:
     def _slots(self, parameter: Parameter) -> list[Any]:
         """The wrapped optimizer's variables for a parameter, which Keras names after its path."""
         stems = [path_of(p.native).replace("/", "_") + "_" for p in self._parameters]
-        stem = stems[parameter.index]
+        index = self._parameters.index(parameter)
+        stem = stems[index]
         longer = tuple(other for other in stems if other.startswith(stem) and other != stem)
         by_name: dict[str, list[Any]] = {}
         for variable in self.optimizer.variables:
             if variable.name.startswith(stem) and not variable.name.startswith(longer):
                 by_name.setdefault(variable.name, []).append(variable)
-        return [same[stems[: parameter.index].count(stem)] for same in by_name.values()]
+        return [same[stems[:index].count(stem)] for same in by_name.values()]
 
     def _scalars(self) -> list[Any]:
         slots = {id(v) for p in self._parameters if not p.shape for v in self._slots(p)}
         shared = [v for v in self.optimizer.variables if not len(v.shape) and id(v) not in slots]
         return [variable for variable in shared if variable.name != "learning_rate"]
 
-    def apply(self, grads: Gradients, ops: TensorFlowBackend) -> None:
-        entries = [entry for entry in entries_of(grads) if entry.present is not False]
+    def prepare(
+        self, entries: Sequence[Entry], missing: Sequence[Parameter], ops: TensorFlowBackend
+    ) -> tuple[list[tables.Update], Callable[[], None]]:
+        """The updates of its tables, and a function that updates its other weights."""
+        own = set(self._parameters)
+        entries, missing = (
+            [e for e in entries if e.parameter in own],
+            [p for p in missing if p in own],
+        )
         stock = [entry for entry in entries if entry.parameter.store is None]
         lazy = [entry for entry in stock if self._is_lazy(entry)]
         for entry in lazy:
@@ -129,12 +177,11 @@ class Updater:
         apply_factors(stock, ops)
         rate = tf.cast(self.optimizer.learning_rate, tf.float32)
         updates = list(self._table_updates([e for e in entries if e.parameter.store], ops, rate))
-        tables.apply(updates, ops, self.write_back)  # First, since it alone can still fail.
-        with tf.control_dependencies(ops.effects.pending if updates else []):
+
+        def step_weights() -> None:
             scalars = [self._update_rows(entry, rate) for entry in lazy]
             dense = [entry for entry in stock if entry not in lazy]
             sure = [entry for entry in dense if entry.present is True]
-            missing = missing_of(grads)
             plain = partial(self._update_dense, sure, missing, scalars[0] if scalars else None)
             if len(sure) == len(dense):
                 plain()
@@ -142,6 +189,8 @@ class Updater:
             unsure = [entry for entry in dense if entry.present is not True]
             any_there = tf.reduce_any([entry.present for entry in unsure])
             ops.branch(any_there, partial(self._update_unsure, sure, unsure), plain)
+
+        return updates, step_weights
 
     def _is_lazy(self, entry: Entry) -> bool:
         variable = entry.parameter.native

@@ -16,6 +16,7 @@ from ...pipeline.backend import Tensor
 from ...pipeline.entries import Entry
 from ...pipeline.gradients import entries_of
 from ...stores.group import has_kernel
+from ...stores.trainers import Trainer
 from ...update import formulas
 from .. import tables
 from ..anchor import link_of
@@ -56,6 +57,7 @@ def _formula(optimizer: GraphOptimizer) -> tuple[list[Any], Callable[..., formul
 class _TableTrainer(Proxy):
     def __init__(self, optimizer: GraphOptimizer, write_back: str | None) -> None:
         super().__init__(optimizer, "DynamicEmbeddingOptimizer")
+        self._trainer = Trainer()
         self._write_back = write_back
 
     def apply_gradients(
@@ -84,7 +86,7 @@ class _TableTrainer(Proxy):
             else:
                 updates.append(self._by_steps(entry, ops))
         updates += tables.by_formula(fused, ops, settings, formula)
-        tables.apply(updates, ops, self._write_back)
+        tables.apply(updates, ops, self._write_back, self._trainer)
         if any(grad is not None for grad, _ in pairs) or not updates:
             ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, pairs, global_step)))
         elif global_step is not None:

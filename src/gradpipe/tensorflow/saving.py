@@ -1,0 +1,127 @@
+"""Tables in Keras's files and configs. One that layers share is saved once, and stays shared."""
+
+from __future__ import annotations
+
+import secrets
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from .._config import from_config
+from .._saved import VERSION, Arrays, Json, decode_json, encode_json, reading
+from ..io.packing import pack, unpack
+from ..redis_table import RedisTable, connection_of
+from ..stores import snapshot
+from ..table import BaseTable, Table, store_of
+
+
+def supplied(argument: str) -> Any:
+    """What the user passes in ``custom_objects`` for something that is never saved."""
+    found = keras.saving.get_registered_object(argument)
+    if found is None:
+        raise ValueError(
+            f"{argument} was not saved, since functions, passwords and unregistered objects never "
+            f"are. Supply it again: load_model(path, custom_objects={{{argument!r}: ...}})."
+        )
+    return found
+
+
+class Saved(tf.train.experimental.PythonState):
+    """Carries named arrays through ``tf.train.Checkpoint``."""
+
+    def __init__(self, save: Callable[[], Arrays], load: Callable[[Arrays], None]) -> None:
+        self._save, self._load = save, load
+
+    def serialize(self) -> bytes:
+        return pack({name: np.asarray(value) for name, value in self._save().items()}).tobytes()
+
+    def deserialize(self, string_value: bytes) -> None:
+        with reading("gradpipe's saved state"):
+            arrays = unpack(np.frombuffer(bytearray(string_value), np.uint8))
+        self._load(arrays)
+
+
+@keras.saving.register_keras_serializable("gradpipe")
+class TableLink:
+    """What the layers that share a table have in common."""
+
+    def __init__(self, table: BaseTable) -> None:
+        self.table, self.store = table, store_of(table)
+        self.state = Saved(self.store.snapshot, self.store.restore)
+        self.token = secrets.randbits(53)
+        self.claimed = False  # In graph mode: whether an optimizer that trains tables has it.
+        self._place: tuple[Callable[[], object], str | None] = type(None), None  # In a file.
+
+    def get_config(self, layer: str = "table") -> Json:
+        config = {**self.store.options.to_config(f"{layer}."), "seed": self.store.seed}
+        if isinstance(self.table, RedisTable):
+            config = {key: config[key] for key in ("dim", "initializer", "rule", "seed")}
+            config |= connection_of(self.table, layer)
+        return config
+
+    def serialized(self, layer: str) -> Json:
+        return {
+            "class_name": "TableLink",
+            "registered_name": "gradpipe>TableLink",
+            "config": self.get_config(layer),
+            "shared_object_id": self.token,
+        }
+
+    @classmethod
+    def from_config(cls, config: Json) -> TableLink:
+        settings = {key: from_config(value, supplied) for key, value in config.items()}
+        return cls(RedisTable(**settings) if "url" in settings else Table(**settings))
+
+    def save(self, file: Any) -> None:
+        """Into a layer's entry of a weights file. Later layers get the place of the first."""
+        known, place = self._place
+        if place is not None and id(known()) == id(file):
+            file["header"] = encode_json({"version": VERSION, "at": place})
+            return
+        for name, array in self.store.snapshot().items():
+            file[name] = array
+        if place := getattr(file, "_h5_entry_path", None):
+            self._place = weakref.ref(file), place
+
+    def load(self, file: Any) -> None:
+        with reading("a table's saved state"):
+            place = decode_json(file["header"]).get("at")
+            if place is not None and self._place[0]() is file and self._place[1] == place:
+                return
+            source = file if place is None else file.get(place)
+            arrays = {name: source[name] for name in list(source.keys()) if name in snapshot.NAMES}
+        self.store.restore(arrays)
+        if place := getattr(file, "_h5_entry_path", None):
+            self._place = weakref.ref(file), place
+
+
+# By the original's token: the last copy of a table, and the layers that have been given it.
+_copies: weakref.WeakValueDictionary[int, BaseTable] = weakref.WeakValueDictionary()
+_users: weakref.WeakKeyDictionary[BaseTable, tuple[object, set[str]]] = weakref.WeakKeyDictionary()
+
+
+def table_for(config: Json, layer: str) -> BaseTable:
+    """The table of a layer that is made from its config.
+
+    Keras keeps objects shared only within a file, and ``clone_model`` copies layer by layer. So a
+    layer also gets the table that another has just been given, unless that has been used since.
+    """
+    table, token = (
+        keras.saving.deserialize_keras_object(config).table,
+        config.get("shared_object_id"),
+    )
+    if token is None or (contents := store_of(table).contents) is None:
+        return table
+    if (known := _copies.get(token)) is not None:
+        (head, layers), now = _users[known], store_of(known).contents
+        if known is table or (
+            now and now.head is head and not now.head.revision and layer not in layers
+        ):
+            layers.add(layer)
+            return known
+    _copies[token], _users[table] = table, (contents.head, {layer})
+    return table
