@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from rig import close, same
+from schedulefree import AdamWScheduleFree
 from torch import nn, optim
 from torch.nn import functional, utils  # noqa: F401
 from torch.nn.utils import parametrize, prune  # noqa: F401
@@ -154,6 +155,11 @@ STOCK = [
     *(f"utils.clip_grad_norm_(job.parameters(), 0.5, {order})" for order in (2, 1, "torch.inf")),
     *(f"utils.clip_grad_value_(job.parameters(), 0.5, {each})" for each in (None, True)),
     "utils.clip_grad_norm_(job.parameters(), 0.5, foreach=True)",
+    *(
+        f"f = lambda: utils.clip_grad_{kind}_(job.parameters(), 0.5); "
+        "f = torch.compile(f, backend='eager'); f(); job.gradient(B); f()"
+        for kind in ("norm", "value")
+    ),
     *(f"g.{op} is None" for op in ("mul_(-2)", "div_(4)", "zero_()", "sign_()", "clamp_(-1, 0)")),
     *("w.grad /= 3", "w.grad = g * 0.5", "w.grad.data = g.data.clamp(max=0.1)", "w.grad = None"),
     "w.grad = g + job.gradient(B)",
@@ -180,6 +186,7 @@ LOUD = [
     *("rows.table.max_rows = 5", "rows.table.rule = None", "rows.share_memory()"),
     "rows.weight = nn.Parameter(torch.ones(5, 3))",
     "rows.weight = None",
+    "DynamicEmbeddingCollection(['a'], 1).padding_id = 0",
     "rows.weight = DynamicEmbedding(2).weight",
     "rows.load_state_dict(nn.Embedding(5, 3).state_dict())",
     "[v.mul_(0.9) for v in rows.state_dict().values() if v.is_floating_point()]",
@@ -192,7 +199,16 @@ LOUD = [
     "torch.export.export(rows, (A,), strict=True)",
     *(f"nn.init.{name}(w)" for name in ("normal_", "zeros_", "xavier_uniform_", "kaiming_normal_")),
     *("w.data.mul_(0.5)", "w.data[0] = 0", "w.data.add_(1)", "w.data.clamp_(-1, 1)"),
-    *("w[A]", "w.T", "w.t()", "w.shape[0] and w.size(1)", "w.detach().numpy()", "w.tolist()"),
+    *(
+        "w[A]",
+        "w.T",
+        "w.t()",
+        "w.size(0)",
+        "w.size(1)",
+        "len(w)",
+        "w.detach().numpy()",
+        "w.tolist()",
+    ),
     *(
         "torch.ones(2, 3) @ w.T",
         "functional.linear(torch.ones(3), w)",
@@ -207,7 +223,6 @@ LOUD = [
     "job.zero_grad(); w.grad = torch.ones(1)",
     "torch.zeros(1).add_(g)",
     "torch.autograd.grad(job(B), w, create_graph=True)",
-    *(f"optim.{kind}(job.parameters()).step()" for kind in ("SGD", "Adam", "RMSprop")),
     "other = Optimizer(optim.Adam(job.parameters()), model=job); "
     "[(job.gradient(A), o.step()) for o in (other, job.optimizer, other)]",
 ]
@@ -304,6 +319,44 @@ def test_reset_parameters(seed):
     assert torch.equal(layer(A), first) == (seed is not None)
 
 
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam, optim.RMSprop, AdamWScheduleFree])
+def test_a_stock_optimizer_raises_although_a_wrapper_is_alive(kind):
+    job = Job(False)
+    job.gradient(A)
+    other = kind(job.parameters())
+    getattr(other, "train", int)()
+    with pytest.raises(RuntimeError, match="a stock optimizer is stepping it"):
+        other.step()
+    same(job.rows(EVERY).detach() * job.scale.detach(), START)
+
+
+def test_an_optimizer_around_the_wrapper_may_look_at_the_gradient():
+    class Watching(optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner = inner
+
+        def step(self):
+            self.norms = [p.grad.norm() for p in self.param_groups[0]["params"]]
+            self.inner.step()
+
+    jobs = Job(False), Job(True)
+    for job in jobs:
+        job.held = [Watching(job.optimizer)]
+        job.gradient(A)
+    close(*(job.outcome() for job in jobs))
+    close(*(job.optimizer.norms for job in jobs))
+
+
+def test_a_subclass_may_use_the_stock_layers_names():
+    class Sized(DynamicEmbedding):
+        def __init__(self):
+            super().__init__(2)
+            self.embedding_dim, self.num_embeddings, self.seed = 2, 100, 1
+
+    assert Sized().num_embeddings == 100
+
+
 def test_gradients_of_strings_outlive_zero_grad():
     layer = DynamicEmbedding(1, initializer=0.0)
     optimizer, grads = Optimizer(optim.SGD(layer.parameters(), 1), model=layer), []
@@ -377,8 +430,6 @@ def test_the_wrapper_passes_on_what_its_optimizer_offers():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_schedule_free_optimizer_switches_the_rows():
-    from schedulefree import AdamWScheduleFree
-
     results = []
     for job in (Job(False, AdamWScheduleFree), Job(True, AdamWScheduleFree)):
         for _ in range(2):

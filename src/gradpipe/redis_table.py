@@ -27,6 +27,7 @@ class RedisTable(BaseTable):
     """
 
     _store: RedisStore
+    _given_once = "url", "name", "write_back", "timeout"
 
     def __init__(
         self,

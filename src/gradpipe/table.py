@@ -12,6 +12,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from . import _checks
+from ._callers import warn
 from ._config import from_config
 from ._saved import Json, reading
 from ._signals import held
@@ -60,10 +61,10 @@ class BaseTable:
     """What every kind of table offers."""
 
     _store: Store
+    _given_once: tuple[str, ...] = ()  # Its arguments besides `TableOptions`.
 
     def __setattr__(self, name: str, value: object) -> None:
-        if type(self).__module__.startswith("gradpipe."):
-            refuse_setting(self, name, ("url", "name", "write_back", "timeout"))
+        check_setting(self, name, self._given_once)
         super().__setattr__(name, value)
 
     @property
@@ -129,15 +130,17 @@ class BaseTable:
         return self._store.remove(self._store.space.accept(ids)[0])
 
 
-def refuse_setting(owner: object, name: str, others: Sequence[str] = ()) -> None:
-    """Assigning to what is no attribute would change nothing."""
+def check_setting(owner: object, name: str, others: Sequence[str] = ()) -> None:
+    """Assigning to these would change nothing. A user's subclass may have its own use for them."""
+    if not type(owner).__module__.startswith("gradpipe."):
+        return
     if name in TableOptions.__annotations__:
         raise AttributeError(
             f"{name} is fixed when a table is created. To change it, save the table, and open it "
             f"with Table.load(path, {name}=...). To evict rows now, call table.restrict(n)."
         )
     if name in others:
-        raise no_such_setting(owner, name)
+        warn(str(no_such_setting(owner, name)))
 
 
 def no_such_setting(owner: object, name: str) -> AttributeError:

@@ -19,8 +19,8 @@ from ..table import (
     AnyTable,
     Table,
     TableOptions,
+    check_setting,
     no_such_setting,
-    refuse_setting,
     resolve,
     resolve_fields,
     store_of,
@@ -50,6 +50,8 @@ class LayerOptions(TableOptions, total=False):
 class _IdLayer(keras.layers.Layer):
     """A layer that takes ids as they come, and has nothing to build."""
 
+    _no_settings: tuple[str, ...] = _STOCK_SETTINGS
+
     def __init__(self, options: LayerOptions) -> None:
         """Takes Keras's own arguments out of ``options``."""
         given = cast(dict[str, object], options)
@@ -60,14 +62,13 @@ class _IdLayer(keras.layers.Layer):
         self.built = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if type(self).__module__.startswith("gradpipe."):
-            refuse_setting(self, name, _STOCK_SETTINGS)
+        check_setting(self, name, self._no_settings)
         super().__setattr__(name, value)
 
-    @property
-    def output_dim(self) -> int:
-        """``dim``, as ``Embedding`` calls it."""
-        return self.dim
+    def __getattr__(self, name: str) -> Any:
+        if name in _STOCK_SETTINGS:
+            raise no_such_setting(self, name)
+        return object.__getattribute__(self, "dim" if name == "output_dim" else name)
 
     def count_params(self) -> int:
         """Of the rows that its tables have now."""
@@ -195,11 +196,6 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
             f"{self.name} keeps its rows in a table, as float32. Leave it out, with filters=."
         )
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _STOCK_SETTINGS:
-            raise no_such_setting(self, name)
-        return object.__getattribute__(self, name)
-
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: object) -> Any:
         if save_type != "savedmodel":
             return super()._trackable_children(save_type, **kwargs)
@@ -306,6 +302,8 @@ class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
     field is a weight, ``<layer>/<field>/embeddings``. ``tables`` gives some or all fields existing
     tables. The other arguments are those of `DynamicEmbedding`, and apply to each field.
     """
+
+    _no_settings = (*_STOCK_SETTINGS, "padding_id", "max_norm")  # Each field has its own.
 
     def __init__(
         self,

@@ -7,7 +7,6 @@ import copy
 import itertools
 import math
 import operator
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,21 +17,36 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._callers import module_of, warn
+from .._callers import frames, module_of, warn
 from ..stores.group import StoreGroup
 from ..table import BaseTable, store_of
 from ..update.gradients import RowGradients, is_worth_merging, merge
 from .backend import THREADS, is_distributed, several_ranks
 from .stand_in import StandIn, gradient_for, observed, unobserved
 from .values import Rows, Value
+from .wrapping import Wrapper
 
 WRAPPERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
+_BETWEEN = __name__, "torch._dynamo"
+_COMPREHENSIONS = "<listcomp>", "<genexpr>"
 _NATIVE_GRAD: Any = Tensor.grad
 _ZERO = torch.zeros(1, device="cpu")
 _WRAPPER, _HOOKED = operator.attrgetter("wrapper"), operator.attrgetter("hooked")
 _anchors: weakref.WeakValueDictionary[int, TableParameter] = weakref.WeakValueDictionary()
 _exhaust = collections.deque[object](maxlen=0).extend
+
+
+def _is_stepped_unwrapped() -> bool:
+    """Whether ``grad`` is read by the step of an optimizer that neither is nor holds a wrapper."""
+    outside = (frame for frame in frames() if not module_of(frame).startswith(_BETWEEN))
+    caller = next(frame for frame in outside if frame.f_code.co_name not in _COMPREHENSIONS)
+    if caller.f_code.co_name not in ("step", "_init_group"):
+        return False
+    optimizer = caller.f_locals.get("self")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return False
+    return not any(isinstance(x, Wrapper) for x in (optimizer, *vars(optimizer).values()))
 
 
 @dataclass(eq=False, slots=True)
@@ -142,12 +156,12 @@ class TableParameter(StandIn, nn.Parameter):
             return _NATIVE_GRAD.__get__(self)
 
     @property
+    @torch.compiler.disable
     def grad(self) -> Tensor | None:
         native = self._native_grad() if several_ranks() else None
         if native is None and not self.inbox:
             return None
-        caller = module_of(sys._getframe(1))
-        if caller.startswith("torch.optim.") and not caller.endswith(".optimizer") and self.inbox:
+        if self.inbox and _is_stepped_unwrapped():
             raise self._no_wrapper("a stock optimizer is stepping it")
         if (shown := self._shown) is None:
             merged = self._merged()
@@ -158,6 +172,7 @@ class TableParameter(StandIn, nn.Parameter):
         return shown.tensor
 
     @grad.setter
+    @torch.compiler.disable
     def grad(self, given: Tensor | None) -> None:
         shown = self._shown
         if given is None:

@@ -176,6 +176,7 @@ class DynamicEmbeddingCollection(IdLayer, Generic[AnyTable]):
     ) -> None:
         super().__init__()
         resolved = resolve_fields(fields, dim, tables, table_options)
+        self._no_settings += "padding_id", "max_norm"  # Each field has its own.
         self.fields, self.dim = tuple(resolved), dim
         for name, table in resolved.items():  # Not add_module: a field may be called "type".
             layer = DynamicEmbedding(dim, table=table, padding_id=padding_id, max_norm=max_norm)

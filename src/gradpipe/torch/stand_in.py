@@ -64,6 +64,7 @@ class StandIn(Tensor):
     value: Value | None = None
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -160,15 +161,7 @@ class _Call:
         name, bare = self.name, self.bare
         converts = bare == "type" and (len(self.args) > 1 or any(self.kwargs.values()))
         if (name in _BOOKKEEPING or bare in _BOOKKEEPING) and not converts:
-            if bare in ("dim", "size") and called_from("torch.nn.init", 4):
-                raise ValueError(f"nn.init cannot take a table's shape. {_REMEDIES['set']}")
-            try:
-                return self.func(*self.args, **self.kwargs)
-            except IndexError:
-                raise IndexError(
-                    "A table's weight is a placeholder with one axis. Use layer.dim for the width "
-                    "of its rows, and len(layer.table) for their number."
-                ) from None
+            return self._bookkeeping()
         if name.startswith("_foreach_") and hasattr(Tensor, name.removeprefix("_foreach_")):
             return self._each()
         leaves = tree_leaves((self.args, self.kwargs))
@@ -179,6 +172,17 @@ class _Call:
         self.first = self.args[0] if self.args else self.kwargs.get("tensor")
         result = _REFUSED if self.kwargs.get("out") is not None else self._served()
         return self._refuse() if result is _REFUSED else result
+
+    def _bookkeeping(self) -> Any:
+        if self.bare in ("dim", "size") and called_from("torch.nn.init", 6):
+            raise ValueError(f"nn.init cannot take a table's shape. {_REMEDIES['set']}")
+        asks_for_an_axis = self.bare == "size" and (self.args[1:] or self.kwargs)
+        if (asks_for_an_axis or self.bare == "len") and not called_from("_dynamo.convert_frame"):
+            warn(
+                "A table's weight is a placeholder with one element. Use layer.dim for the width "
+                "of its rows, and len(layer.table) for their number."
+            )
+        return self.func(*self.args, **self.kwargs)
 
     def _on_elements(self) -> Any:
         args, kwargs = tree_map_only(StandIn, _element, (self.args, self.kwargs))

@@ -16,7 +16,7 @@ from .._callers import called_from, warn
 from ..ids.batch import check_layer
 from ..ids.keys import Id, Ids
 from ..stores import snapshot
-from ..table import AnyTable, TableOptions, no_such_setting, refuse_setting, resolve, store_of
+from ..table import AnyTable, TableOptions, check_setting, no_such_setting, resolve, store_of
 from . import table_state
 from .anchor import Anchors, TableParameter
 from .backend import on_host, several_ranks
@@ -24,7 +24,12 @@ from .table_state import EXTRA
 
 _PARAMETERS, _WEIGHT = operator.attrgetter("_parameters"), operator.itemgetter("weight")
 _STOCK_SETTINGS = (
-    *("num_embeddings", "padding_idx", "norm_type", "scale_grad_by_freq", "sparse", "mode"),
+    "num_embeddings",
+    "padding_idx",
+    "norm_type",
+    "scale_grad_by_freq",
+    "sparse",
+    "mode",
 )
 _LOADED = object()
 
@@ -42,6 +47,7 @@ def refuse_tracing(layer: nn.Module) -> RuntimeError:
 
 class IdLayer(nn.Module):
     _known: Anchors | None = None
+    _no_settings: tuple[str, ...] = _STOCK_SETTINGS
 
     def _anchors(self, layers: Sequence[nn.Module]) -> Anchors:
         """The parameters that these layers have now."""
@@ -62,16 +68,19 @@ class IdLayer(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "_known"}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not isinstance(value, Tensor | nn.Module) and type(self).__module__.startswith(
-            "gradpipe."
-        ):
-            refuse_setting(self, name, _STOCK_SETTINGS)
+        if not isinstance(value, Tensor | nn.Module):
+            check_setting(self, name, self._no_settings)
         super().__setattr__(name, value)
 
-    @property
-    def embedding_dim(self) -> int:
-        """``dim``, as ``nn.Embedding`` calls it."""
-        return cast(int, self.dim)
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "embedding_dim":
+                return self.dim
+            if name in _STOCK_SETTINGS:
+                raise no_such_setting(self, name) from None
+            raise
 
 
 def _anchor_of(layer: nn.Module) -> TableParameter:
@@ -146,11 +155,6 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         return ", ".join(
             [repr(self.table), *(f"{k}={v!r}" for k, v in options.items() if v is not None)]
         )
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _STOCK_SETTINGS and name not in self._modules:
-            raise no_such_setting(self, name)
-        return super().__getattr__(name)
 
     # Moving and replacing the parameter
 

@@ -134,7 +134,7 @@ class Value:
         if self.origin is not None and self.rows.keys.dtype != object:
             return (self.origin, self.factor) if self.factor else None
         keys, values, _ = self.read()
-        if not len(keys) or not self.factor:
+        if not (len(keys) or self.edited) or not self.factor:
             return None
         return row_gradients.merge(self.store.remember(keys), on_host(values.float()), THREADS), 1.0
 
