@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 from rig import Stock, close, make, same, zeros_table
 
 import gradpipe as gp
+from gradpipe.torch.optimizer_state import unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 INF, NAN = float("inf"), float("nan")
@@ -82,7 +84,9 @@ def test_nothing_table_sized_is_held(framework):
     rig = make(framework, [gp.Accumulate(3)], {"e": Stock(np.zeros((100_000, 4)))})
     rig.step(e=([1, 5, 5], np.ones((3, 4))))
     if framework == "torch":
-        held = rig.optimizer.state_dict()["gradpipe"]["tensors"]
+        held = unpacked(
+            rig.optimizer.state_dict()["gradpipe"], rig.optimizer._workers, torch.device("cpu")
+        )
     else:
         held = rig.optimizer._engine.memory.save()
     assert max(np.asarray(value).size for value in held.values()) == 8
