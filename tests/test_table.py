@@ -16,6 +16,7 @@ from processes import python
 from rig import close, contents, same, zeros_table
 
 import gradpipe as gp
+from gradpipe.ids import arena
 from gradpipe.ids import keys as id_module
 from gradpipe.kernels.threads import Threads
 from gradpipe.update import formulas
@@ -188,7 +189,7 @@ def test_a_function_as_initializer_gets_the_users_ids():
 
 
 def test_strings_whose_hashes_collide_stay_apart(monkeypatch):
-    monkeypatch.setattr(id_module, "string_hash", lambda text: 7)
+    monkeypatch.setattr(arena, "HANDLE_BITS", 0)
     table = zeros_table()
     train(table, ["a", "b", "b", "c", "c", "c"])
     table.remove(["a"])

@@ -13,6 +13,7 @@ from numpy import ndarray
 from . import _checks
 
 VERSION = 1
+WITH_TALLIES = NEWEST = 2  # Only a table that counts sightings exactly needs this one.
 Arrays = dict[str, ndarray]
 Json = dict[str, Any]
 
@@ -37,8 +38,8 @@ def reading(source: object) -> Iterator[None]:
 
 def check_version(version: int) -> None:
     _checks.integer("its format version", version)
-    if version > VERSION:
+    if version > NEWEST:
         raise ValueError(
-            f"it has format version {version}, and this gradpipe reads up to {VERSION}. "
+            f"it has format version {version}, and this gradpipe reads up to {NEWEST}. "
             "Upgrade gradpipe"
         )

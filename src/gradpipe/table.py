@@ -17,7 +17,8 @@ from ._config import from_config
 from ._saved import Json, reading
 from ._signals import held
 from .ids.batch import has_repeats
-from .ids.keys import Id, Ids, check_kind, parse, string_hash
+from .ids.keys import Id, Ids, check_kind, string_hash
+from .ids.reading import parse
 from .io import checkpoint, saving, tfra
 from .io.manifest import MANIFEST, read_manifest
 from .kernels.threads import DEFAULT_THREADS

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from .. import _checks
+from ..kernels import bags as bag_kernels
 from ..kernels import memory
 from ..kernels import merge as kernels
+from ..kernels.bags import COMBINERS
 from ..kernels.threads import DEFAULT_THREADS, Threads
-from .keys import NO_IDS, Id, naming, objects, padding_key, parse
+from .column import Column, checked_offsets
+from .keys import NO_IDS, NO_POSITIONS, UNEVEN, Id, check_kind, naming
+from .reading import column_of, padding_key
 from .space import IdSpace
+from .strings import MISSING, Strings
 
 NO_OFFSETS = NO_IDS
 NO_FACTORS = np.empty(0, np.float32)
-NO_POSITIONS = np.empty(0, np.int32)
 MAX_IDS = 2**30 - 1
 _KIND = operator.attrgetter("kind")
 _FORM = operator.attrgetter("dtype", "shape")
@@ -35,8 +39,9 @@ class Batch:
         shape: Of one field's ids as they were given.
         offsets: Each bag's start, and then the end of the last. Empty if each id is a bag.
         factors: Each id's share of its bag. Empty if all are 1.
-        kept: If padding was taken out, which of the given ids remain.
-        strings: For a field of strings, its distinct keys by their numbers.
+        kept: If padding or missing values were taken out, which of the given ids remain.
+        strings: For a field of strings, those by their numbers.
+        missing: If any of the given ids were, which.
     """
 
     ids: ndarray
@@ -47,34 +52,39 @@ class Batch:
     offsets: ndarray
     factors: ndarray
     kept: ndarray | None = None
-    strings: dict[int, ndarray] = field(default_factory=dict)
+    strings: dict[int, Strings] = field(default_factory=dict)
+    missing: ndarray | None = None
 
     def span(self, number: int) -> slice:
         """Where a field is in ``ids``."""
         start, stop = number * self.bags, (number + 1) * self.bags
         return slice(*self.offsets[[start, stop]]) if len(self.offsets) else slice(start, stop)
 
-    def weigh(self, combiner: str, weights: ndarray | None) -> None:
-        """Set each id's share of its bag. A bag whose divisor is 0 gives zeros."""
+    def bounds(self) -> list[int]:
+        """Where each field starts in ``ids``, and then the end of the last."""
+        firsts = np.arange(self.fields + 1) * self.bags
+        return (self.offsets[firsts] if len(self.offsets) else firsts).tolist()
+
+    def keep_only(self, kept: ndarray) -> None:
+        if not kept.all():
+            offsets = memory.empty((self.fields * self.bags + 1,), np.int64)
+            count = bag_kernels.compact(self.ids, kept, self.offsets, offsets)
+            self.ids, self.offsets, self.kept = self.ids[:count], offsets, kept
+
+    def weigh(self, combiners: Sequence[str], weights: ndarray | None) -> None:
+        """Set each id's share of its bag, by each field's combiner and the given ids' weights."""
         if weights is not None:
             weights = np.array(weights, np.float32).reshape(-1)
-            weights = weights if self.kept is None else weights[self.kept]
-        if combiner == "sum":
-            self.factors = NO_FACTORS if weights is None else weights
-            return
-        sizes = np.diff(self.offsets)
-        totals: ndarray = sizes.astype(np.float64)
-        if weights is not None:
-            bags = np.repeat(np.arange(len(sizes)), sizes)
-            totals = np.bincount(bags, weights if combiner == "mean" else weights**2, len(sizes))
-        divisors = totals if combiner == "mean" else np.sqrt(totals)
-        shares = np.divide(1, divisors, out=np.zeros(len(sizes)), where=divisors != 0)
-        self.factors = np.repeat(shares.astype(np.float32), sizes)
-        if weights is not None:
-            self.factors *= weights
+            self.factors = weights if self.kept is None else weights[self.kept]
+        if set(combiners) != {"sum"}:
+            self.factors = np.ones(len(self.ids), np.float32) if weights is None else self.factors
+            codes = np.array(list(map(COMBINERS.index, combiners)))
+            bag_kernels.weigh(self.offsets, self.bags, codes, self.factors)
 
     def distinct_ids(self, threads: Threads) -> tuple[ndarray, ndarray, ndarray]:
         """Each field's distinct ids, where each field starts among them, and where each id is."""
+        for number, strings in self.strings.items():
+            strings.unify(self.ids[self.span(number)])
         count, every = len(self.ids), np.arange(self.fields)
         ids, inverse = memory.empty((count,), np.int64), memory.empty((count,), np.int32)
         scratch = memory.empty((kernels.scratch_size(count, self.fields),), np.int64)
@@ -125,52 +135,109 @@ def batch_of(
     padding_id: Id | None = None,
     offsets: ndarray | None = None,
     names: Sequence[str] = (),
+    *,
+    named: bool = False,
 ) -> Batch:
-    """Check each field's ids against its table's kind, and take out the padding.
+    """`joined`, for fields whose ids all have one shape. They may be one array, fields first.
 
-    ``columns`` has each field's ids, which all have one shape. It may be one array, fields first.
-    ``offsets`` divide each field into bags. In ``training``, a table's first ids fix its kind.
+    ``offsets`` divide each field into bags.
     """
-    strings: dict[int, ndarray] = {}
+    names = names or ["the layer"] * len(spaces)
     if len(columns) == 1 and type(columns[0]) is ndarray:
         columns = columns[0][None]
     elif type(columns) is list and set(map(type, columns)) == {ndarray}:
         alike = len(set(map(_FORM, columns))) == 1 and columns[0].dtype.kind == "i"
         columns = np.array(columns) if alike else columns
-    if type(columns) is ndarray and _are_int64(columns, spaces, training):
-        ids, shape = memory.empty(columns.shape, np.int64), columns.shape[1:]
-        ids[...] = columns
-        ids = ids.reshape(-1)
-        kept = None if padding_id is None else ids != padding_key(padding_id, "int64")
-    else:
-        parts, masks, shapes = [], [], []
-        for number, (space, column) in enumerate(zip(spaces, columns, strict=True)):
-            with naming(names[number] if names else "the layer"):
-                keys, shape = space.accept(column, fix_kind=training)
-                if padding_id is not None and len(keys):
-                    masks.append(keys != padding_key(padding_id, space.kind or parse(column)[1]))
-            if keys.dtype == object:
-                keys, strings[number] = _numbered(keys)
-            parts.append(keys)
-            shapes.append(shape)
-        if len(set(shapes)) > 1:
-            listed = dict(zip(names, shapes, strict=True))
+    if type(columns) is not ndarray or not _are_int64(columns, spaces, training):
+        read = []
+        for name, given in zip(names, columns, strict=True):
+            with naming(name):
+                read.append(column := column_of(given, named=named))
+                if offsets is not None:
+                    column.offsets = checked_offsets(offsets, len(column.values))
+                elif column.offsets is not None:
+                    raise ValueError(UNEVEN)
+        if len({column.shape for column in read}) > 1:
+            listed = {name: column.shape for name, column in zip(names, read, strict=True)}
             raise ValueError(f"The fields' ids have shapes {listed}. Give them all the same.")
-        ids, kept = np.concatenate(parts), np.concatenate(masks) if masks else None
-    if len(ids) > MAX_IDS:
-        raise ValueError(f"A batch has {len(ids):,} ids; the most is 2**30 - 1. Split it.")
-    fields, size = len(spaces), len(ids) // len(spaces)
-    batch = Batch(ids, fields, size, shape, training, NO_OFFSETS, NO_FACTORS, None, strings)
+        return joined(spaces, read, training, [padding_id] * len(read), names)
+    ids, fields = _room_for(columns.size), len(spaces)
+    ids.reshape(columns.shape)[...] = columns
+    size = len(ids) // fields
+    batch = Batch(ids, fields, size, columns.shape[1:], training, NO_OFFSETS, NO_FACTORS)
     if offsets is not None:
-        with naming(names[0] if names else "the layer"):
-            batch.offsets, batch.bags = _checked_offsets(offsets, size), len(offsets) - 1
+        with naming(names[0]):
+            batch.offsets, batch.bags = checked_offsets(offsets, size), len(offsets) - 1
         if fields > 1:
             batch.offsets = np.append(batch.offsets[:-1] + size * np.c_[:fields], len(ids))
-    if kept is not None and not kept.all():
-        before = np.concatenate([[0], np.cumsum(kept)])
-        batch.offsets = before if offsets is None else before[batch.offsets]
-        batch.ids, batch.kept = ids[kept], kept
+    if padding_id is not None:
+        batch.keep_only(ids != padding_key(padding_id, "int64"))
     return batch
+
+
+def joined(
+    spaces: Sequence[IdSpace],
+    columns: Sequence[Column],
+    training: bool,
+    paddings: Sequence[Id | None],
+    names: Sequence[str],
+) -> Batch:
+    """Check each field's ids against its table's kind, and take out what is missing or padding.
+
+    A column's lists are bags, and else each id is one. In ``training``, a table's first ids fix
+    its kind.
+    """
+    counts = [len(c.values if c.offsets is None else c.offsets[1:]) for c in columns]
+    if len(set(counts)) > 1:
+        listed = dict(zip(names, counts, strict=True))
+        raise ValueError(f"The fields have {listed} examples. Give them all the same number.")
+    firsts = [0, *itertools.accumulate(len(column.values) for column in columns)]
+    ids = np.concatenate([column.values for column in columns], out=_room_for(firsts[-1]))
+    batch = Batch(ids, len(columns), counts[0], columns[0].shape, training, NO_OFFSETS, NO_FACTORS)
+    kinds: dict[IdSpace, str | None] = {}
+    kept = missing = None
+    for number, (space, column, padding) in enumerate(zip(spaces, columns, paddings, strict=True)):
+        own, kind = slice(*firsts[number : number + 2]), space.kind or kinds.get(space)
+        if column.kind != kind or padding is not None:
+            with naming(names[number]):
+                check_kind(column.values, column.kind, kind)
+                kinds[space] = kind = kind or column.kind
+                if padding is not None and column.kind is not None:
+                    kept = np.ones(len(ids), bool) if kept is None else kept
+                    kept[own] = ~is_padding(column, padding_key(padding, kind))
+        if column.strings is not None:
+            batch.strings[number] = column.strings
+        if column.present is not None:
+            missing = np.zeros(len(ids), bool) if missing is None else missing
+            missing[own] = ~column.present
+    if any(column.offsets is not None for column in columns):
+        batch.offsets = memory.empty((batch.fields * batch.bags + 1,), np.int64)
+        batch.offsets[-1], each = len(ids), np.arange(batch.bags)
+        rows = batch.offsets[:-1].reshape(batch.fields, batch.bags)
+        for column, first, row in zip(columns, firsts, rows, strict=False):
+            np.add(each if column.offsets is None else column.offsets[:-1], first, out=row)
+    if missing is not None:
+        batch.missing, kept = missing, ~missing if kept is None else kept & ~missing
+    if kept is not None:
+        batch.keep_only(kept)
+    for space, kind in kinds.items() if training else ():
+        space.kind = space.kind or kind
+    return batch
+
+
+def is_padding(column: Column, key: ndarray) -> ndarray:
+    """Which ids are. Strings that are will not be looked up."""
+    if column.strings is None:
+        return column.values == key
+    equal = column.strings.equal(key[0])
+    column.strings.lengths[equal] = MISSING
+    return equal[column.values]
+
+
+def _room_for(count: int) -> ndarray:
+    if count > MAX_IDS:
+        raise ValueError(f"A batch has {count:,} ids; the most is 2**30 - 1. Split it.")
+    return memory.empty((count,), np.int64)
 
 
 def _are_int64(columns: ndarray, spaces: Sequence[IdSpace], training: bool) -> bool:
@@ -181,69 +248,10 @@ def _are_int64(columns: ndarray, spaces: Sequence[IdSpace], training: bool) -> b
     return kinds == _INT64 or (not training and kinds <= {"int64", None})
 
 
-def _numbered(keys: ndarray) -> tuple[ndarray, ndarray]:
-    numbers: dict[bytes, int] = {}
-    ids = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
-    return ids, objects(numbers)
-
-
-def _checked_offsets(offsets: ndarray, count: int) -> ndarray:
-    if offsets.ndim != 1 or offsets.dtype.kind not in "iu":
-        raise TypeError(
-            f"offsets are {offsets.dtype} of shape {offsets.shape}. Pass a vector of integers."
-        )
-    offsets = offsets.astype(np.int64)
-    if not len(offsets) or offsets[0] or offsets[-1] != count or (offsets[1:] < offsets[:-1]).any():
-        raise ValueError(
-            f"offsets do not divide {count} ids into bags. They must start at 0, never fall, and "
-            "stay within the ids."
-        )
-    return offsets
-
-
-def named_columns(inputs: Any, names: Sequence[str]) -> list[Any] | None:
-    """The fields' columns of a mapping, frame, Arrow table, record array or named tuple.
-
-    None if the input has no names, or is a frame that has none of these: then order counts.
-    """
-    given: Collection[object]
-    column: Callable[[str], object]
-    if isinstance(inputs, Mapping):
-        given, column = inputs.keys(), inputs.__getitem__
-    elif isinstance(inputs, tuple) and hasattr(inputs, "_fields"):
-        given, column = inputs._fields, inputs.__getattribute__
-    elif isinstance(inputs, ndarray):
-        given, column = inputs.dtype.names or (), inputs.__getitem__
-    else:
-        given = getattr(inputs, "column_names", getattr(inputs, "columns", ()))
-        column = lambda name: np.asarray(inputs[name])  # noqa: E731
-    if all(map(given.__contains__, names)):
-        return list(map(column, names))
-    missing = [name for name in names if name not in given]
-    if len(missing) == len(names) and not isinstance(inputs, Mapping):
-        return None
-    raise ValueError(f"The input lacks {missing}. Pass ids for each of {list(names)}.")
-
-
-def columns_of(matrix: object, names: Sequence[str]) -> ndarray:
-    """``[..., fields]`` with the fields first."""
-    array = matrix if isinstance(matrix, ndarray) else np.array(matrix, object)
-    check_columns(array.shape, names)
-    return array.T if array.ndim == 2 else np.moveaxis(array, -1, 0)
-
-
-def check_columns(shape: Sequence[int | None], names: Sequence[str]) -> None:
-    if len(shape) < 2 or shape[-1] not in (len(names), None):
-        raise ValueError(
-            f"ids have shape {tuple(shape)}, but there are {len(names)} fields. "
-            f"Pass [batch, {len(names)}], or a dict by field name."
-        )
-
-
 def check_layer(padding_id: Id | None, max_norm: float | None, combiner: str = "sum") -> None:
     """The settings that both frameworks' layers have."""
     if padding_id is not None:
         padding_key(padding_id, None)
     if max_norm is not None:
         _checks.number("max_norm", max_norm, 0, above=True)
-    _checks.choice("combiner", combiner, ("sum", "mean", "sqrtn"))
+    _checks.choice("combiner", combiner, COMBINERS)

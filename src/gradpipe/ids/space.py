@@ -6,25 +6,31 @@ moved on to the next free value if another string has that one.
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 from numpy import ndarray
 
-from . import keys as key_module
-from .keys import KINDS, check_kind, join_strings, objects, parse, split_strings
-
-_IDLE_STRINGS = 2**14
+from ..kernels.head import Head
+from ..kernels.threads import DEFAULT_THREADS
+from . import arena as arenas
+from .arena import FORGOTTEN, Arena, Use
+from .keys import KINDS, NO_IDS, NO_POSITIONS, check_kind, join_strings, objects, split_strings
+from .reading import parse
+from .strings import Strings
 
 
 class IdSpace:
-    """The store's lock guards it."""
+    """The store's lock guards it. ``head`` is the table's, if its rows are in this process."""
 
-    def __init__(self) -> None:
+    def __init__(self, head: Head | None = None) -> None:
         self.kind: str | None = None
         self.expects_strings = False  # A graph will bring some, though none may have come yet.
-        self._handles: dict[bytes, int] = {}
-        self._strings: dict[int, bytes] = {}
-        # Strings that have a gradient but no row: since the last update, and in the one before.
-        self._waiting: tuple[set[int], set[int]] = (set(), set())
+        self._head = head
+
+    @functools.cached_property
+    def arena(self) -> Arena:
+        return Arena(self._head)
 
     def accept(self, ids: object, *, fix_kind: bool = False) -> tuple[ndarray, tuple[int, ...]]:
         """Keys and shape. With ``fix_kind``, the first ids fix the kind."""
@@ -38,30 +44,16 @@ class IdSpace:
         """Handles. With ``remember``, new strings keep theirs until an update has passed."""
         if keys.dtype != object:
             return keys
-        found = list(map(self._handles.get, keys))
-        for i, handle in enumerate(found):
-            if handle is None and (handle := self._handles.get(keys[i])) is None:
-                handle = key_module.string_hash(keys[i])
-                while handle in self._strings:
-                    handle = (handle + 1) % 2**63
-                if remember:
-                    self._handles[keys[i]], self._strings[handle] = handle, keys[i]
-                    self._waiting[0].add(handle)
-            found[i] = handle
+        uses = [Use(self.arena, Strings.from_bytes(keys), 0, len(keys))]
+        handles = np.arange(len(keys))
+        hashed = arenas.resolve(uses, handles, DEFAULT_THREADS)
         if remember:
-            self._waiting[0].update(self._waiting[1].intersection(found))
-        return np.array(found, np.int64)
+            numbers = np.arange(len(keys))
+            arenas.remember(uses, numbers, NO_POSITIONS, handles, DEFAULT_THREADS, hashed=hashed)
+        return handles
 
     def keys(self, handles: ndarray) -> ndarray:
-        if self.kind != "string":
-            return handles
-        try:
-            return objects(map(self._strings.__getitem__, handles.tolist()), len(handles))
-        except KeyError:
-            raise RuntimeError(
-                "A gradient refers to strings that this table no longer knows: it is more than "
-                "an update old, or its model was not loaded with its optimizer. Compute it again."
-            ) from None
+        return self.arena.locate(handles).keys() if self.kind == "string" else handles
 
     def public(self, keys: ndarray) -> ndarray:
         """Keys as users see them. Bytes that are not UTF-8 stay bytes."""
@@ -69,45 +61,35 @@ class IdSpace:
             return objects(map(_decoded, keys), len(keys))
         return keys.view(np.uint64) if self.kind == "uint64" else keys
 
-    def keep(self, handles: ndarray) -> None:
-        """These ids now have rows."""
-        if self.kind == "string":
-            for waiting in self._waiting:
-                waiting.difference_update(handles.tolist())
-
     def release(self, handles: ndarray) -> None:
         """These ids lost their rows. A held gradient may still refer to them."""
         if self.kind == "string":
-            self._waiting[0].update(handles.tolist())
+            self.arena.locate(handles, 0)
+
+    def forget(self, handles: ndarray) -> None:
+        if self.kind == "string":
+            self.arena.locate(handles, FORGOTTEN)
 
     def waiting(self) -> list[bytes]:
         """The strings without rows that a gradient held for the next update may refer to."""
-        return sorted(self._strings[handle] for handle in self._waiting[0])
+        return sorted(self.keys(self.arena.waiting() if self.kind == "string" else NO_IDS))
 
     def tick(self) -> None:
-        """An update has passed: forget strings that have had no row or gradient for two."""
+        """An update has passed. Strings that have had no row or gradient for two may go."""
         if self.kind == "string":
-            recent, older = self._waiting
-            self.forget(np.array(list(older - recent), np.int64))
-            self._waiting = (set(), recent)
+            self.arena.tick()
 
     def forget_unused(self) -> None:
-        """No gradient is held for this table. If it gets no updates, its strings still age."""
-        if len(self._waiting[0]) > _IDLE_STRINGS:
-            self.tick()
+        if self.kind == "string":
+            self.arena.forget_unused()
 
     def adopt(self, other: IdSpace) -> None:
+        vars(self).pop("arena", None)
         vars(self).update(vars(other), expects_strings=self.expects_strings)
-
-    def forget(self, handles: ndarray) -> None:
-        for handle in handles.tolist() if self.kind == "string" else ():
-            del self._handles[self._strings.pop(handle)]
 
     @property
     def bytes(self) -> int:
-        """An estimate of the strings' memory, from the length of a few."""
-        sample = [len(text) for text, _ in zip(self._handles, range(100), strict=False)]
-        return len(self._handles) * (180 + sum(sample) // max(len(sample), 1))
+        return self.arena.bytes if self.kind == "string" else 0
 
     def pack(self, keys: ndarray) -> ndarray:
         """Keys as an int64 message that means the same in another process.

@@ -112,10 +112,12 @@ def load(folder: Path, manifest: Json, table: Contents) -> Contents:
                         snapshot.add_rows(table, arrays, part["header"]["floor"])
                     elif chunk["content"] == "removed":
                         snapshot.drop_rows(table, arrays)
+                    elif chunk["content"] == "seen":
+                        snapshot.add_seen(table, part["header"], arrays)
                     else:
                         snapshot.add_counts(table, part["header"], arrays)
     with reading(folder / MANIFEST):
         snapshot.end(table, rows, same_split)
     if same_split:
-        table.changes.mark(manifest["save_id"], table.head.revision)
+        table.mark(manifest["save_id"])
     return table

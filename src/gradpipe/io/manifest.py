@@ -11,11 +11,11 @@ from pathlib import Path
 
 from .. import _checks
 from .._saved import Json, check_version, reading
-from ..stores.admission import COUNTERS_PER_SIGHTING
 
 FORMAT = "gradpipe-table"
 MANIFEST = "manifest.json"
 CHUNK_NAME = re.compile(r"[0-9a-f]{16}-\d{1,6}-\d{1,9}\.safetensors")
+_CONTENTS = "rows", "removed", "seen", "counts"
 _MAX_MANIFEST_BYTES = 256 << 20
 
 
@@ -66,15 +66,13 @@ def read_manifest(folder: Path, name: str = MANIFEST, descriptor: int | None = N
             for chunk in part["chunks"]:
                 if not CHUNK_NAME.fullmatch(chunk["file"]):
                     raise ValueError(f"{chunk['file']!r} is not the name of a chunk in its folder")
-                _checks.choice("a chunk's content", chunk["content"], ("rows", "removed", "counts"))
+                _checks.choice("a chunk's content", chunk["content"], _CONTENTS)
+                _checks.integer("a chunk's generation", chunk.get("generation", 0), 0)
                 _checks.integer("a chunk's size", chunk["bytes"], 8)
             header = part["header"]
             _checks.integer("its dim", header["dim"])
             _checks.integer("its row count", header["rows"], 0)
             size = sum(chunk["bytes"] for chunk in part["chunks"])
-            sketch = manifest["options"]["sketch_size"] * 2 * COUNTERS_PER_SIGHTING
-            if header["sketch"] is not None and sketch > size:
-                raise ValueError("its sketch_size is more than its chunks hold")
             if header["rows"] * (4 * header["dim"] + 16) > size:
                 raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")
     return manifest

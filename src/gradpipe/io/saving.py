@@ -15,7 +15,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from .._saved import VERSION, Arrays, Json
+from .._saved import Arrays, Json
 from .._signals import Background, deliver, held
 from ..stores import snapshot
 from ..stores.changes import Cursor
@@ -50,6 +50,9 @@ def _chunks(table: Contents, since: Cursor | None) -> Iterator[tuple[str, Arrays
     size = max(CHUNK_BYTES // (4 * table.rows.width + 16), 1)
     for at in range(0, len(handles), size):
         yield "rows", snapshot.row_arrays(table, handles[at : at + size])
+    seen = snapshot.seen_arrays(table, *([] if since is None else [since.counted]))
+    if seen and len(seen["seen"]):
+        yield "seen", seen
     yield "counts", snapshot.count_arrays(table)
 
 
@@ -75,7 +78,9 @@ class _Attempt:
         chunks = self.previous["parts"][self.rank]["chunks"]
         if not all(is_there(self.folder, chunk) for chunk in chunks):
             return None, []
-        return cursor, [chunk for chunk in chunks if chunk["content"] != "counts"]
+        aged = self.table.head.generation - 2
+        lasting = (chunk for chunk in chunks if chunk.get("generation", aged + 1) > aged)
+        return cursor, [chunk for chunk in lasting if chunk["content"] != "counts"]
 
     def write_part(self, incremental: bool, interruptible: bool) -> Json | None:
         """Write this shard's chunks, and return its part of the manifest.
@@ -93,6 +98,7 @@ class _Attempt:
                 name = f"{self.id}-{self.rank}-{len(chunks)}.safetensors"
                 size, crc = len(data), zlib.crc32(data)
                 chunks.append({"file": name, "content": content, "bytes": size, "crc32": crc})
+                chunks[-1] |= {"generation": head.generation} if content == "seen" else {}
                 if writing is not None:  # The disk has worked while this chunk was gathered.
                     writing.result()
                 if interruptible and deliver():
@@ -112,7 +118,7 @@ class _Attempt:
     def commit(self, options: Options, parts: list[Json | None]) -> None:
         manifest = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": max(part["header"]["version"] for part in parts if part),
             "save_id": self.id,
             "options": options.to_config(),
             "parts": parts,
@@ -129,7 +135,7 @@ class _Attempt:
                 return False
             together(peers, lambda: None if self.rank else self.commit(options, parts))
             replaced = self.previous["save_id"] if self.previous else None
-            self.table.changes.mark(self.id, self.table.head.revision, replaced)
+            self.table.mark(self.id, replaced)
         return True
 
 

@@ -1,19 +1,26 @@
-"""The sketch that counts how often ids without a row have been seen."""
+"""Counting how often ids without a row have been seen: exactly in a tally, or in a sketch.
+
+A tally is a hash table with linear probing. An entry has an int64 id and a uint32, which is 0 if
+the entry is free. Its low byte is the count, and the rest says which update last raised that.
+"""
 
 from __future__ import annotations
 
 import functools
 
 import numpy as np
+from numpy import ndarray
 
-from .head import head_at
-from .index import mix
-from .jit import inline, native
-from .machine import int64s, prefetch, uint8s
+from .head import Head, head_at
+from .index import home, mix
+from .jit import inline, kernel, native
+from .machine import int64s, load32, load64, prefetch, store64, uint8s, uint32s
 
 GENERATION_UPDATES = 10_000
-PROBES = 4  # Counters for each id, all in one cache line.
+PROBES = 4  # A sketch's counters for each id, all in one cache line.
 BLOCK = 64
+ENTRY = np.dtype([("id", np.int64), ("word", np.uint32)])
+_ENTRY_BYTES = ENTRY.itemsize
 _AHEAD = 16
 
 
@@ -25,34 +32,73 @@ def _counter(key: int, probe: int, counters: int) -> int:
     return block * BLOCK + probe * (BLOCK // PROBES) + ((hashed >> (4 * probe)) & 15)
 
 
+@inline
+def _estimate(head: Head, key: int) -> np.int64:
+    size, count = head.sketch_bytes, np.int64(255)
+    current, previous = uint8s(head.sketch_current, size), uint8s(head.sketch_previous, size)
+    for probe in range(PROBES):
+        at = _counter(key, probe, size)
+        count = min(count, np.int64(current[at]) + np.int64(previous[at]))
+    return count
+
+
+@inline
+def _home(tally: int, slots: int, salt: int, key: int) -> int:
+    return tally + _ENTRY_BYTES * home(key, salt, slots)
+
+
+@inline
+def _entry(tally: int, slots: int, salt: int, key: int) -> int:
+    """The id's, or the free one where it belongs."""
+    entry = _home(tally, slots, salt, key)
+    while load32(entry + 8) and load64(entry) != key:
+        entry += _ENTRY_BYTES
+        entry = tally if entry == tally + _ENTRY_BYTES * slots else entry
+    return entry
+
+
+@inline
+def _tally(head: Head, key: int) -> int:
+    """Count a sighting, for which there is room, and return the count over both generations."""
+    entry = _entry(head.tally, head.tally_slots, head.tally_salt, key)
+    count = min((load32(entry + 8) & 255) + 1, 255)
+    head.tally_room -= count == 1
+    store64(entry, key)
+    uint32s(entry + 8, 1)[0] = (head.sketch_updates + 1) << 8 | count
+    if head.old_tally:
+        count += load32(_entry(head.old_tally, head.old_slots, head.tally_salt, key) + 8) & 255
+    return count
+
+
 def _keep_admitted(table: int, ids_at: int, id_count: int, places_at: int, sighted: int) -> int:
     """Count one update's sighting of ``ids[places]``, and move those that reach min_count first.
 
-    Returns how many do. All are counted before any is estimated, so that order does not matter.
+    Returns how many do. All are in a sketch before any is estimated, so that order does not matter.
     """
     head, ids, places = head_at(table), int64s(ids_at, id_count), int64s(places_at, sighted)
     size, kept = head.sketch_bytes, 0
     current, previous = uint8s(head.sketch_current, size), uint8s(head.sketch_previous, size)
-    for i in range(len(places)):
-        ahead = _counter(ids[places[min(i + _AHEAD, len(places) - 1)]], 0, size)
-        prefetch(head.sketch_current + ahead)
-        prefetch(head.sketch_previous + ahead)
-        for probe in range(PROBES):
-            at = _counter(ids[places[i]], probe, size)
-            current[at] = min(current[at] + 1, 255)
-    for place in places:
-        count = np.int64(255)
+    for place in places[: 0 if head.tally_salt else len(places)]:
         for probe in range(PROBES):
             at = _counter(ids[place], probe, size)
-            count = min(count, np.int64(current[at]) + np.int64(previous[at]))
-        places[kept] = place
+            current[at] = min(current[at] + 1, 255)
+    for i in range(len(places)):
+        ahead, key = ids[places[min(i + _AHEAD, len(places) - 1)]], ids[places[i]]
+        prefetch(_home(head.tally, head.tally_slots, head.tally_salt, ahead))
+        prefetch(_home(head.old_tally, head.old_slots, head.tally_salt, ahead))
+        count = _tally(head, key) if head.tally_salt else 0
+        count += _estimate(head, key) if size else 0
+        places[kept] = places[i]
         kept += int(count >= head.min_count)
     head.sightings += len(places)
     head.sketch_updates += 1
     if head.sightings >= head.sketch_size or head.sketch_updates >= GENERATION_UPDATES:
         previous[:] = 0
         head.sketch_current, head.sketch_previous = head.sketch_previous, head.sketch_current
+        head.old_tally, head.old_slots = head.tally, head.tally_slots
+        head.tally = head.tally_slots = head.tally_room = 0
         head.sightings = head.sketch_updates = 0
+        head.generation += 1
     return kept
 
 
@@ -60,3 +106,16 @@ def _keep_admitted(table: int, ids_at: int, id_count: int, places_at: int, sight
 def admitter() -> int:
     """What a head's ``keep_admitted`` holds."""
     return native(_keep_admitted)
+
+
+@kernel
+def enter(tally: int, slots: int, salt: int, ids: ndarray, words: ndarray) -> int:
+    """Raise the ids' words to these, none of which is 0. Returns how many ids are new."""
+    new = 0
+    for i, key in enumerate(ids):
+        prefetch(_home(tally, slots, salt, ids[min(i + _AHEAD, len(ids) - 1)]))
+        entry = _entry(tally, slots, salt, key)
+        new += load32(entry + 8) == 0
+        store64(entry, key)
+        uint32s(entry + 8, 1)[0] = max(load32(entry + 8), np.int64(words[i]))
+    return new

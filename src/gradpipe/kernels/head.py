@@ -60,7 +60,7 @@ class _Fields:
     admissions: int
     evictions: int
 
-    # Admission: two generations of `sketch_bytes` counters each.
+    # Admission: two generations, each with a tally or `sketch_bytes` counters.
     keep_admitted: int  # A function, like `enqueue` and `evict`: compiled only if a table needs it.
     min_count: int
     sketch_size: int
@@ -69,6 +69,13 @@ class _Fields:
     sketch_previous: int
     sightings: int
     sketch_updates: int
+    generation: int
+    tally_salt: int  # 0 if it keeps no tallies.
+    tally: int
+    tally_slots: int
+    tally_room: int  # For so many more ids.
+    old_tally: int
+    old_slots: int
 
     # Eviction. A limit of 0 is none, and so is an address of 0.
     enqueue: int

@@ -76,7 +76,35 @@ def _array_view(element: object, *width: int) -> Instruction:
 # Each is a function from an address and a length to an array.
 uint8s, int32s, int64s = map(_array_view, (types.uint8, types.int32, types.int64))
 uint32s, float32s, float64s = map(_array_view, (types.uint32, types.float32, types.float64))
-pairs = _array_view(types.int64, 2)
+uint16s, pairs = _array_view(types.uint16), _array_view(types.int64, 2)
+
+
+def _loader(bits: int) -> Instruction:
+    @instruction(types.int64(types.int64))
+    def emit(builder: Builder, address: Value) -> Value:
+        pointer = builder.inttoptr(address, ir.IntType(bits).as_pointer())
+        return builder.zext(builder.load(pointer, align=1), I64)
+
+    return emit
+
+
+# The unsigned number at any address, aligned or not.
+load8, load32, load64 = map(_loader, (8, 32, 64))
+
+
+@instruction(types.void(types.int64, types.int64))
+def store64(builder: Builder, address: Value, value: Value) -> None:
+    builder.store(value, builder.inttoptr(address, I64.as_pointer()), align=1)
+
+
+def stack_words(count: int) -> Instruction:
+    """A function that gives the address of so many int64, which last until its caller returns."""
+
+    @instruction(types.int64())
+    def emit(builder: Builder) -> Value:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I64, count)), I64)
+
+    return emit
 
 
 @inline

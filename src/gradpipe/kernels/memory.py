@@ -111,3 +111,10 @@ def empty(shape: tuple[int, ...], dtype: type[np.generic] = np.float32) -> ndarr
 def plain(array: ndarray, dtype: DTypeLike) -> ndarray:
     """The array, or a copy, in the one form that kernels are compiled for."""
     return np.require(array, dtype, ["C", "W", "A"])
+
+
+def copy(ids: ndarray) -> ndarray:
+    """Of an int64 vector."""
+    twin = empty(ids.shape, np.int64)
+    twin[:] = ids
+    return twin

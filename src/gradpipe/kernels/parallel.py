@@ -18,12 +18,13 @@ from numba.np.arrayobj import make_array
 from numpy import ndarray
 
 from .jit import CHECKED, inline, native
-from .machine import I32, I64, Builder, Value, atomic_add, call, int64s
+from .machine import I32, I64, Builder, Value, atomic_add, call, int64s, stack_words
 
 MAX_THREADS = 256
 _RUN, _DRAIN, _LAUNCH, _THREADS, _WORTHWHILE, _CREW = range(6)  # A team.
 _TASK, _JOB, _COUNT, _SHARES, _ARRIVALS = range(5)  # What a call's threads share.
 _LINE = 8  # After that, each share's counter has a cache line to itself.
+_stack_space = stack_words(_LINE * (MAX_THREADS + 1))
 
 
 def _drain(address: int) -> int:
@@ -51,15 +52,6 @@ def _run(address: int, task: int, job: int, count: int, work: int) -> int:
         return call(team[_DRAIN], (at,))
     size = threads if team[_CREW] else team[_THREADS]  # OpenMP would end the threads left out.
     return call(team[_LAUNCH], (team[_DRAIN], at, size, team[_CREW]))
-
-
-@intrinsic
-def _stack_space(context: object) -> object:
-    def emit(context: object, builder: Builder, *_: object) -> Value:
-        space = cgutils.alloca_once(builder, ir.ArrayType(I64, _LINE * (MAX_THREADS + 1)))
-        return builder.ptrtoint(space, I64)
-
-    return types.int64(), emit
 
 
 @functools.cache

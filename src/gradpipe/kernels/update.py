@@ -65,7 +65,8 @@ def _probe_again(job: _Probe, number: int) -> None:
 @inline
 def _is_ready(head: Head, state_token: int, extra: int) -> bool:
     has_room = head.count + extra <= head.row_limit and extra <= head.budget
-    return has_room and head.state_token == state_token
+    can_count = not head.tally_salt or extra <= head.tally_room
+    return has_room and can_count and head.state_token == state_token
 
 
 @kernel

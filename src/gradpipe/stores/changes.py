@@ -8,15 +8,17 @@ import numpy as np
 from numpy import ndarray
 
 from ..ids.keys import NO_IDS
+from .admission import Moment
 
 _MAX_CURSORS = 8
 
 
 class Cursor(NamedTuple):
-    """A moment in a table's life: its revision, and how many rows had left it by then."""
+    """A moment in a table's life: its revision, how many rows had left, and `Sightings.now`."""
 
     revision: int
     removals: int
+    counted: Moment = (0, 0)
 
 
 class Changes:
@@ -41,8 +43,8 @@ class Changes:
         count = self._total - cursor.removals
         return np.concatenate(self._removed)[-count:] if count else NO_IDS
 
-    def mark(self, name: str, revision: int, replacing: str | None = None) -> None:
-        self.cursors[name] = Cursor(revision, self._total)
+    def mark(self, name: str, revision: int, counted: Moment, replacing: str | None) -> None:
+        self.cursors[name] = Cursor(revision, self._total, counted)
         self._keep([known for known in self.cursors if known != replacing][-_MAX_CURSORS:])
 
     def forget(self) -> None:

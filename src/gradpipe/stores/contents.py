@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from .._saved import Json
-from ..ids.keys import hashes
+from ..ids.keys import NO_IDS, hashes
 from ..ids.space import IdSpace
 from ..kernels import eviction as eviction_kernels
 from ..kernels import memory
@@ -20,7 +20,7 @@ from ..kernels import rows as row_kernels
 from ..kernels.head import Head
 from ..update import slots as slot_module
 from ..update.slots import Slots, shapes
-from .admission import Sketch
+from .admission import Sightings
 from .changes import Changes, Cursor
 from .eviction import Eviction
 from .index import Index, owners
@@ -42,8 +42,8 @@ class Contents:
 
     def __init__(self, options: Options, seed: int | None, shard: Shard | None = None) -> None:
         self.options, self.dim, self.shard = options, options.dim, shard
-        self.lock, self.space = new_lock(), IdSpace()
         self.head = head = Head()
+        self.lock, self.space = new_lock(), IdSpace(head)
         self._cell = ctypes.c_int64(ctypes.addressof(head))
         self.cell = ctypes.addressof(self._cell)
         options.describe(head)
@@ -51,7 +51,9 @@ class Contents:
         self.index = Index(head)
         self.eviction = Eviction(head, self.index, options)
         counted = options.min_count > 1
-        self.sketch = Sketch(head, options.min_count, options.sketch_size) if counted else None
+        self.sightings = (
+            Sightings(head, options.min_count, options.sketch_size) if counted else None
+        )
         self.changes = Changes()
         self.edits = 0
         self.scalars: Json = {}
@@ -128,8 +130,8 @@ class Contents:
 
     @property
     def bytes(self) -> int:
-        parts = self.index.bytes + self.eviction.bytes + self.space.bytes
-        return self.rows.bytes_for(self.head.extent) + parts + 2 * self.head.sketch_bytes
+        parts = self.index, self.eviction, self.space, self.sightings
+        return self.rows.bytes_for(self.head.extent) + sum(part.bytes for part in parts if part)
 
     # Making room, which changes nothing that can be read
 
@@ -157,6 +159,15 @@ class Contents:
             raise self._cannot_grow(f"by {extra:,} rows", error) from error
         capacity = min(self.rows.capacity, self.index.capacity, self.eviction.capacity)
         head.row_limit, head.budget = (capacity, budget) if queues else (rows, -1)
+
+    def reserve_for_update(self, absent: int) -> None:
+        """Make room to count so many ids without a row, and to admit them all."""
+        try:
+            if self.sightings is not None:
+                self.sightings.reserve(absent)
+        except MemoryError as error:
+            raise self._cannot_grow(f"by {absent:,} counts", error) from error
+        self.reserve(absent)
 
     def _cannot_grow(self, how: str, error: MemoryError) -> MemoryError:
         return MemoryError(
@@ -211,11 +222,19 @@ class Contents:
 
     def note_departures(self) -> ndarray:
         """Tell the strings and the cursors of the rows that kernels have removed."""
+        if not self.head.departed:
+            return NO_IDS
         handles = self.index.take_departures()
-        if len(handles):
+        if self.changes.cursors:
             self.changes.removed(self.space.keys(handles), self.head.count)
-            self.space.release(handles)
+        self.space.release(handles)
         return handles
+
+    def mark(self, name: str, replacing: str | None = None) -> None:
+        """Note the present moment for a consumer of changes."""
+        self.note_departures()
+        counted = (0, 0) if self.sightings is None else self.sightings.now
+        self.changes.mark(name, self.head.revision, counted, replacing)
 
     def _edited(self, *arrays: ndarray) -> None:
         self.head.revision += 1
@@ -228,8 +247,8 @@ class Contents:
         keys, rows = keys[mine], rows[mine]
         self.reserve(len(keys))
         scratch = memory.empty((2 * len(keys),), np.int64)
-        self.space.kind = self.space.kind or kind
         handles = self.space.handles(keys, remember=True)
+        self.space.kind = self.space.kind or kind
         new = self.index.find(handles) < 0
         positions = self.index.add(handles)
         row_kernels.reset_state(table, positions[new])
@@ -238,7 +257,6 @@ class Contents:
         head.budget = -1
         if self.eviction.lfu:
             self.eviction.scores[positions[new]] = head.floor + 1
-        self.space.keep(handles)
         self.rows.write(positions, rows)
         self._edited(handles, rows)
         self.rows.used[positions] = head.clock % 2**32

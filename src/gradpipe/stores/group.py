@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy import ndarray
 
+from .._signals import held
+from ..ids import arena
+from ..ids.arena import Use
 from ..ids.batch import Batch
+from ..kernels import memory
 from ..kernels.head import STALE
 from ..kernels.threads import Threads
 from ..kernels.widths import widths_of
@@ -24,6 +28,7 @@ from ..update.gradients import RowGradients, merge_batch
 from ..update.matrix import Matrix
 from ..update.plan import Transaction
 from .local_tables import LocalTables, LocalUpdate, gather_rows
+from .locks import Locks
 from .protocol import Found, Store
 
 _PROGRESS = operator.attrgetter("head.steps", "head.state_token")
@@ -37,17 +42,21 @@ class Plan:
         positions: For each id, its row's position or -1: in its table while that is at its field's
             ``epochs``, or else among the rows of ``requests``.
         requests: Each field's distinct keys, if kernels cannot read the tables directly.
+        handles: The batch's ids with handles for its strings, if they can.
+        present: Which of the ``requests`` have rows, once they are read.
     """
 
     batch: Batch
     positions: ndarray
     epochs: ndarray
     requests: list[ndarray] | None = None
+    handles: ndarray | None = None
+    present: list[ndarray] | None = None
 
 
 class StoreGroup:
-    """A store for each field. Tables of integer ids in this process take one kernel call for each
-    phase, and no Python for each field. The others are asked for their distinct keys."""
+    """A store for each field. Tables in this process take one kernel call for each phase, and
+    with integer ids no Python for each field. The others are asked for their distinct keys."""
 
     def __init__(self, stores: Sequence[Store]) -> None:
         self.stores = list(stores)
@@ -59,6 +68,7 @@ class StoreGroup:
         self._direct = (
             self._local if whole and self._local and not self._local.with_functions else None
         )
+        self._locks = Locks(store.lock for store in stores)
         self._rules = [store.options.rule for store in stores]
         self._one_rule = self._rules.count(self._rules[0]) == len(stores)
         self.all_have_rules = None not in self._rules
@@ -84,24 +94,43 @@ class StoreGroup:
     def plan(self, batch: Batch, threads: Threads) -> Plan:
         if self._direct is not None and not batch.strings:
             return Plan(batch, *self._direct.plan(batch, threads))
+        if self._direct is not None and (plan := self._locks.run(self._resolved, batch, threads)):
+            return plan
         ids, starts, positions = batch.distinct_ids(threads)
         requests = np.split(ids, starts[1:-1])
         for number, start in enumerate(starts[:-1].tolist()):
             positions[batch.span(number)] -= start
             if number in batch.strings:
-                requests[number] = batch.strings[number][requests[number]]
+                requests[number] = batch.strings[number][requests[number]].keys()
         return Plan(batch, positions, np.full(batch.fields, STALE), requests)
+
+    def _uses(self, batch: Batch, fields: Iterable[int], current: Sequence[bool] = ()) -> list[Use]:
+        bounds, current = batch.bounds(), current or [False] * batch.fields
+        return [
+            Use(self.spaces[n].arena, batch.strings[n], bounds[n], bounds[n + 1], current[n])
+            for n in fields
+            if n in batch.strings
+        ]
+
+    def _resolved(self, batch: Batch, threads: Threads) -> Plan | None:
+        """None if two strings share a hash: kernels take first values from handles."""
+        assert self._direct is not None
+        handles = memory.copy(batch.ids)
+        if not arena.resolve(self._uses(batch, batch.strings), handles, threads):
+            return None
+        found = self._direct.plan(replace(batch, ids=handles), threads)
+        return Plan(batch, *found, handles=handles)
 
     def gather(self, plan: Plan, threads: Threads) -> ndarray:
         """The fields' bags side by side, as a new float32 ``[bags, sum of widths]``."""
         batch = plan.batch
         if plan.requests is None:
             assert self._direct is not None
+            batch = batch if plan.handles is None else replace(batch, ids=plan.handles)
             return self._direct.gather(batch, plan.positions, plan.epochs, threads)
-        matrices = []
-        for number, (rows, present) in enumerate(
-            self._read(plan.requests, batch.training, threads)
-        ):
+        matrices, found = [], self._read(plan.requests, batch.training, threads)
+        plan.present = [present for _, present in found]
+        for number, (rows, present) in enumerate(found):
             matrices.append(Matrix(rows, rows.shape[1]))
             if not batch.training:
                 positions = plan.positions[batch.span(number)]
@@ -110,6 +139,22 @@ class StoreGroup:
         out = gather_rows(cells, self.widths, batch, plan.positions, plan.epochs, threads)
         assert out is not None
         return out
+
+    def unmatched(self, plan: Plan) -> ndarray:
+        """After `gather`, which of the given ids read a layer's default row: those that are
+        missing, and those without a row, unless training is about to give them one."""
+        batch, absent = plan.batch, plan.positions < 0
+        for number, store in enumerate(self.stores if batch.training else ()):
+            own = batch.span(number)
+            if store.options.min_count == 1:
+                absent[own] = False
+            elif plan.present is not None:
+                absent[own] = ~plan.present[number][plan.positions[own]]
+        if batch.kept is None:
+            return absent
+        given = np.zeros_like(batch.kept) if batch.missing is None else batch.missing.copy()
+        given[batch.kept] = absent
+        return given
 
     def _read(self, requests: list[ndarray], training: bool, threads: Threads) -> list[Found]:
         routes: dict[tuple[type, object], list[int]] = {}
@@ -128,21 +173,24 @@ class StoreGroup:
         """The gradients of all fields or of some, from that of what `gather` returned."""
         batch = plan.batch
         if batch.strings:
-            batch = replace(batch, ids=batch.ids.copy())
-            for number, strings in batch.strings.items():
-                if fields is None or number in fields:
-                    self._to_handles(plan, number, strings, batch.ids[batch.span(number)])
+            with held:
+                batch = replace(batch, ids=self._locks.run(self._remembered, plan, fields, threads))
         chosen = None if fields is None or len(fields) == batch.fields else np.array(fields)
         return merge_batch(
             batch, self.widths, grads, threads, (plan.positions, plan.epochs), chosen
         )
 
-    def _to_handles(self, plan: Plan, field: int, strings: ndarray, ids: ndarray) -> None:
-        """Replace numbers by handles. Only the strings that get a gradient are remembered."""
-        wanted, handles = np.zeros(len(strings), bool), np.zeros(len(strings), np.int64)
-        wanted[ids[plan.positions[plan.batch.span(field)] >= 0]] = True
-        handles[wanted] = self.stores[field].remember(strings[wanted])
-        ids[:] = handles[ids]
+    def _remembered(self, plan: Plan, fields: tuple[int, ...] | None, threads: Threads) -> ndarray:
+        """The batch's handles. Only the strings that get a gradient are remembered."""
+        batch, current = plan.batch, []
+        if plan.handles is not None and self._direct is not None:
+            epochs = zip(self._direct.tables, plan.epochs.tolist(), strict=True)
+            current = [table.head.epoch == epoch for table, epoch in epochs]
+        handles = memory.copy(batch.ids if plan.handles is None else plan.handles)
+        if uses := self._uses(batch, batch.strings if fields is None else fields, current):
+            options = {"hashed": plan.handles is not None, "training": batch.training}
+            arena.remember(uses, batch.ids, plan.positions, handles, threads, **options)
+        return handles
 
     # Updating
 

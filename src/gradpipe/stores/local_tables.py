@@ -83,7 +83,8 @@ class LocalTables:
         self.widths = widths_of(tuple(table.dim for table in tables))
         self.locks = Locks(table.lock for table in tables)
         self._last: tuple[Sequence[Formula], Method] | None = None
-        self.with_functions = any(callable(table.options.initializer) for table in tables)
+        self._with_functions = {n for n, t in enumerate(tables) if callable(t.options.initializer)}
+        self.with_functions = bool(self._with_functions)
 
     def plan(self, batch: Batch, threads: Threads) -> tuple[ndarray, ndarray]:
         """Each id's position or -1, and the epoch of each table at which that holds."""
@@ -122,15 +123,16 @@ class LocalTables:
             self._last = last = formulas, method._replace(steppers=steppers, settings=settings)
         return last[1]
 
-    def needing_python(self) -> list[int]:
-        """The tables whose first values no kernel can make: of strings, or from a function."""
-        if not self.with_functions and "string" not in map(_KIND, self.tables):
+    def of_strings(self) -> list[int]:
+        if "string" not in map(_KIND, self.tables):
             return []
-        return [
-            number
-            for number, table in enumerate(self.tables)
-            if table.space.kind == "string" or callable(table.options.initializer)
-        ]
+        return [number for number, kind in enumerate(map(_KIND, self.tables)) if kind == "string"]
+
+    def needing_python(self, of_strings: list[int]) -> list[int]:
+        """The tables whose first values no kernel can make: a function's, and those of strings
+        whose handles are not their hashes."""
+        numbers = {n for n in of_strings if self.tables[n].space.arena.has_collisions}
+        return sorted(numbers | self._with_functions)
 
 
 class LocalUpdate:
@@ -168,14 +170,21 @@ class LocalUpdate:
                 table.ensure_seed()
                 if self._written is None and table.head.state_token != token_of(slots):
                     inherit(table, slots, None, self._method.rate(number))
-                table.reserve(int(notes[kernels.ABSENT, number]))
+                table.reserve_for_update(int(notes[kernels.ABSENT, number]))
             if table.head.state_token != token_of(slots) and number not in self._storages:
                 self._storages[number] = table.storage_for(slots)
         size = kernels.SCRATCH * len(self._gradients.ids)
         self._scratch = memory.empty((size,), np.int64) if absent else NO_IDS
         if not ready:
             self._run(0)  # No stage: this compiles the kernel while a failure is harmless.
-        self._by_hand = self._local.needing_python()
+        self._of_strings, gradients = self._local.of_strings(), self._gradients
+        for number in self._of_strings:
+            if notes[kernels.ABSENT, number]:  # It raises if a string has been forgotten.
+                span = slice(*gradients.starts[0, number : number + 2])
+                tables[number].space.arena.locate(
+                    gradients.ids[span][gradients.positions[span] < 0]
+                )
+        self._by_hand = self._local.needing_python(self._of_strings)
         for number in self._by_hand:
             own = self._gradients.field(number)
             keys = tables[number].space.keys(own.ids[own.positions < 0])
@@ -196,12 +205,13 @@ class LocalUpdate:
             while self._storages:
                 number, storage = self._storages.popitem()
                 tables[number].use_slots(self._slots[number % len(self._slots)], storage)
-            if self._by_hand or self._written:
-                if self._commit_in_stages():
-                    return
-            elif self._run(kernels.WHOLE):
-                return
+            in_stages = self._by_hand or self._written
+            if self._commit_in_stages() if in_stages else self._run(kernels.WHOLE):
+                break
             self._prepare()  # Another thread, or a hook, has changed a table meanwhile.
+        for number in self._of_strings:
+            tables[number].note_departures()
+            tables[number].space.tick()
 
     def _commit_in_stages(self) -> bool:
         tables, gradients = self._local.tables, self._gradients
@@ -211,9 +221,8 @@ class LocalUpdate:
             return False
         for number, (table, field, new) in enumerate(zip(tables, fields, absent, strict=True)):
             rows = self._first_rows.get(number)
-            rows = table.first_rows(field.ids[new]) if rows is None else rows
+            rows = table.first_rows(field.ids[new]) if rows is None else rows  # A handle is a hash.
             table.rows.write(field.positions[new], rows)
-            table.space.keep(field.ids[new & (field.positions >= 0)])
         self._run(kernels.STEP)
         if self._written:
             (table,), (records, scalars) = tables, self._written
@@ -223,7 +232,4 @@ class LocalUpdate:
         self._run(kernels.FINISH)
         if self._written and is_ambiguous(self._slots[0]):
             tables[0].head.state_token = 0  # So the next update looks again.
-        for number in self._by_hand:
-            tables[number].note_departures()
-            tables[number].space.tick()
         return True

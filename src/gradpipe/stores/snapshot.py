@@ -12,26 +12,43 @@ from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from .. import _checks
-from .._saved import VERSION, Arrays, Json, check_version, decode_json, encode_json, reading
+from .._saved import (
+    VERSION,
+    WITH_TALLIES,
+    Arrays,
+    Json,
+    check_version,
+    decode_json,
+    encode_json,
+    reading,
+)
 from ..ids.batch import has_repeats
 from ..ids.keys import KINDS, NO_IDS, join_strings, split_strings
+from ..kernels.admission import GENERATION_UPDATES
 from ..update.slots import Slot
+from .admission import NO_COUNTERS, Moment, Sightings
 from .contents import Contents
 from .index import MAX_ROWS
 from .rows import HostRows
 
 NAMES = (
     *("header", "ids", "text", "rows", "state", "used", "scores"),
-    *("sketch", "waiting_lengths", "waiting_text"),
+    *("sketch", "waiting_lengths", "waiting_text", "seen", "seen_counts", "seen_runs"),
 )
 _COUNTS = ("steps", "clock", "admissions", "evictions", "floor")
+
+
+def _tallies(table: Contents) -> Sightings | None:
+    return table.sightings if table.sightings and table.sightings.exact else None
 
 
 def header(table: Contents) -> Json:
     """All of a table that is not an array."""
     head = table.head
+    counted = {"sightings": head.sightings, "updates": head.sketch_updates}
+    counted |= {"generation": head.generation} if _tallies(table) else {}
     return {
-        "version": VERSION,
+        "version": WITH_TALLIES if _tallies(table) else VERSION,
         "dim": table.dim,
         "kind": table.space.kind,
         "seed": table.seed,
@@ -42,7 +59,7 @@ def header(table: Contents) -> Json:
         ],
         "scalars": table.scalars,
         "edits": table.edits,
-        "sketch": table.sketch and {"sightings": head.sightings, "updates": head.sketch_updates},
+        "sketch": table.sightings and counted,
         **{name: getattr(head, name) for name in _COUNTS},
     }
 
@@ -77,8 +94,21 @@ def row_arrays(table: Contents, handles: ndarray) -> Arrays:
 def count_arrays(table: Contents) -> Arrays:
     """What the table knows of ids that have no row."""
     text, lengths = join_strings(table.space.waiting())
-    counters = table.sketch.counters.copy() if table.sketch else np.empty((2, 0), np.uint8)
+    counters = (table.sightings.counters if table.sightings else NO_COUNTERS).copy()
     return {"sketch": counters, "waiting_lengths": lengths, "waiting_text": text}
+
+
+def seen_arrays(table: Contents, since: Moment = (-1, 0)) -> Arrays:
+    """The tallies' entries that have changed. A run is a generation and its number of them."""
+    if (sightings := _tallies(table)) is None:
+        return {}
+    ids, counts = zip(*(sightings.tallied(age, since) for age in (1, 0)), strict=True)
+    runs = [(table.head.generation - age, len(own)) for age, own in zip((1, 0), ids, strict=True)]
+    return {
+        "seen": np.concatenate(ids),
+        "seen_counts": np.concatenate(counts),
+        "seen_runs": np.array(runs),
+    }
 
 
 def take(table: Contents) -> Arrays:
@@ -86,6 +116,7 @@ def take(table: Contents) -> Arrays:
         "header": encode_json({**header(table), "shard": table.shard}),
         **row_arrays(table, table.sorted_handles()),
         **count_arrays(table),
+        **seen_arrays(table),
     }
 
 
@@ -109,6 +140,8 @@ def fill(table: Contents, parts: Sequence[Arrays]) -> None:
         for saved, arrays in zip(headers, parts, strict=True):
             add_rows(table, arrays, saved["floor"])
             add_counts(table, saved, arrays)
+            if "generation" in (saved["sketch"] or ()):
+                add_seen(table, saved, arrays)
         end(table, rows, same_split)
 
 
@@ -139,10 +172,16 @@ def begin(table: Contents, headers: Sequence[Json], same_split: bool) -> int:
     if len(slots) > 64 or len({slot.name for slot in slots}) < len(slots):
         raise ValueError("its list of optimizer slots is not valid")
     table.space.kind, table.scalars = saved["kind"], dict(saved["scalars"])
-    table.edits = saved["edits"]
+    table.edits, table.head.generation = saved["edits"], _generation(saved)
     table.set_seed(saved["seed"])
     table.set_rows(HostRows(table.dim, slots))
     return sum(header["rows"] for header in headers)
+
+
+def _generation(saved: Json) -> int:
+    generation = (saved["sketch"] or {}).get("generation", 0)
+    _checks.integer("its counts' generation", generation, 0, 2**48)
+    return generation
 
 
 def end(table: Contents, rows: int, same_split: bool) -> None:
@@ -170,7 +209,6 @@ def add_rows(table: Contents, arrays: Arrays, floor: int) -> None:
         raise ValueError("it lists an id twice")
     table.reserve(len(handles), queues=False)
     positions = table.index.add(handles)
-    table.space.keep(handles)
     table.rows.write(positions, rows[mine])
     table.write_state(positions, table.rows.slots, state[mine])
     table.rows.used[positions] = used[mine] % 2**32
@@ -186,15 +224,26 @@ def drop_rows(table: Contents, arrays: Arrays) -> None:
 
 def add_counts(table: Contents, saved: Json, arrays: Arrays) -> None:
     counters = _array(arrays, "sketch", np.uint8, (2, None))
-    if table.sketch is not None and counters.size:
-        if counters.shape != table.sketch.counters.shape:
-            raise ValueError("it has another sketch_size. Build the table with the same one")
+    if table.sightings is not None and saved["sketch"] is not None:
         for name in ("sightings", "updates"):
-            _checks.integer(f"its sketch's {name}", saved["sketch"][name], 0, 2**48)
-        table.sketch.absorb(counters, saved["sketch"]["sightings"], saved["sketch"]["updates"])
+            most = GENERATION_UPDATES if name == "updates" else 2**48
+            _checks.integer(f"its sketch's {name}", saved["sketch"][name], 0, most)
+        table.sightings.absorb(counters, saved["sketch"]["sightings"], saved["sketch"]["updates"])
     text = _array(arrays, "waiting_text", np.uint8, (None,))
     waiting = split_strings(text, _array(arrays, "waiting_lengths", np.int64, (None,)))
     table.space.handles(waiting, remember=True)
+
+
+def add_seen(table: Contents, saved: Json, arrays: Arrays) -> None:
+    ids = _array(arrays, "seen", np.int64, (None,))
+    counts = _array(arrays, "seen_counts", np.uint8, ids.shape)
+    generations, sizes = _array(arrays, "seen_runs", np.int64, (2, 2)).T.tolist()
+    if min(sizes) < 0 or sum(sizes) != len(ids) or not counts.all():
+        raise ValueError("its counts of sightings are not valid")
+    for generation, run in zip(generations, (slice(sizes[0]), slice(sizes[0], None)), strict=True):
+        if table.sightings is not None and (age := _generation(saved) - generation) in (0, 1):
+            mine = table.owns(ids[run])
+            table.sightings.add(age, ids[run][mine], counts[run][mine])
 
 
 def _array(arrays: Arrays, name: str, dtype: DTypeLike, shape: tuple[int | None, ...]) -> ndarray:

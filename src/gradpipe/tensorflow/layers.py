@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from .._saved import Json, decode_json, encode_json
-from ..ids.batch import check_columns, check_layer, named_columns
-from ..ids.keys import Id, naming, padding_key
+from ..ids.batch import check_layer
+from ..ids.keys import Id, naming
+from ..ids.reading import check_columns, named_columns, padding_key
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Placement
 from ..table import (

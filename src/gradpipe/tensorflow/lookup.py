@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from .._callers import frames, module_of
 from ..ids.batch import Batch, batch_of
-from ..ids.keys import Id, naming, parse, refusal
+from ..ids.keys import Id, naming, refusal
+from ..ids.reading import parse
 from ..kernels import memory
 from ..pipeline.backend import Tensor
 from ..stores.group import Plan, StoreGroup
@@ -157,7 +158,7 @@ class Reader:
             bounds = None if offsets is None else arrays[-1]
             batch = batch_of(group.spaces, columns, bool(training), padding_id, bounds, names)
             if combiner != "sum":
-                batch.weigh(combiner, None)
+                batch.weigh([combiner], None)
             return batch
 
         def forward(*arrays: np.ndarray) -> list[np.ndarray]:

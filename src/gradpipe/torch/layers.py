@@ -13,8 +13,9 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..ids.batch import Batch, batch_of, check_layer, columns_of, named_columns
+from ..ids.batch import Batch, batch_of, check_layer
 from ..ids.keys import Id, Ids, naming, refusal
+from ..ids.reading import columns_of, named_columns
 from ..table import AnyTable, Table, TableOptions, resolve_fields
 from .anchor import Anchors
 from .backend import as_numpy, dtype_name, on_host

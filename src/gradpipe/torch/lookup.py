@@ -72,7 +72,7 @@ def look_up(
     with unobserved():
         if max_norm is None and not learned and anchors.parameters[0].is_cpu:
             if combiner != "sum" or weights is not None:
-                batch.weigh(combiner, None if weights is None else on_host(weights))
+                batch.weigh([combiner], None if weights is None else on_host(weights))
             return _read(anchors, batch, shape)
         # Only the distinct rows go to the device, and stock operations do the rest.
         distinct, places = batch.distinct(THREADS)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..ids.batch import columns_of, named_columns
-from ..ids.keys import parse, refusal
+from ..ids.keys import refusal
+from ..ids.reading import columns_of, named_columns, parse
 from ..io import static
 from ..table import store_of
 from . import pooling

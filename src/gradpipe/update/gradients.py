@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from ..ids.batch import MAX_IDS, NO_FACTORS, NO_OFFSETS, NO_POSITIONS, Batch
+from ..ids.batch import MAX_IDS, NO_FACTORS, NO_OFFSETS, Batch
+from ..ids.keys import NO_POSITIONS
 from ..kernels import memory
 from ..kernels import merge as merge_kernels
 from ..kernels import norms as norm_kernels

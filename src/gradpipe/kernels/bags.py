@@ -1,0 +1,41 @@
+"""Shaping a batch's bags: taking ids out, and giving each its share."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy import ndarray
+
+from .jit import kernel
+from .lookup import first_id
+
+COMBINERS = "sum", "mean", "sqrtn"
+_SUM, _MEAN, _SQRTN = range(3)
+
+
+@kernel
+def compact(ids: ndarray, kept: ndarray, offsets: ndarray, new_offsets: ndarray) -> int:
+    """Move the ``kept`` ids to the front, set where each bag now starts, and count them."""
+    count = np.uint64(0)
+    for bag in range(len(new_offsets) - 1):
+        new_offsets[bag] = count
+        for i in range(np.uint64(first_id(offsets, bag)), np.uint64(first_id(offsets, bag + 1))):
+            ids[count] = ids[i]
+            count += np.uint64(kept[i])
+    new_offsets[-1] = count
+    return int(count)
+
+
+@kernel
+def weigh(offsets: ndarray, bags: int, combiners: ndarray, factors: ndarray) -> None:
+    """Divide each id's weight in ``factors`` by its bag's divisor. One of 0 gives zeros."""
+    for field, combiner in enumerate(combiners):
+        for bag in range(field * bags, (field + (combiner != _SUM)) * bags):
+            own, total = factors[first_id(offsets, bag) : first_id(offsets, bag + 1)], 0.0
+            for weight in own:
+                total += weight if combiner == _MEAN else weight * weight
+            divisor = total if combiner == _MEAN else math.sqrt(total)
+            share = np.float32(1 / divisor if divisor != 0 else 0)
+            for i in range(len(own)):
+                own[i] *= share
