@@ -7,6 +7,7 @@ in `gradpipe.torch` and `gradpipe.tensorflow`.
 from . import init, rules
 from ._config import register
 from ._moved import register_earlier_paths as _register_earlier_paths
+from .fields import Field
 from .pipeline.backend import Ops
 from .pipeline.context import Context, Sample
 from .pipeline.gradients import Gradients
@@ -34,6 +35,7 @@ __all__ = [
     "AutoClip",
     "CheckGradient",
     "Context",
+    "Field",
     "FilterNoneGrad",
     "Freeze",
     "GlobalNormClip",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Self, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 from numpy import ndarray
@@ -16,19 +17,21 @@ from ._callers import warn
 from ._config import from_config
 from ._saved import Json, reading
 from ._signals import held
-from .ids.batch import has_repeats
-from .ids.keys import Id, Ids, check_kind, string_hash
-from .ids.reading import parse
+from .ids.batch import MAX_IDS, batch_of, has_repeats
+from .ids.keys import Id, Ids, check_kind
+from .ids.reading import column_of, parse
 from .io import checkpoint, saving, tfra
 from .io.manifest import MANIFEST, read_manifest
 from .kernels.threads import DEFAULT_THREADS
 from .rules import Rule
 from .stores.contents import Contents
+from .stores.group import Plan, StoreGroup
 from .stores.local import LocalStore
-from .stores.options import DEFAULT_INITIALIZER, DEFAULT_SKETCH_SIZE, Initializer, Options
-from .stores.protocol import Store
+from .stores.options import DEFAULT_INITIALIZER, DEFAULT_SKETCH_SIZE, Initializer, Options, Settings
+from .stores.protocol import Placement, Store
 from .stores.sharded import ShardedStore
 from .update import slots as slot_module
+from .update.plan import run_update
 
 
 class TableOptions(TypedDict, total=False):
@@ -82,10 +85,79 @@ class BaseTable:
             raise TypeError("`in` takes one id, not several. Use numpy.isin with keys().")
         return bool(self._store.get(keys)[0].present[0])
 
-    def lookup(self, ids: Ids) -> ndarray:
-        """A copy of the rows, as float32 ``[*ids.shape, dim]``. An absent id gives zeros."""
-        keys, shape = self._store.space.accept(ids)
-        return self._store.read(keys, False, DEFAULT_THREADS).rows.reshape(*shape, self.dim)
+    @property
+    def options(self) -> Settings:
+        """The settings, read-only: ``table.options.max_rows``, or ``Table(**table.options)``."""
+        return Settings(**vars(self._store.options), seed=self._store.seed)
+
+    def _planned(self, ids: Ids, training: bool) -> tuple[StoreGroup, Plan]:
+        group = StoreGroup([self._store])
+        batch = batch_of(group.spaces, [ids], training, names=[type(self).__name__])
+        return group, group.plan(batch, DEFAULT_THREADS)
+
+    def lookup(self, ids: Ids, *, training: bool = False) -> ndarray:
+        """A copy of the rows, as float32 ``[*ids.shape, dim]``.
+
+        An id without a row gives zeros, or in ``training`` its first value. A missing value gives
+        zeros.
+        """
+        group, plan = self._planned(ids, training)
+        return group.gather(plan, DEFAULT_THREADS).reshape(*plan.batch.shape, self.dim)
+
+    def apply_gradients(self, ids: Ids, grads: ArrayLike) -> None:
+        """Make one update by the table's ``rule``, from the gradient of what `lookup` gave.
+
+        Repeated ids are summed first. Admission and eviction apply, as with a layer.
+
+        Example:
+            >>> table = gp.Table(2, initializer=0.0, rule=gp.rules.SGD(0.5))
+            >>> table.apply_gradients(["a", "a"], np.ones((2, 2)))
+            >>> table.lookup("a")
+            array([-1., -1.], dtype=float32)
+        """
+        if self._store.options.rule is None:
+            raise ValueError(
+                "This table has no rule to apply gradients by. Create it with one, such as "
+                "rule=gp.rules.Adam(1e-3), or open it with Table.load(path, rule=...)."
+            )
+        if self._store.placement is Placement.SHARDED:
+            raise TypeError(
+                "A ShardedTable's gradients must be combined across ranks first. Train it through "
+                "a layer, with gp.AllReduce()."
+            )
+        column = column_of(ids)
+        values = self._one_for_each("grads", grads, column.shape)
+        group, plan = self._planned(cast(Ids, column), True)
+        gradients = group.gradients(plan, values, DEFAULT_THREADS)
+        run_update(group.prepare(gradients, [None], np.ones(1), DEFAULT_THREADS))
+
+    def sample(self, n: int, seed: int | None = None) -> ndarray:
+        """``n`` of the ids that have rows, drawn uniformly with replacement, as for negatives.
+
+        The cost follows ``n``, once a first call has put the index in order. With a ``seed``, the
+        same table gives the same ids, also after it has been saved and loaded.
+        """
+        _checks.integer("sample's n", n, 0, MAX_IDS)
+        if seed is not None:
+            _checks.integer("seed", seed, 0, 2**64 - 1)
+        keys = self._store.sample(int(n), seed)
+        if len(keys) < n:
+            raise ValueError(
+                "The table has no rows to sample yet. Take the first step's negatives from its "
+                "batch, or upsert the ids."
+            )
+        return self._store.space.public(keys)
+
+    def _one_for_each(self, name: str, rows: ArrayLike, shape: tuple[int, ...]) -> ndarray:
+        values, count = np.asarray(rows), math.prod(shape)
+        if values.dtype.kind not in "fiu":
+            raise TypeError(f"{name} are {values.dtype}, which is not a real number. Pass floats.")
+        if values.shape != (*shape, self.dim) and (count or values.size):
+            raise ValueError(
+                f"{name} have shape {values.shape}, but ids of shape {shape} in a table of dim "
+                f"{self.dim} need {(*shape, self.dim)}. Pass one row for each id."
+            )
+        return np.ascontiguousarray(values, np.float32).reshape(count, self.dim)
 
     def keys(self) -> ndarray:
         """The ids that have rows, sorted: int64, uint64, or an object array of strings."""
@@ -112,15 +184,7 @@ class BaseTable:
         """
         keys, kind, shape = parse(ids)
         check_kind(keys, kind, self._store.space.kind)
-        values = np.asarray(rows)
-        if values.dtype.kind not in "fiu":
-            raise TypeError(f"rows are {values.dtype}, which is not a real number. Pass floats.")
-        if values.shape != (*shape, self.dim) and (len(keys) or values.size):
-            raise ValueError(
-                f"rows have shape {values.shape}, but ids of shape {shape} in a table of dim "
-                f"{self.dim} need {(*shape, self.dim)}. Pass one row for each id."
-            )
-        values = np.ascontiguousarray(values, np.float32).reshape(len(keys), self.dim)
+        values = self._one_for_each("rows", rows, shape)
         if keys.dtype == object or has_repeats(keys):
             last = list({key: i for i, key in enumerate(keys.tolist())}.values())
             keys, values = keys[last], values[last]
@@ -169,7 +233,7 @@ class Table(BaseTable):
         max_rows: The most rows that remain after an update.
         eviction: Which rows leave first: ``"lru"`` or ``"lfu"``.
         ttl: A row leaves when it has been in none of the table's last ``ttl`` updates.
-        sketch_size: How many sightings ``min_count`` remembers at least; 32 bytes each.
+        sketch_size: How many sightings ``min_count`` remembers at least.
     """
 
     _store: LocalStore | ShardedStore
@@ -198,6 +262,24 @@ class Table(BaseTable):
         _checks.integer("restrict's n", n, 0)
         with held, self._store.lock:
             return self._store.contents.restrict(int(n))
+
+    def usage(self, ids: Ids) -> dict[str, ndarray]:
+        """What eviction goes by, as int64 in the shape of ``ids``; -1 for an id without a row.
+
+        ``"last_update"`` counts as ``stats().updates`` does. ``"score"`` is there with
+        ``eviction="lfu"``.
+        """
+        keys, shape = self._store.space.accept(ids)
+        with held, self._store.lock:
+            contents = self._store.contents
+            positions = contents.index.find(contents.space.handles(keys))
+            found = positions[positions >= 0]
+            known = {"last_update": contents.last_used(found)}
+            known |= {"score": contents.eviction.scores[found]} if contents.eviction.lfu else {}
+        usage = {name: np.full(shape, -1) for name in known}
+        for name, values in known.items():
+            usage[name][positions.reshape(shape) >= 0] = values
+        return usage
 
     def stats(self) -> Stats:
         """Rows, bytes, hit rate, admissions and evictions."""
@@ -288,54 +370,3 @@ if TYPE_CHECKING:
     AnyTable = typing_extensions.TypeVar("AnyTable", bound=BaseTable, default=Table)
 else:
     AnyTable = TypeVar("AnyTable", bound=BaseTable)
-
-
-def resolve(dim: int, table: BaseTable | None, options: TableOptions) -> BaseTable:
-    """A layer's table: the one given, or a new one with ``options``."""
-    known = ["seed", *(field.name for field in fields(Options) if field.name != "dim")]
-    if unknown := [name for name in options if name not in known]:
-        raise TypeError(
-            f"{', '.join(unknown)} is not an argument of the layer or of its table, which takes "
-            f"{', '.join(known)}. A table needs no vocabulary size."
-        )
-    if table is None:
-        return Table(dim, **options)
-    if not isinstance(table, BaseTable):
-        raise TypeError(
-            f"table is a {type(table).__name__}. Pass a Table, ShardedTable or RedisTable; "
-            "to share another layer's rows, pass its .table."
-        )
-    if options:
-        raise ValueError(
-            f"{', '.join(options)} cannot be combined with table=, which has its own settings. "
-            "Pass them when you create the table."
-        )
-    if table.dim != dim:
-        raise ValueError(f"dim is {dim}, but the table has dim {table.dim}. Use the same in both.")
-    return table
-
-
-def resolve_fields(
-    names: Iterable[str], dim: int, tables: Mapping[str, BaseTable] | None, options: TableOptions
-) -> dict[str, BaseTable]:
-    """A collection's tables. With a seed, each field gets another, so that they differ."""
-    listed = [] if isinstance(names, str | int) else list(names)
-    if (
-        not listed
-        or not all(isinstance(n, str) and n for n in listed)
-        or len(set(listed)) < len(listed)
-    ):
-        raise ValueError(f"fields is {names!r}. Pass a list of distinct names.")
-    if any("." in name or "/" in name for name in listed):
-        raise ValueError("A field's name has '.' or '/', which separate name parts. Rename it.")
-    if unknown := set(tables or ()) - set(listed):
-        raise ValueError(f"tables has {sorted(unknown)}, which are not fields. Use {listed}.")
-    result = {}
-    for name in listed:
-        own = options.copy()
-        if own.get("seed") is not None:
-            _checks.integer("seed", own["seed"], -(2**63), 2**64 - 1)
-            own["seed"] = string_hash(f"{own['seed']}/{name}".encode())
-        given = (tables or {}).get(name)
-        result[name] = resolve(dim, given, own if given is None else {})
-    return result

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy import ndarray
 
-from .. import _checks
 from ..kernels import bags as bag_kernels
 from ..kernels import memory
 from ..kernels import merge as kernels
@@ -41,7 +40,7 @@ class Batch:
         factors: Each id's share of its bag. Empty if all are 1.
         kept: If padding or missing values were taken out, which of the given ids remain.
         strings: For a field of strings, those by their numbers.
-        missing: If any of the given ids were, which.
+        present: For a field with missing values, which of its given ids are not.
     """
 
     ids: ndarray
@@ -53,7 +52,7 @@ class Batch:
     factors: ndarray
     kept: ndarray | None = None
     strings: dict[int, Strings] = field(default_factory=dict)
-    missing: ndarray | None = None
+    present: dict[int, ndarray] = field(default_factory=dict)
 
     def span(self, number: int) -> slice:
         """Where a field is in ``ids``."""
@@ -142,7 +141,7 @@ def batch_of(
 
     ``offsets`` divide each field into bags.
     """
-    names = names or ["the layer"] * len(spaces)
+    names = names or [f"field {number}" for number in range(len(spaces))]
     if len(columns) == 1 and type(columns[0]) is ndarray:
         columns = columns[0][None]
     elif type(columns) is list and set(map(type, columns)) == {ndarray}:
@@ -188,14 +187,12 @@ def joined(
     its kind.
     """
     counts = [len(c.values if c.offsets is None else c.offsets[1:]) for c in columns]
-    if len(set(counts)) > 1:
-        listed = dict(zip(names, counts, strict=True))
-        raise ValueError(f"The fields have {listed} examples. Give them all the same number.")
+    check_examples(dict(zip(names, counts, strict=True)))
     firsts = [0, *itertools.accumulate(len(column.values) for column in columns)]
     ids = np.concatenate([column.values for column in columns], out=_room_for(firsts[-1]))
     batch = Batch(ids, len(columns), counts[0], columns[0].shape, training, NO_OFFSETS, NO_FACTORS)
     kinds: dict[IdSpace, str | None] = {}
-    kept = missing = None
+    kept = None
     for number, (space, column, padding) in enumerate(zip(spaces, columns, paddings, strict=True)):
         own, kind = slice(*firsts[number : number + 2]), space.kind or kinds.get(space)
         if column.kind != kind or padding is not None:
@@ -208,21 +205,25 @@ def joined(
         if column.strings is not None:
             batch.strings[number] = column.strings
         if column.present is not None:
-            missing = np.zeros(len(ids), bool) if missing is None else missing
-            missing[own] = ~column.present
+            kept = np.ones(len(ids), bool) if kept is None else kept
+            kept[own] &= column.present
+            batch.present[number] = column.present
     if any(column.offsets is not None for column in columns):
         batch.offsets = memory.empty((batch.fields * batch.bags + 1,), np.int64)
         batch.offsets[-1], each = len(ids), np.arange(batch.bags)
         rows = batch.offsets[:-1].reshape(batch.fields, batch.bags)
         for column, first, row in zip(columns, firsts, rows, strict=False):
             np.add(each if column.offsets is None else column.offsets[:-1], first, out=row)
-    if missing is not None:
-        batch.missing, kept = missing, ~missing if kept is None else kept & ~missing
     if kept is not None:
         batch.keep_only(kept)
     for space, kind in kinds.items() if training else ():
         space.kind = space.kind or kind
     return batch
+
+
+def check_examples(counts: Mapping[str, int]) -> None:
+    if len(set(counts.values())) > 1:
+        raise ValueError(f"The fields have {counts} examples. Give them all the same number.")
 
 
 def is_padding(column: Column, key: ndarray) -> ndarray:
@@ -246,12 +247,3 @@ def _are_int64(columns: ndarray, spaces: Sequence[IdSpace], training: bool) -> b
         return False
     kinds = set(map(_KIND, spaces))
     return kinds == _INT64 or (not training and kinds <= {"int64", None})
-
-
-def check_layer(padding_id: Id | None, max_norm: float | None, combiner: str = "sum") -> None:
-    """The settings that both frameworks' layers have."""
-    if padding_id is not None:
-        padding_key(padding_id, None)
-    if max_norm is not None:
-        _checks.number("max_norm", max_norm, 0, above=True)
-    _checks.choice("combiner", combiner, COMBINERS)

@@ -93,6 +93,13 @@ class Column:
     def flat(self) -> Column:
         return replace(self, shape=self.values.shape, offsets=None)
 
+    def single(self) -> Column | None:
+        """One id for each example, missing where its list is empty. None if any has several."""
+        if self.offsets is None:
+            return self.flat() if self.shape[1:] == (1,) else None
+        sizes = self.sizes
+        return self.flat().spread(sizes == 1) if sizes.max(initial=0) <= 1 else None
+
     def keys(self) -> ndarray:
         """Of the ids that are present: see `gradpipe.ids.keys`."""
         values = self.values if self.present is None else self.values[self.present]

@@ -115,6 +115,23 @@ def probe(head: Head, ids: ndarray, positions: ndarray) -> int:
 
 
 @inline
+def ids_near(head: Head, cell: int, cells: int, found: ndarray) -> int:
+    """List the ids whose `home` among ``cells`` is ``cell``, as many as fit, and count them."""
+    first, count = cell * head.bucket_count // cells, 0
+    bucket, last = head.buckets + BUCKET_BYTES * first, (cell + 1) * head.bucket_count // cells
+    for number in range(first, first + head.bucket_count):
+        for place in range(PLACES):
+            key, taken = _ids(bucket)[place], _words(bucket)[PLACES] >> place & 1
+            if taken and count < len(found) and home(key, head.salt, cells) == cell:
+                found[count] = key
+                count += 1
+        if number >= last and _words(bucket)[PLACES] < _PASSED:
+            break
+        bucket = _next(head, bucket)
+    return count
+
+
+@inline
 def _place(head: Head, key: int, position: int) -> None:
     bucket = _home_bucket(head, key)
     while _words(bucket)[PLACES] & _TAKEN == _TAKEN:
@@ -184,11 +201,11 @@ def erase_all(table: int, ids: ndarray) -> None:
 
 
 @kernel
-def rehash(table: int, buckets: int, bucket_count: int) -> None:
+def rehash(table: int, buckets: int, bucket_count: int, salt: int) -> None:
     """Move every id to other, empty buckets."""
     head = head_at(table)
     old, old_count = head.buckets, head.bucket_count
-    head.buckets, head.bucket_count = buckets, bucket_count
+    head.buckets, head.bucket_count, head.salt = buckets, bucket_count, salt
     for bucket in range(old, old + BUCKET_BYTES * old_count, BUCKET_BYTES):
         taken = np.int64(_words(bucket)[PLACES] & _TAKEN)
         while taken:

@@ -140,21 +140,24 @@ class StoreGroup:
         assert out is not None
         return out
 
-    def unmatched(self, plan: Plan) -> ndarray:
-        """After `gather`, which of the given ids read a layer's default row: those that are
-        missing, and those without a row, unless training is about to give them one."""
-        batch, absent = plan.batch, plan.positions < 0
-        for number, store in enumerate(self.stores if batch.training else ()):
-            own = batch.span(number)
-            if store.options.min_count == 1:
-                absent[own] = False
-            elif plan.present is not None:
-                absent[own] = ~plan.present[number][plan.positions[own]]
-        if batch.kept is None:
-            return absent
-        given = np.zeros_like(batch.kept) if batch.missing is None else batch.missing.copy()
-        given[batch.kept] = absent
-        return given
+    def unmatched(self, plan: Plan, fields: Iterable[int]) -> ndarray:
+        """After `gather`, which of its floats a default row replaces, in ``fields`` of single ids.
+
+        Those are of missing values, and of ids without a row unless training is about to add it.
+        """
+        batch = plan.batch
+        unmatched = np.zeros((batch.fields, batch.bags), bool)
+        for number in fields:
+            if not batch.training or self.stores[number].options.min_count > 1:
+                positions = plan.positions[batch.span(number)]
+                absent = positions < 0
+                if plan.present is not None and batch.training:
+                    absent = ~plan.present[number][positions]
+                offsets = batch.offsets[number * batch.bags : (number + 1) * batch.bags + 1]
+                unmatched[number][np.diff(offsets) > 0 if len(offsets) else slice(None)] = absent
+            if number in batch.present:
+                unmatched[number] |= ~batch.present[number]
+        return np.repeat(unmatched.T, self.widths.dims, axis=1)
 
     def _read(self, requests: list[ndarray], training: bool, threads: Threads) -> list[Found]:
         routes: dict[tuple[type, object], list[int]] = {}

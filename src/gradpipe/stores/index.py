@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from ..ids.keys import NO_IDS
 from ..kernels import index as kernels
-from ..kernels import memory
+from ..kernels import memory, sampling
 from ..kernels.head import Head
 
 MAX_ROWS = 2**31 - 2
@@ -40,15 +40,30 @@ class Index:
         if rows > MAX_ROWS:
             raise MemoryError(f"one table holds at most {MAX_ROWS:,} rows")
         if rows > _MAX_LOAD * kernels.PLACES * len(self._buckets):
-            count = int(rows / _LOAD_AFTER_GROWTH / kernels.PLACES)
-            larger = memory.zeros((count, kernels.BUCKET_BYTES), np.uint8)
-            kernels.rehash(self._table, larger.ctypes.data, count)
-            self._buckets = larger
+            self._rehash(rows, head.salt)
         self._free = memory.grown(self._free, rows, head.extent - head.count)
         head.free = self._free.ctypes.data
         leaving = head.departed + head.count + additions
         self._departures = memory.grown(self._departures, leaving, head.departed)
         head.departures = self._departures.ctypes.data
+
+    def _rehash(self, rows: int, salt: int) -> None:
+        count = max(int(rows / _LOAD_AFTER_GROWTH / kernels.PLACES), 16)
+        buckets = memory.zeros((count, kernels.BUCKET_BYTES), np.uint8)
+        kernels.rehash(self._table, buckets.ctypes.data, count, salt)
+        self._buckets = buckets
+
+    def sample(self, count: int, seed: int) -> ndarray:
+        """Uniform draws from an index that has ids. They depend only on those and the two seeds.
+
+        For that, the first call gives the index an order that follows the table's seed.
+        """
+        head, drawn = self._head, np.empty(count, np.int64)
+        if head.salt != head.seed or len(self._buckets) > max(4 * head.count, 16):
+            head.budget = -1  # So the next update looks again for room.
+            self._rehash(head.count, head.seed)
+        sampling.sample(self._table, seed, np.empty(sampling.RANKS, np.int64), drawn)
+        return drawn
 
     def find(self, handles: ndarray) -> ndarray:
         """Each id's position, or -1."""

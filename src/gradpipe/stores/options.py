@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -94,6 +95,22 @@ class Options:
 
     def to_config(self, prefix: str = "") -> Json:
         return {f.name: to_config(getattr(self, f.name), prefix + f.name) for f in fields(self)}
+
+
+@dataclass(frozen=True)
+class Settings(Options, Mapping[str, Any]):
+    """What `gradpipe.Table.options` gives: the table's arguments, as attributes and by name."""
+
+    seed: int | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
 
 
 def checked_seed(seed: int | None) -> int | None:

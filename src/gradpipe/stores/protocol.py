@@ -133,6 +133,15 @@ class Store(ABC):
     def keys(self) -> ndarray:
         """The keys that have rows, in any order."""
 
+    def sample(self, count: int, seed: int | None) -> ndarray:
+        """Keys drawn uniformly, with replacement. None at all if there are no rows."""
+        assert self.contents is not None
+        with held, self.lock:
+            if not self.contents.head.count:
+                return NO_IDS
+            start = int(np.random.default_rng(seed).integers(2**63))
+            return self.space.keys(self.contents.index.sample(count, start))
+
     @abstractmethod
     def get(self, keys: ndarray) -> tuple[Found, Slots]:
         """Whole records, and their slots. An absent id has zeros and fresh state."""

@@ -11,7 +11,7 @@ import functools
 import json
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import resources
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -183,7 +183,18 @@ class RedisStore(Store):
 
     def keys(self) -> ndarray:
         scan = functools.partial(self._client.hscan_iter, self._rows, count=_BATCH_IDS)
-        fields = self._server.call(lambda: {field for field, _ in scan()})
+        return self._keys_of(self._server.call(lambda: {field for field, _ in scan()}))
+
+    def sample(self, count: int, seed: int | None) -> ndarray:
+        if seed is None:
+            return self._keys_of(self._server.call(lambda: self._draw(count)))
+        keys = np.sort(self.keys())  # The server's draws cannot be seeded.
+        return np.random.default_rng(seed).choice(keys, count) if len(keys) else keys
+
+    def _draw(self, count: int) -> Any:
+        return self._client.hrandfield(self._rows, -count)
+
+    def _keys_of(self, fields: Iterable[bytes]) -> ndarray:
         self._sync()
         if self.space.kind == "string":
             return objects(fields)

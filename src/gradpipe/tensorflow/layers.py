@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._saved import Json, decode_json, encode_json
-from ..ids.batch import check_layer
+from ..fields import check_combiner, check_layer, resolve, resolve_fields
 from ..ids.keys import Id, naming
 from ..ids.reading import check_columns, named_columns, padding_key
 from ..pipeline.backend import Tensor
@@ -22,8 +22,6 @@ from ..table import (
     TableOptions,
     check_setting,
     no_such_setting,
-    resolve,
-    resolve_fields,
     store_of,
 )
 from . import lookup, pooling
@@ -260,7 +258,7 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         max_norm: float | None = None,
         **options: Unpack[LayerOptions],
     ) -> None:
-        check_layer(None, None, combiner)
+        check_combiner(combiner)
         super().__init__(dim, table=table, padding_id=padding_id, max_norm=max_norm, **options)
         self.combiner = combiner
 

@@ -4,7 +4,8 @@ from .._checks import optional_import
 
 optional_import("torch", "torch", "gradpipe.torch")
 
-from .layers import DynamicEmbedding, DynamicEmbeddingBag, DynamicEmbeddingCollection  # noqa: E402
+from .features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
+from .layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
 from .optimizer import Optimizer  # noqa: E402
 from .sharded import ShardedTable  # noqa: E402
 from .sparse_adam import SparseAdam  # noqa: E402
@@ -15,6 +16,7 @@ __all__ = [
     "DynamicEmbedding",
     "DynamicEmbeddingBag",
     "DynamicEmbeddingCollection",
+    "DynamicFeatures",
     "Optimizer",
     "ShardedTable",
     "SparseAdam",

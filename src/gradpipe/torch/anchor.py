@@ -355,8 +355,9 @@ class Anchors:
         self._inboxes = [parameter.inbox for parameter in parameters]
         self._distinct = len(self.group.fields_of) == len(parameters)
 
-    def are(self, parameters: Iterable[object]) -> bool:
-        return all(map(operator.is_, self.parameters, parameters))
+    def are(self, parameters: Sequence[object]) -> bool:
+        same = all(map(operator.is_, self.parameters, parameters))
+        return same and len(parameters) == len(self.parameters)
 
     def deliver(
         self, gradients: RowGradients, fields: tuple[int, ...] | None

@@ -9,15 +9,17 @@ from typing import Any, ClassVar, Generic, Self, Unpack, cast
 
 import numpy as np
 import torch
+from numpy import ndarray
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from .._callers import called_from, warn
-from ..ids.batch import check_layer
+from ..fields import check_layer, resolve
 from ..ids.keys import Id, Ids
+from ..io import static
 from ..stores import snapshot
-from ..table import AnyTable, TableOptions, check_setting, no_such_setting, resolve, store_of
-from . import table_state
+from ..table import AnyTable, TableOptions, check_setting, no_such_setting, store_of
+from . import pooling, table_state
 from .anchor import Anchors, TableParameter
 from .backend import on_host, several_ranks
 from .table_state import EXTRA
@@ -32,6 +34,18 @@ _STOCK_SETTINGS = (
     "mode",
 )
 _LOADED = object()
+_DEFAULT_ROW = operator.methodcaller("get", "default_row")
+uncompiled = torch.compiler.disable(
+    reason="A table is read through Python. To export the model, use gradpipe.torch.to_static."
+)
+
+
+def default_rows(layers: Sequence[nn.Module]) -> dict[int, Tensor]:
+    """Those that the layers have, by their numbers."""
+    rows = list(map(_DEFAULT_ROW, map(_PARAMETERS, layers)))
+    if set(map(type, rows)) == {type(None)}:
+        return {}
+    return {number: row for number, row in enumerate(rows) if row is not None}
 
 
 def draw_seed() -> int:
@@ -100,6 +114,7 @@ def _replaced(layer: nn.Module) -> RuntimeError:
 
 class TableLayer(IdLayer, Generic[AnyTable]):
     weight: TableParameter
+    default_row: nn.Parameter | None
     _drawn = False  # Whether the layer drew its table's seed.
     # Lets transformers save a shared table once.
     _tied_weights_keys: ClassVar[dict[str, str]] = {"weight": "weight", EXTRA: EXTRA}
@@ -111,15 +126,17 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         table: AnyTable | None = None,
         padding_id: Id | None = None,
         max_norm: float | None = None,
+        default_row: bool = False,
         **table_options: Unpack[TableOptions],
     ) -> None:
         super().__init__()
-        check_layer(padding_id, max_norm)
+        check_layer(padding_id, max_norm, default_row)
         own = resolve(dim, table, table_options)
         self._drawn = store_of(own).seed is None
         store_of(own).ensure_seed(draw_seed)
         self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
         self._parameters["weight"] = TableParameter.of(own)
+        self._parameters["default_row"] = nn.Parameter(torch.zeros(dim)) if default_row else None
 
     @classmethod
     def from_pretrained(
@@ -142,10 +159,23 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         """The store of rows: a `Table`, `ShardedTable` or `RedisTable`."""
         return cast(AnyTable, _anchor_of(self).table)
 
+    def all_rows(self) -> tuple[Tensor | ndarray, Tensor]:
+        """``table.keys()``, and a copy of what the layer reads for them, to score every item.
+
+        The rows have no gradient. The ids are a tensor too, but for strings, a NumPy array.
+        """
+        anchor = _anchor_of(self)
+        ids, rows = static.all_rows(anchor.store, self.padding_id)
+        like = anchor.element()
+        limited = pooling.limit_norm(torch.from_numpy(rows).to(like), self.max_norm)
+        return ids if ids.dtype == object else torch.from_numpy(ids).to(like.device), limited
+
     def reset_parameters(self) -> None:
         """Empty the table. Unless it was given a seed, its first values are drawn anew."""
         anchor = _anchor_of(self)
         anchor.grad = None
+        for row in default_rows([self]).values():
+            nn.init.zeros_(row)
         anchor.store.reset(draw_seed() if self._drawn and not several_ranks() else None)
 
     def extra_repr(self) -> str:

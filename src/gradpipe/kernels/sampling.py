@@ -1,0 +1,36 @@
+"""Uniform draws from an index, which depend on its ids and its salt, and not on its history.
+
+The range of hashes is cut into cells of about eight ids. A draw names a cell and a rank, and is
+made again if the cell has no id of that rank.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray
+
+from .head import head_at
+from .index import ids_near, mix
+from .jit import kernel
+
+_CELL_IDS = 8
+RANKS = 32  # One cell in 10**10 has more.
+
+
+@kernel
+def sample(table: int, seed: int, members: ndarray, out: ndarray) -> None:
+    """``members`` has room for `RANKS` ids."""
+    head, done = head_at(table), 0
+    cells = max(head.count // _CELL_IDS, 1)
+    while done < len(out):
+        seed = np.int64(np.uint64(seed) + np.uint64(0x9E3779B97F4A7C15))  # type: ignore[assignment]
+        draw = mix(seed)
+        cell, rank = ((draw >> 32) & 0xFFFFFFFF) * cells >> 32, draw & (RANKS - 1)
+        own = members[: ids_near(head, cell, cells, members)]
+        for key in own[: len(own) * (rank < len(own))]:
+            below = 0
+            for other in own:
+                below += other < key
+            if below == rank:
+                out[done] = key
+                done += 1
