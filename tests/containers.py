@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import tensorflow as tf
+import torch
 
 POOLS = {
     "int64": [-(2**63), -1, 0, 1, 2, 7, 2**40, 2**63 - 1],
@@ -105,3 +107,44 @@ def for_lists(bags, kind):
     if not any(None in bag for bag in bags if bag):
         found["arrays"] = arrow.to_pandas()
     return found
+
+
+class Jagged:
+    """The methods of TorchRec's ``JaggedTensor``. TorchRec needs another FBGEMM than ours."""
+
+    def __init__(self, bags, weights=None):
+        self.bags, self.weights = bags, weights
+
+    def values(self):
+        return torch.tensor([id for bag in self.bags for id in bag], dtype=torch.int64)
+
+    def lengths(self):
+        return torch.tensor(list(map(len, self.bags)), dtype=torch.int32)
+
+    def weights_or_none(self):
+        return self.weights and torch.tensor(self.weights)
+
+
+class KeyedJagged:
+    def __init__(self, **fields):
+        self.to_dict, self.weights_or_none = lambda: fields, lambda: None
+
+
+def in_tensors(front, ids, kind, lists):
+    """Those of a framework's own containers that can hold these ids."""
+    bags = ids if lists else [[] if id is None else [id] for id in ids]
+    flat, sizes = [id for bag in bags for id in bag], list(map(len, bags))
+    if None in flat or (front == "torch" and kind == "string"):
+        return []
+    whole = not lists and len(flat) == len(ids)
+    if front == "torch":
+        values = torch.tensor(flat, dtype=torch.uint64 if kind == "uint64" else torch.int64)
+        nested = torch.nested.nested_tensor_from_jagged(
+            values, torch.tensor(np.cumsum([0, *sizes]))
+        )
+        return [nested, *[Jagged(bags)] * (kind != "uint64"), *[values, values[:, None]] * whole]
+    values = tf.constant(flat, {"small": "int64"}.get(kind, kind))
+    ragged = tf.RaggedTensor.from_row_lengths(values, sizes)
+    places = [(row, n) for row, size in enumerate(sizes) for n in range(size)]
+    sparse = tf.SparseTensor(np.int64(places).reshape(-1, 2), values, [len(bags), max(sizes)])
+    return [ragged, sparse, *[values, values[:, None]] * whole]

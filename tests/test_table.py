@@ -12,7 +12,7 @@ from bare import first_values, train
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
-from processes import python
+from processes import ROOT, python
 from rig import close, contents, same, zeros_table
 
 import gradpipe as gp
@@ -158,8 +158,9 @@ def test_callers_that_find_the_threads_busy_work_alone():
 
 
 def test_the_kernels_with_bounds_checks_on():
-    chosen = "AgainstDict or match_numpy or admission or first_values"
-    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    chosen = "AgainstDict or match_numpy or admission or first_values or test_strings"
+    files = [__file__, *(ROOT / "tests" / f"test_{name}.py" for name in ("strings", "admission"))]
+    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
     arguments += ["-W", "error::pytest.PytestUnraisableExceptionWarning"]  # From a C function.
     assert "passed" in python(*arguments, env={"NUMBA_BOUNDSCHECK": "1"}).stdout
 

@@ -28,6 +28,7 @@ TORCH = (
     "sharded_policies_and_strings",
     "shards_keep_the_stores_contract",
     "sharded_fields_travel_together",
+    "sharded_features_equal_one_process",
     "a_wait_for_a_rank_can_be_interrupted",
     "another_ranks_state_raises",
     "shards_follow_the_optimizers_group",

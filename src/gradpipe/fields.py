@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple, Unpack, cast
+from typing import Any, NamedTuple, TypeVar, Unpack, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from . import _checks
 from .ids.column import Column
-from .ids.keys import Id, naming, string_hash
+from .ids.keys import Id, Ids, naming, string_hash
 from .ids.reading import named_columns, padding_key
 from .kernels.bags import COMBINERS
 from .table import BaseTable, Table, TableOptions
 
+Layer = TypeVar("Layer")
 _TABLE_OPTIONS = list(TableOptions.__annotations__)
 
 
@@ -141,6 +143,17 @@ def resolve(dim: int, table: BaseTable | None, options: TableOptions) -> BaseTab
     if table.dim != dim:
         raise ValueError(f"dim is {dim}, but the table has dim {table.dim}. Use the same in both.")
     return table
+
+
+def pretrained(
+    kind: Callable[..., Layer], matrix: ArrayLike, ids: Ids | None, options: Mapping[str, Any]
+) -> Layer:
+    rows = np.asarray(matrix)
+    if rows.ndim != 2:
+        raise ValueError(f"matrix has shape {rows.shape}. Pass one row for each id.")
+    layer = kind(rows.shape[1], **options)
+    cast(Any, layer).table.upsert(np.arange(len(rows)) if ids is None else ids, rows)
+    return layer
 
 
 def _checked_names(names: Iterable[str]) -> list[str]:

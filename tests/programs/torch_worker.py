@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import rig
 import store_contract
+import test_features as features
 import torch
 import torch.distributed as dist
 import worker_cases
@@ -21,7 +22,13 @@ from torch.nn.parallel import DistributedDataParallel
 from worker_cases import RANK, SIZE, own
 
 import gradpipe as gp
-from gradpipe.torch import DynamicEmbedding, DynamicEmbeddingCollection, Optimizer, ShardedTable
+from gradpipe.torch import (
+    DynamicEmbedding,
+    DynamicEmbeddingCollection,
+    DynamicFeatures,
+    Optimizer,
+    ShardedTable,
+)
 
 make = functools.partial(rig.make, "torch")
 for case in worker_cases.CASES:
@@ -161,6 +168,32 @@ def sharded_fields_travel_together(folder):
         calls.append(spy.call_count)
         close(layer(ids).detach(), -ids[..., None].expand(-1, -1, 3))
     assert calls == [5, 5, 5]  # Sizes and ids, then rows; sizes, and then ids with gradients.
+
+
+def sharded_features_equal_one_process(folder):
+    def sharded(table):
+        return ShardedTable(**{**table.options, "max_rows": None})
+
+    whole = features.tables()
+    whole["year"] = gp.Table(1, seed=4)  # A shard evicts by its own share of max_rows.
+    shards = {table: sharded(table) for table in whole.values()}
+    layer = DynamicFeatures(features.fields({name: shards[own] for name, own in whole.items()}))
+    sgd, rng = torch.optim.SGD(layer.parameters(), 1), np.random.default_rng(0)
+    optimizer, alone = Optimizer(sgd, [gp.AllReduce("sum")], model=layer), features.Separate(whole)
+    group = [dist.new_group([rank]) for rank in range(SIZE)][RANK]
+    reference = Optimizer(torch.optim.SGD(alone.parameters(), 1), model=alone, process_group=group)
+    for _ in range(5):
+        frame = features.random_frame(rng)
+        frame["hash"] = np.ma.masked_equal(np.uint64([id or 3 for id in frame["hash"]]), 3)
+        upstream = torch.tensor(rng.normal(size=(features.EXAMPLES, features.WIDTH)) / 10).float()
+        rows, expected = layer({name: c[RANK::SIZE] for name, c in frame.items()}), alone(frame)
+        close(rows.detach(), expected.detach()[RANK::SIZE], 1e-4, 1e-5)
+        rows.backward(upstream[RANK::SIZE])
+        expected.backward(upstream)
+        for each in (optimizer, reference):
+            each.step()
+            each.zero_grad()
+    assert sum(everyones(len(layer.tables["tags"]))) == len(whole["tags"])
 
 
 def a_wait_for_a_rank_can_be_interrupted(folder):

@@ -221,6 +221,16 @@ def joined(
     return batch
 
 
+def joined_weights(columns: Sequence[Column], weights: Sequence[ndarray | None]) -> ndarray | None:
+    """For `Batch.weigh`, from those of the fields that have any."""
+    if all(own is None for own in weights):
+        return None
+    pairs = zip(columns, weights, strict=True)
+    return np.concatenate(
+        [np.ones(len(c.values), np.float32) if w is None else w for c, w in pairs]
+    )
+
+
 def check_examples(counts: Mapping[str, int]) -> None:
     if len(set(counts.values())) > 1:
         raise ValueError(f"The fields have {counts} examples. Give them all the same number.")

@@ -28,9 +28,14 @@ def column_of(given: object, *, named: bool = False, lists: bool = False) -> Col
     column = _read(given)
     if column.offsets is not None and isinstance(given, list | tuple) and not lists:
         raise ValueError(UNEVEN)
+    return checked(column, column.values.dtype == np.float64 and (named or _is_of_a_frame(given)))
+
+
+def checked(column: Column, whole_floats: bool = False) -> Column:
+    """The column that was read, with its kind, and with ids as its values."""
     values, present = column.values, column.present
     if values.dtype.kind == "f" and values.size:
-        if values.dtype != np.float64 or not (named or _is_of_a_frame(given)):
+        if not whole_floats:
             raise refusal(values.dtype.name)
         values, present = _whole(values, column.mask & ~np.isnan(values))
     if not (len(values) if present is None else present.any()):
@@ -47,9 +52,10 @@ def column_of(given: object, *, named: bool = False, lists: bool = False) -> Col
     return column
 
 
-def weights_of(given: object, ids: Column) -> ndarray:
-    """A float32 vector, with a weight for each of the ``ids``."""
+def weights_of(given: object, ids: Column | None) -> ndarray:
+    """A float32 vector, with a weight for each of the ``ids`` if those are known."""
     weights = _read(given)
+    ids = ids or Column.of(weights.values)
     if weights.strings is not None or weights.values.dtype.kind not in "fiu":
         raise TypeError("weights are not numbers. Pass one float for each id.")
     uneven = weights.offsets is not None and ids.offsets is not None

@@ -32,7 +32,7 @@ class Strings:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, index: ndarray) -> Strings:
+    def __getitem__(self, index: ndarray | slice) -> Strings:
         return Strings(self.starts[index], self.lengths[index], self.owner)
 
     @classmethod

@@ -9,7 +9,8 @@ if optional_import("keras", "tensorflow", "gradpipe.tensorflow").backend.backend
         "Set KERAS_BACKEND=tensorflow."
     )
 
-from .layers import DynamicEmbedding, DynamicEmbeddingBag, DynamicEmbeddingCollection  # noqa: E402
+from .features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
+from .layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
 from .optimizer import Optimizer  # noqa: E402
 from .pairs import average_gradients  # noqa: E402
 from .sparse_adam import SparseAdam  # noqa: E402
@@ -19,6 +20,7 @@ __all__ = [
     "DynamicEmbedding",
     "DynamicEmbeddingBag",
     "DynamicEmbeddingCollection",
+    "DynamicFeatures",
     "Optimizer",
     "SparseAdam",
     "average_gradients",

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, Generic, Unpack, cast
+import sys
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Self, Unpack, cast
 
 import keras
-import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from .._saved import Json, decode_json, encode_json
-from ..fields import check_combiner, check_layer, resolve, resolve_fields
+from .._saved import Json
+from ..fields import check_combiner, check_layer, pretrained, resolve
+from ..ids import keys
+from ..ids.column import Column
 from ..ids.keys import Id, naming
-from ..ids.reading import check_columns, named_columns, padding_key
+from ..ids.reading import column_of, weights_of
+from ..io import static
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Placement
-from ..table import (
-    AnyTable,
-    Table,
-    TableOptions,
-    check_setting,
-    no_such_setting,
-    store_of,
-)
-from . import lookup, pooling
+from ..table import AnyTable, TableOptions, check_setting, no_such_setting, store_of
+from . import inputs, pooling
 from .anchor import Anchor, draw_seed
+from .batches import Request
 from .graph import plain_python
-from .saving import TableLink, table_for
+from .inputs import Ids, PaddingMask, check_symbolic, is_padding
+from .lookup import Reader, could_be_learned
+from .saving import table_for
 
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable", "activity_regularizer", "autocast")
-_STOCK_SETTINGS = (
+STOCK_SETTINGS = (
     *("input_dim", "mask_zero", "enable_lora", "lora_rank"),
     *("embeddings_initializer", "embeddings_regularizer", "embeddings_constraint"),
 )
@@ -46,10 +46,10 @@ class LayerOptions(TableOptions, total=False):
     autocast: bool
 
 
-class _IdLayer(keras.layers.Layer):
+class IdLayer(keras.layers.Layer):
     """A layer that takes ids as they come, and has nothing to build."""
 
-    _no_settings: tuple[str, ...] = _STOCK_SETTINGS
+    _no_settings: tuple[str, ...] = STOCK_SETTINGS
 
     def __init__(self, options: LayerOptions) -> None:
         """Takes Keras's own arguments out of ``options``."""
@@ -65,7 +65,7 @@ class _IdLayer(keras.layers.Layer):
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _STOCK_SETTINGS:
+        if name in STOCK_SETTINGS:
             raise no_such_setting(self, name)
         return object.__getattribute__(self, "dim" if name == "output_dim" else name)
 
@@ -82,13 +82,13 @@ class _IdLayer(keras.layers.Layer):
             config["activity_regularizer"] = keras.regularizers.serialize(self.activity_regularizer)
         return config
 
-    def _shaped(self, rows: Tensor, leading: Tensor, static: Any, *trailing: int) -> Tensor:
+    def shaped(self, rows: Tensor, leading: Tensor, static: Any, *trailing: int) -> Tensor:
         rows = tf.reshape(rows, tf.concat([leading, trailing], 0))
         rows.set_shape(tf.TensorShape(static).concatenate(trailing))
         return tf.cast(rows, self.compute_dtype)
 
 
-class TableLayer(_IdLayer, Generic[AnyTable]):
+class TableLayer(IdLayer, Generic[AnyTable]):
     def __init__(
         self,
         dim: int,
@@ -96,10 +96,14 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
         table: AnyTable | None = None,
         padding_id: Id | None = None,
         max_norm: float | None = None,
+        default_row: bool = False,
+        mask_padding: bool = False,
         **table_options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(table_options)
-        check_layer(padding_id, max_norm)
+        check_layer(padding_id, max_norm, default_row)
+        if mask_padding and padding_id is None:
+            raise ValueError("mask_padding has no padding_id to mask. Pass one, such as 0 or ''.")
         own = resolve(dim, table, table_options)
         if store_of(own).placement is Placement.SHARDED:
             raise TypeError("A ShardedTable is for PyTorch. In Keras, use a Table or a RedisTable.")
@@ -111,8 +115,17 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
         self.embeddings = anchor
         anchor.trainable = trainable and self.trainable
         self.table_state = anchor.link.state
-        self.loads_into: TableLink | None = None  # Set by a collection, for one load.
-        self._reader = lookup.Reader([self.name], [anchor])
+        self.mask_padding, self.default_row = bool(mask_padding), None
+        if default_row:
+            self.default_row = self.add_weight(
+                shape=(dim,),
+                initializer="zeros",
+                dtype="float32",
+                autocast=False,
+                name="default_row",
+            )
+        self.loads_into: Callable[[Any], None] | None = None  # Set by its parent, for one load.
+        self._reader = Reader([self])
         self.static_rows: Any = None  # Set by to_static.
 
     @property
@@ -120,44 +133,73 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
         """The store of rows: a `Table` or a `RedisTable`."""
         return cast(AnyTable, self.embeddings.link.table)
 
-    def _ids(self, ids: Tensor) -> Any:
-        strings = store_of(self.table).space.kind == "string" or isinstance(
+    @classmethod
+    def from_pretrained(
+        cls, matrix: ArrayLike, ids: keys.Ids | None = None, *, freeze: bool = True, **options: Any
+    ) -> Self:
+        """A layer that starts with these rows, for ``ids`` or else for 0, 1, 2 and so on.
+
+        It does not train unless ``freeze`` is false. ``options`` are the layer's other arguments.
+        """
+        return pretrained(cls, matrix, ids, {"trainable": not freeze, **options})
+
+    def all_rows(self) -> tuple[Tensor, Tensor]:
+        """``table.keys()``, and a copy of what the layer reads for them, to score every item.
+
+        The rows have no gradient. A graph would keep them as they were, so call it outside one.
+        """
+        if self.static_rows is not None:
+            ids, rows = self.static_rows.all_rows(self.padding_id)
+        elif not tf.executing_eagerly():
+            raise RuntimeError(
+                f"{self.name}.all_rows() was called in a graph, which would keep today's rows for "
+                "good. Call it outside, and pass the result in."
+            )
+        else:
+            listed, matrix = static.all_rows(self.embeddings.store, self.padding_id)
+            ids, rows = self.ids_in(listed).tensor, tf.constant(matrix)
+        return ids, tf.cast(pooling.limit_norm(rows, self.max_norm), self.compute_dtype)
+
+    # For the layers that have this one as a field
+
+    def ids_in(self, given: Any, *, named: bool = False, lists: bool = False) -> Ids:
+        strings = self.embeddings.store.space.kind == "string" or isinstance(
             self.padding_id, str | bytes
         )
-        return lookup.as_ids(self.name, ids, strings)
+        with naming(self.name):
+            return inputs.as_ids(self.name, given, strings, named=named, lists=lists)
 
-    def _fusable(self) -> bool:
-        return self.static_rows is None and self.max_norm is None
-
-    def _is_padding(self, ids: Tensor) -> Tensor:
-        kind = ids.dtype.name if ids.dtype in (tf.string, tf.uint64) else "int64"
-        assert self.padding_id is not None
-        key = padding_key(self.padding_id, kind)
-        key = key.view(np.uint64) if kind == "uint64" else key
-        return tf.equal(ids if kind == "string" else tf.cast(ids, kind), tf.constant(key, kind))
-
-    def _rows(self, ids: Tensor, training: bool | None) -> Tensor:
+    def rows_for(self, ids: Ids, training: bool | None) -> Tensor:
         """float32 ``[n, dim]`` for flat ids."""
         if self.static_rows is None:
-            rows = self._reader.read([ids], training, self.padding_id)
+            rows = self._reader.read([Request(*ids, self.padding_id)], training)
         else:
-            rows = self.static_rows.read(ids)
-            if self.padding_id is not None:
-                rows = tf.where(self._is_padding(ids)[:, None], 0.0, rows)
+            rows = self.static_rows.read(ids, self.padding_id, self.default_row)
         return pooling.limit_norm(rows, self.max_norm)
+
+    @abstractmethod
+    def request(self, ids: Ids, weights: Tensor) -> Request | None:
+        """What the kernels need to make one row for each example, if they can."""
+
+    @abstractmethod
+    def embed(self, ids: Ids, weights: Tensor, training: bool | None) -> Tensor:
+        """The layer's output."""
+
+    # Keras's own
 
     def get_config(self) -> Json:
         if self.static_rows is not None:
             raise ValueError(
                 "A static model is for export(). Save the model that it was made from instead."
             )
-        padding = self.padding_id
         return {
             **super().get_config(),
             "dim": self.dim,
             "table": self.embeddings.link.serialized(self.name),
-            "padding_id": padding.item() if isinstance(padding, np.generic) else padding,
+            "padding_id": inputs.plain(self.padding_id),
             "max_norm": self.max_norm,
+            "default_row": self.default_row is not None,
+            "mask_padding": self.mask_padding,
         }
 
     @classmethod
@@ -177,11 +219,14 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
             store[name] = variable
 
     def load_own_variables(self, store: Any) -> None:
+        load, self.loads_into = self.loads_into or self.load_now, None
+        load(store)
+
+    def load_now(self, store: Any) -> None:
         for name, variable in self._added_weights().items():
             if name in list(store.keys()):
                 variable.assign(store[name])
-        link, self.loads_into = self.loads_into or self.embeddings.link, None
-        link.load(store)
+        self.embeddings.link.load(store)
 
     def set_weights(self, weights: Sequence[Tensor]) -> None:
         """Also takes a stock ``Embedding``'s matrix, as the rows of the ids 0, 1, 2 and so on."""
@@ -203,7 +248,8 @@ class TableLayer(_IdLayer, Generic[AnyTable]):
                 f"{self.name} reads its table through Python, so an exported model could not run. "
                 "Export gradpipe.tensorflow.to_static(model) instead."
             )
-        return {"static_rows": self.static_rows}
+        own = {"static_rows": self.static_rows}
+        return own if self.default_row is None else {**own, "default_row": self.default_row}
 
 
 @keras.saving.register_keras_serializable("gradpipe")
@@ -212,30 +258,50 @@ class DynamicEmbedding(TableLayer[AnyTable]):
 
     With ``training=False``, as in ``evaluate`` and ``predict``, an id without a row reads as zeros.
     If nothing says which, a model's or a graph's call is training only if its gradient is taken.
+    A missing value, or a gap in a sparse tensor, always reads as zeros.
 
     Args:
         dim: The width of a row.
         table: The table to use, which other layers may share. By default, a new `gradpipe.Table`.
         padding_id: An id that reads as zeros and never gets a row.
         max_norm: Scale what is read to at most this L2 norm. The stored row does not change.
+        default_row: Train one more row, which missing values and ids without a row read in place
+            of zeros. In training, those are the ids that still wait for ``min_count``.
+        mask_padding: Give later layers a mask that hides ``padding_id``, as ``mask_zero`` does.
         **table_options: Arguments for the new `gradpipe.Table`, and Keras's own for a layer.
     """
 
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Any:
-        ids = self._ids(ids)
-        if isinstance(ids, tf.SparseTensor):
-            raise TypeError(f"{self.name}: ids are sparse. Use DynamicEmbeddingBag, or ragged ids.")
-        if isinstance(ids, tf.RaggedTensor):
-            return ids.with_flat_values(self.call(ids.flat_values, training))
-        rows = self._rows(tf.reshape(ids, [-1]), training)
-        return self._shaped(rows, tf.shape(ids), ids.shape, self.dim)
+        return self.embed(self.ids_in(ids), None, training)
+
+    def request(self, ids: Ids, weights: Tensor) -> Request | None:
+        usable = self.static_rows is None and ids.tensor.shape.rank == 1
+        return Request(*ids, self.padding_id) if usable else None
+
+    def embed(self, ids: Ids, weights: Tensor, training: bool | None) -> Tensor:
+        values = ids.tensor.flat_values if ids.is_ragged else ids.tensor
+        rows = self.shaped(
+            self.rows_for(ids.flat, training), tf.shape(values), values.shape, self.dim
+        )
+        return ids.tensor.with_flat_values(rows) if ids.is_ragged else rows
+
+    def compute_mask(self, ids: Tensor, mask: Tensor = None) -> Any:
+        if not self.mask_padding or self.padding_id is None:
+            return None
+        if isinstance(ids, keras.KerasTensor):
+            return None if ids.ragged else PaddingMask(self.padding_id)(ids)
+        own = self.ids_in(ids, named=True, lists=not tf.is_tensor(ids))
+        if own.is_ragged:
+            return None
+        mask = ~is_padding(own.tensor, self.padding_id)
+        return mask if own.present is None else mask & own.shaped_like(own.present)
 
     def compute_output_shape(self, ids_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*ids_shape, self.dim)
 
     def compute_output_spec(self, ids: Tensor, training: bool | None = None) -> Any:
-        lookup.check_symbolic(self.name, ids.dtype)
+        check_symbolic(self.name, ids.dtype)
         return keras.KerasTensor((*ids.shape, self.dim), self.compute_dtype, ragged=ids.ragged)
 
 
@@ -244,8 +310,8 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
     """Pools the last axis of dense ids, or the rows of ragged or sparse ones, to ``[..., dim]``.
 
     ``"sum"`` gives ``sum(w * row)``; ``"mean"`` divides that by ``sum(w)``, and ``"sqrtn"`` by
-    ``sqrt(sum(w * w))``. Padding is not counted, and an empty bag gives zeros. The other arguments
-    are those of `DynamicEmbedding`.
+    ``sqrt(sum(w * w))``. Padding and missing values are not counted, and an empty bag gives
+    zeros. The other arguments are those of `DynamicEmbedding`.
     """
 
     def __init__(
@@ -256,29 +322,67 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         table: AnyTable | None = None,
         padding_id: Id | None = None,
         max_norm: float | None = None,
+        default_row: bool = False,
         **options: Unpack[LayerOptions],
     ) -> None:
         check_combiner(combiner)
-        super().__init__(dim, table=table, padding_id=padding_id, max_norm=max_norm, **options)
+        super().__init__(
+            dim,
+            table=table,
+            padding_id=padding_id,
+            max_norm=max_norm,
+            default_row=default_row,
+            **options,
+        )
         self.combiner = combiner
 
     @plain_python
     def call(self, ids: Tensor, weights: Tensor = None, training: bool | None = None) -> Any:
         """``weights`` has the structure of ``ids``."""
-        if isinstance(ids, list) and ids and all(isinstance(bag, list) for bag in ids):
-            flat = self._ids([i for bag in ids for i in bag])
-            ids = tf.RaggedTensor.from_row_lengths(flat, list(map(len, ids)))
-        ids = self._ids(ids)
         with naming(self.name):
-            flat, offsets, weights, shape = pooling.as_bags(ids, weights)
-        if weights is None and self._fusable():
-            rows = self._reader.read([flat], training, self.padding_id, offsets, self.combiner)
+            if not tf.is_tensor(ids):
+                ids = column_of(ids, lists=True)
+                if ids.kind is None and len(ids.shape) == 1 and ids.offsets is None:
+                    ids.shape = (*ids.shape, 1)  # Lists that are all missing.
+            if not (weights is None or tf.is_tensor(weights)):
+                weights = tf.constant(weights_of(weights, ids if isinstance(ids, Column) else None))
+        return self.embed(self.ids_in(ids, lists=True), weights, training)
+
+    def _as_request(self, ids: Ids, weights: Tensor) -> tuple[Request, Tensor]:
+        """And the shape of the bags."""
+        with naming(self.name):
+            offsets, shape = pooling.as_bags(ids.tensor)
+            weights = None if weights is None else pooling.flat_weights(weights, ids)
+        return Request(*ids.flat, self.padding_id, offsets, weights, self.combiner), shape
+
+    def _fits_kernels(self, weights: Tensor) -> bool:
+        """The kernels give weights no gradient."""
+        plain = self.static_rows is None and self.max_norm is None and self.default_row is None
+        return plain and (weights is None or not could_be_learned(weights))
+
+    def request(self, ids: Ids, weights: Tensor) -> Request | None:
+        if ids.tensor.shape.rank not in (2, None):
+            raise ValueError(f"{self.name}: ids have shape {ids.tensor.shape}. Pass [batch, n].")
+        return self._as_request(ids, weights)[0] if self._fits_kernels(weights) else None
+
+    def embed(self, ids: Ids, weights: Tensor, training: bool | None) -> Tensor:
+        request, shape = self._as_request(ids, weights)
+        if self._fits_kernels(weights):
+            rows = self._reader.read([request], training)
         else:
-            weights = tf.ones(tf.shape(flat)) if weights is None else weights
+            flat = ids.flat
+            shares = tf.ones(tf.shape(flat.tensor)) if weights is None else request.weights
             if self.padding_id is not None:
-                weights = tf.where(self._is_padding(flat), 0.0, weights)
-            rows = pooling.pool(self._rows(flat, training), offsets, weights, self.combiner)
-        return self._shaped(rows, shape, ids.shape[:-1], self.dim)
+                padded = is_padding(flat.tensor, self.padding_id)
+                shares = tf.where(
+                    padded if flat.present is None else padded & flat.present, 0.0, shares
+                )
+            if flat.present is not None and self.default_row is None:
+                shares = tf.where(flat.present, shares, 0.0)
+            rows = pooling.pool(
+                self.rows_for(flat, training), request.offsets, shares, self.combiner
+            )
+        return self.shaped(rows, shape, ids.tensor.shape[:-1], self.dim)
 
     def compute_output_shape(self, ids_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*ids_shape[:-1], self.dim)
@@ -286,142 +390,17 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
     def compute_output_spec(
         self, ids: Tensor, weights: Tensor = None, training: bool | None = None
     ) -> Any:
-        lookup.check_symbolic(self.name, ids.dtype)
+        check_symbolic(self.name, ids.dtype)
         return keras.KerasTensor((*ids.shape[:-1], self.dim), self.compute_dtype)
 
     def get_config(self) -> Json:
-        return {**super().get_config(), "combiner": self.combiner}
+        config = {**super().get_config(), "combiner": self.combiner}
+        del config["mask_padding"]
+        return config
 
 
-@keras.saving.register_keras_serializable("gradpipe")
-class DynamicEmbeddingCollection(_IdLayer, Generic[AnyTable]):
-    """Many named fields, each with a table of its own, in one call.
-
-    It maps ``[batch, fields]``, or a dict of ``[batch]`` ids, to ``[batch, fields, dim]``. Each
-    field is a weight, ``<layer>/<field>/embeddings``. ``tables`` gives some or all fields existing
-    tables. The other arguments are those of `DynamicEmbedding`, and apply to each field.
-    """
-
-    _no_settings = (*_STOCK_SETTINGS, "padding_id", "max_norm")  # Each field has its own.
-
-    def __init__(
-        self,
-        fields: Sequence[str],
-        dim: int,
-        *,
-        tables: Mapping[str, AnyTable] | None = None,
-        padding_id: Id | None = None,
-        max_norm: float | None = None,
-        **table_options: Unpack[LayerOptions],
-    ) -> None:
-        super().__init__(table_options)
-        resolved = resolve_fields(fields, dim, tables, table_options)
-        shared: Json = {"padding_id": padding_id, "max_norm": max_norm, "trainable": self.trainable}
-        with keras.name_scope(self.name):
-            self.field_layers = [
-                DynamicEmbedding(dim, table=t, name=n, **shared) for n, t in resolved.items()
-            ]
-        self._reader = lookup.Reader(self.fields, [layer.embeddings for layer in self.field_layers])
-        self.dim = dim
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        """The fields' names, in the order of the output."""
-        return tuple(layer.name for layer in self.field_layers)
-
-    @property
-    def tables(self) -> Mapping[str, AnyTable | Table]:
-        """Each field's table."""
-        tables = {layer.name: layer.table for layer in self.field_layers}
-        return MappingProxyType(cast("dict[str, AnyTable | Table]", tables))
-
-    @plain_python
-    def call(self, ids: Tensor, training: bool | None = None) -> Any:
-        layers, count = self.field_layers, len(self.field_layers)
-        with naming(self.name):
-            given = named_columns(ids, self.fields)
-        if given is not None:
-            columns = [f._ids(column) for f, column in zip(layers, given, strict=True)]
-            shape, static = tf.shape(columns[0]), columns[0].shape
-            flat = [tf.reshape(column, [-1]) for column in columns]
-        else:
-            ids = layers[0]._ids(ids)
-            with naming(self.name):
-                check_columns(ids.shape, self.fields)
-            shape, static = tf.shape(ids)[:-1], ids.shape[:-1]
-            flat = [tf.reshape(ids, [tf.reduce_prod(shape), count])]
-        (padding_id, max_norm, static_rows), *others = {
-            (layer.padding_id, layer.max_norm, layer.static_rows) for layer in layers
-        }
-        if static_rows is None and not others:
-            rows = self._reader.read(flat, training, padding_id)
-            rows = pooling.limit_norm(tf.reshape(rows, [-1, self.dim]), max_norm)
-        else:
-            flat = flat if given is not None else tf.unstack(flat[0], axis=1)
-            rows = tf.concat(
-                [layer._rows(c, training) for layer, c in zip(layers, flat, strict=True)], 1
-            )
-        return self._shaped(rows, shape, static, count, self.dim)
-
-    def compute_output_spec(self, ids: Tensor, training: bool | None = None) -> Any:
-        if (columns := named_columns(ids, self.fields)) is not None:
-            shape = columns[0].shape
-        else:
-            check_columns(ids.shape, self.fields)
-            columns, shape = [ids], ids.shape[:-1]
-        for column in columns:
-            lookup.check_symbolic(self.name, column.dtype)
-        return keras.KerasTensor((*shape, len(self.fields), self.dim), self.compute_dtype)
-
-    def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
-        named = isinstance(ids_shape, Mapping)
-        return (
-            *(ids_shape[self.fields[0]] if named else ids_shape[:-1]),
-            len(self.fields),
-            self.dim,
-        )
-
-    def save_own_variables(self, store: Any) -> None:
-        super().save_own_variables(store)
-        store["fields"] = encode_json(self.fields)
-
-    def load_own_variables(self, store: Any) -> None:
-        """Keras goes on to load the fields by position, so each is told whose rows it will get."""
-        entries = {name: store[name] for name in list(store.keys())}
-        saved = list(decode_json(entries.pop("fields"))) if "fields" in entries else self.fields
-        super().load_own_variables(entries)
-        if sorted(saved) != sorted(self.fields):
-            raise ValueError(
-                f"The saved tables are those of the fields {saved}, but {self.name} has "
-                f"{list(self.fields)}. Load them into a layer with those fields, and pass its "
-                "tables on with tables=."
-            )
-        links = {layer.name: layer.embeddings.link for layer in self.field_layers}
-        for layer, name in zip(self.field_layers, saved, strict=True):
-            layer.loads_into = links[name]
-
-    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: object) -> Any:
-        """``tf.train.Checkpoint`` does not look into a Keras layer's lists."""
-        children = super()._trackable_children(save_type, **kwargs)
-        if save_type != "savedmodel":
-            children |= {f"field_{layer.name}": layer for layer in self.field_layers}
-        return children
-
-    def get_config(self) -> Json:
-        first = self.field_layers[0].get_config()
-        links = {
-            f.name: f.embeddings.link.serialized(f"{self.name}.{f.name}") for f in self.field_layers
-        }
-        return {
-            **super().get_config(),
-            **{key: first[key] for key in ("dim", "padding_id", "max_norm")},
-            "fields": list(self.fields),
-            "tables": [links[name] for name in self.fields],
-        }
-
-    @classmethod
-    def from_config(cls, config: Json) -> Any:
-        load = keras.saving.deserialize_keras_object
-        links = zip(config["fields"], config["tables"], strict=True)
-        tables = {name: table_for(link, f"{config['name']}.{name}") for name, link in links}
-        return cls(**{**config, "tables": tables, "padding_id": load(config["padding_id"])})
+def __getattr__(name: str) -> type:
+    """``.keras`` files recorded the collection's class under this module."""
+    if name == "DynamicEmbeddingCollection":
+        return getattr(sys.modules[f"{__package__}.features"], name)
+    raise AttributeError(name)

@@ -2,70 +2,38 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from .._callers import frames, module_of
-from ..ids.batch import Batch, batch_of
-from ..ids.keys import Id, naming, refusal
-from ..ids.reading import parse
+from ..ids.keys import NO_IDS
 from ..kernels import memory
 from ..pipeline.backend import Tensor
 from ..stores.group import Plan, StoreGroup
 from .anchor import Anchor
 from .backend import Distinct, distinct_slices
+from .batches import Packing, Request
 from .graph import THREADS, callback, in_session_graph, in_xla, whole_step
 
 
-class FloatIds(TypeError, NotImplementedError):
-    """The second base makes a ``Sequential`` with no ``Input``, which guesses float32, give up
-    building a graph of its layers and call them in turn on its real input."""
+class Source(Protocol):
+    """The layer of one field."""
 
-
-def _are_ids(dtype: Any) -> bool:
-    return tf.as_dtype(dtype).is_integer or dtype == "string"
-
-
-def check_symbolic(name: str, dtype: str) -> None:
-    if not _are_ids(dtype):
-        remedy = "Start the model with keras.Input(shape, dtype='int64'), or 'string'."
-        warnings.warn(
-            f"{name} has no input of ids. A Sequential can do without, but tf.train.Checkpoint "
-            f"then misses its layers. {remedy}",
-            stacklevel=2,
-        )
-        raise FloatIds(f"{name}: {refusal(dtype)} {remedy}")
-
-
-def _stand_in(name: str, floats: Tensor, strings: bool) -> Tensor:
-    """To load or export a subclassed model, Keras traces it on float32 and throws the graph away.
-    That trace must succeed, and could never run."""
-    failure = tf.raw_ops.Assert(condition=False, data=[f"{name}: {refusal(floats.dtype.name)}"])
-    with tf.control_dependencies([failure]):
-        return tf.as_string(floats) if strings else tf.cast(floats, tf.int64)
-
-
-def as_ids(name: str, ids: Tensor, strings: bool) -> Any:
-    """Ids as a dense, ragged or sparse tensor, without loss. ``strings`` are what is expected."""
-    if not tf.is_tensor(ids):
-        with naming(name):
-            keys, kind, shape = parse(ids)
-        ids = tf.constant((keys.view(np.uint64) if kind == "uint64" else keys).reshape(shape), kind)
-    if _are_ids(ids.dtype):
-        return ids
-    graph = getattr(tf.compat.v1.get_default_graph(), "name", "")
-    if graph.startswith(("serving_default", "scratch_graph")):
-        return _stand_in(name, ids, strings)
-    raise TypeError(f"{name}: {refusal(ids.dtype.name)}")
+    name: str
+    embeddings: Anchor
+    default_row: keras.Variable | None
 
 
 class Joint(NamedTuple):
-    """The tensors of one call's `RowGradients`, and the tables that they are for."""
+    """The tensors of one call's `RowGradients`, and the tables that they are for.
+
+    ``rows`` is a matrix if all fields have one width, and else a vector.
+    """
 
     group: StoreGroup
     ids: Tensor
@@ -84,15 +52,19 @@ class Origin(NamedTuple):
 
 
 def _split(joint: Joint, norms: Tensor) -> list[tf.IndexedSlices]:
-    count, dim = len(joint.group.stores), joint.group.stores[0].dim
-    ids, rows = (
-        tf.split(tensor, joint.counts, num=count) if count > 1 else [tensor]
-        for tensor in (joint.ids, joint.rows)
-    )
+    dims = joint.group.widths.dims
+    ids, rows = [joint.ids], [joint.rows]
+    if len(dims) > 1:
+        ids = tf.split(joint.ids, joint.counts, num=len(dims))
+        if joint.rows.shape.rank == 2:
+            rows = tf.split(joint.rows, joint.counts, num=len(dims))
+        else:
+            vectors = tf.split(joint.rows, joint.counts * dims, num=len(dims))
+            rows = [tf.reshape(own, [-1, dim]) for own, dim in zip(vectors, dims, strict=True)]
     return [
         distinct_slices(own, Distinct(values, norm, Origin(joint, field, values)), (0, dim))
-        for field, (own, values, norm) in enumerate(
-            zip(ids, rows, tf.unstack(norms, count), strict=True)
+        for field, (own, values, norm, dim) in enumerate(
+            zip(ids, rows, tf.unstack(norms, len(dims)), dims, strict=True)
         )
     ]
 
@@ -103,7 +75,24 @@ def _is_by_hand() -> bool:
     return sum(frame.f_code.co_name == "__call__" for frame in own) < 2
 
 
-def _is_recorded(anchors: Sequence[Anchor]) -> bool:
+def could_be_learned(weights: Tensor) -> bool:
+    """Whether a gradient may be asked for. In a graph, any but a constant or an input's values."""
+    values = getattr(weights, "flat_values", getattr(weights, "values", weights))
+    if not isinstance(values, tf.Tensor):
+        return True
+    if tf.executing_eagerly():
+        return _is_recorded([values])
+    return not tf.is_symbolic_tensor(values) or _is_computed(values)
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    """Whether it is anything but a data set's element or a constant, cast or reshaped."""
+    while tensor.op.type in ("Cast", "Identity", "Reshape"):
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type not in ("Const", "IteratorGetNext")
+
+
+def _is_recorded(tensors: Sequence[Tensor]) -> bool:
     """Whether a tape watches any of them. If one does, it keeps the gradient's function."""
     functions = []
 
@@ -116,54 +105,61 @@ def _is_recorded(anchors: Sequence[Anchor]) -> bool:
         return values[0], gradient
 
     with whole_step():
-        result = probe(*(tf.convert_to_tensor(anchor.value) for anchor in anchors))
+        result = probe(*map(tf.convert_to_tensor, tensors))
     return result is not None and functions[0]() is not None
 
 
 class Reader:
     """The tables of one layer, which a call reads with one callback, and one for the gradient."""
 
-    def __init__(self, names: Sequence[str], anchors: Sequence[Anchor]) -> None:
-        self._names, self._anchors = tuple(names), tuple(anchors)
-        self._group = StoreGroup([anchor.store for anchor in anchors])
+    def __init__(self, layers: Sequence[Source]) -> None:
+        self._names = tuple(layer.name for layer in layers)
+        self._anchors = tuple(layer.embeddings for layer in layers)
+        self._defaults = tuple(layer.default_row for layer in layers)
+        self._group = StoreGroup([anchor.store for anchor in self._anchors])
 
-    def read(
-        self,
-        ids: Sequence[Tensor],
-        training: bool | None,
-        padding_id: Id | None,
-        offsets: Tensor = None,
-        combiner: str = "sum",
-    ) -> Tensor:
-        """``[bags, fields * dim]``, from each field's flat ids, or from one matrix of them all."""
+    def read(self, requests: Sequence[Request], training: bool | None) -> Tensor:
+        """``[bags, sum of widths]``. A field with a default row must have single ids."""
+        defaulted = [number for number, row in enumerate(self._defaults) if row is not None]
+        rows, *unmatched = self._read(requests, training, defaulted)
+        if not defaulted:
+            return rows
+        pairs = zip(self._defaults, self._group.widths.dims, strict=True)
+        each = [tf.zeros(dim) if row is None else tf.convert_to_tensor(row) for row, dim in pairs]
+        return tf.where(unmatched[0], tf.concat(each, 0), rows)
+
+    def _read(
+        self, requests: Sequence[Request], training: bool | None, defaulted: Sequence[int]
+    ) -> list[Tensor]:
         names, group, in_session = self._names, self._group, in_session_graph()
         if in_xla():
             raise ValueError(
                 f"{names[0]} reads its table through Python, which XLA cannot do. "
                 "Compile with jit_compile=False."
             )
-        for number, space in enumerate(group.spaces):
-            space.expects_strings |= ids[number % len(ids)].dtype == tf.string
-        inputs = [*ids] if offsets is None else [*ids, offsets]
+        packing, inputs = Packing(requests, names), Packing.tensors(requests)
+        for space, of_strings in zip(group.spaces, packing.of_strings, strict=False):
+            space.expects_strings |= of_strings
         fields = tuple(number for number, anchor in enumerate(self._anchors) if anchor.trainable)
+        widths = {group.widths.dims[number] for number in fields}
         links = [self._anchors[number].link for number in fields]
 
         # Only a gradient makes an unmarked call one of training. A graph's is built before it runs.
         if training is None and (in_session or tf.executing_eagerly()):
-            training = in_session or _is_by_hand() or bool(fields and _is_recorded(self._anchors))
+            training = (
+                in_session
+                or _is_by_hand()
+                or bool(fields and _is_recorded([anchor.value for anchor in self._anchors]))
+            )
         unmarked = training is None
-
-        def batch_from(arrays: Sequence[np.ndarray]) -> Batch:
-            columns = arrays[0].T if arrays[0].ndim == 2 else list(arrays[: len(names)])
-            bounds = None if offsets is None else arrays[-1]
-            batch = batch_of(group.spaces, columns, bool(training), padding_id, bounds, names)
-            if combiner != "sum":
-                batch.weigh([combiner], None)
-            return batch
+        planned = 2 + any(packing.of_strings)  # The plan's tensors. Only strings have handles.
 
         def forward(*arrays: np.ndarray) -> list[np.ndarray]:
-            plan = group.plan(batch_from(arrays), THREADS)
-            return [group.gather(plan, THREADS), plan.positions, plan.epochs]
+            plan = group.plan(packing.batch(arrays, group.spaces, bool(training)), THREADS)
+            results = [group.gather(plan, THREADS)]
+            results += [group.unmatched(plan, defaulted)] if defaulted else []
+            handles = NO_IDS if plan.handles is None else plan.handles
+            return results + [plan.positions, plan.epochs, handles][:planned]
 
         def backward(grads: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
             if in_session and not all(link.claimed for link in links):
@@ -172,21 +168,26 @@ class Reader:
                     "Wrap it in gradpipe.tensorflow.v1.DynamicEmbeddingOptimizer."
                 )
             positions, epochs = memory.plain(arrays[0], np.int32), memory.plain(arrays[1], np.int64)
-            own = group.gradients(
-                Plan(batch_from(arrays[2:]), positions, epochs), grads, THREADS, fields
-            )
-            return [own.ids, own.rows, np.diff(own.starts[0]), own.positions, own.epochs, own.norms]
+            batch = packing.batch(arrays[planned:], group.spaces, bool(training))
+            plan = Plan(batch, positions, epochs)
+            plan.handles = arrays[2] if planned > 2 and len(arrays[2]) else None
+            own = group.gradients(plan, grads, THREADS, fields)
+            values = own.rows if len(widths) == 1 else own.values
+            return [own.ids, values, np.diff(own.starts[0]), own.positions, own.epochs, own.norms]
 
         def look_up() -> list[Tensor]:
-            results = callback(forward, inputs, [tf.float32, tf.int32, tf.int64])
-            results[0].set_shape([None, group.widths.total])
+            dtypes = [tf.float32, *[tf.bool] * bool(defaulted)]
+            dtypes += [tf.int32, tf.int64, tf.int64][:planned]
+            results = callback(forward, inputs, dtypes)
+            for matrix in results[:-planned]:
+                matrix.set_shape([None, group.widths.total])
             return results
 
         @tf.custom_gradient
-        def with_gradient(*anchors: Tensor) -> tuple[Tensor, object]:
-            rows, *found = look_up()
+        def with_gradient(*anchors: Tensor) -> tuple[list[Tensor], object]:
+            results = look_up()
 
-            def gradient(upstream: Tensor) -> list[tf.IndexedSlices]:
+            def gradient(upstream: Tensor, *_: Tensor) -> list[tf.IndexedSlices]:
                 nonlocal training
                 training = training or unmarked
                 if "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__:
@@ -194,19 +195,18 @@ class Reader:
                         f"{names[0]} is called inside a TensorFlow loop, whose gradient is made "
                         "dense and so loses the ids. Look all ids up before the loop."
                     )
-                arguments = [tf.convert_to_tensor(upstream), *found, *inputs]
+                arguments = [tf.convert_to_tensor(upstream), *results[-planned:], *inputs]
                 dtypes = [tf.int64, tf.float32, tf.int64, tf.int32, tf.int64, tf.float64]
-                *tensors, norms = results = callback(backward, arguments, dtypes, ordered=False)
-                for tensor in results:
-                    tensor.set_shape(
-                        [None, group.widths.widest] if tensor is results[1] else [None]
-                    )
+                *tensors, norms = made = callback(backward, arguments, dtypes, ordered=False)
+                for tensor in made:
+                    is_matrix = tensor is made[1] and len(widths) == 1
+                    tensor.set_shape([None, *widths] if is_matrix else [None])
                 return _split(Joint(group.subset(fields), *tensors), norms)
 
-            return rows, gradient
+            return results[:-planned], gradient
 
         if not fields:
-            return look_up()[0]
+            return look_up()[:-planned]
         with whole_step():  # Or the variables that a handler reads would count as the lookup's.
             return with_gradient(
                 *(tf.convert_to_tensor(self._anchors[number].value) for number in fields)

@@ -8,12 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ..ids.keys import NO_IDS, Id
 from ..io import static
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Store
 from ..table import Table
 from .anchor import Anchor
 from .copying import Copier
+from .inputs import Ids, is_padding
 from .layers import TableLayer
 from .lookup import Reader
 
@@ -32,7 +34,30 @@ class StaticRows(tf.Module):
         elif self.count:
             self.ids = tf.Variable(np.append(keys, 2**63 - 1), trainable=False, name="ids")
 
-    def read(self, ids: Tensor) -> Tensor:
+    def all_rows(self, padding_id: Id | None) -> tuple[Tensor, Tensor]:
+        order = static.public_order(keys := self._keys(), self.kind, padding_id)
+        ids = keys[order].view(np.uint64) if self.kind == "uint64" else keys[order]
+        return tf.constant(ids, self.kind), tf.gather(self.rows, order)
+
+    def _keys(self) -> np.ndarray:
+        with tf.init_scope():
+            if self.count and self.kind == "string":
+                texts, places = self.strings.export()
+                return texts.numpy()[np.argsort(places)]
+            return self.ids.numpy()[:-1] if self.count else NO_IDS
+
+    def read(self, ids: Ids, padding_id: Id | None, default_row: Tensor) -> Tensor:
+        """For flat ids."""
+        positions = self._positions(ids.tensor)
+        padded: Tensor = False if padding_id is None else is_padding(ids.tensor, padding_id)
+        if ids.present is not None:
+            positions, padded = tf.where(ids.present, positions, self.count), ids.present & padded
+        rows = tf.gather(self.rows, positions)
+        if default_row is not None:
+            rows = tf.where(tf.equal(positions, self.count)[:, None], default_row, rows)
+        return rows if padding_id is None else tf.where(padded[:, None], 0.0, rows)
+
+    def _positions(self, ids: Tensor) -> Tensor:
         if not self.count:
             positions = tf.zeros(tf.shape(ids), tf.int64)
         elif (self.kind == "string") != (ids.dtype == tf.string):
@@ -44,7 +69,7 @@ class StaticRows(tf.Module):
             known = tf.convert_to_tensor(self.ids)
             found = tf.searchsorted(known, ids, out_type=tf.int64)
             positions = tf.where(tf.gather(known, found) == ids, found, self.count)
-        return tf.gather(self.rows, positions)
+        return positions
 
 
 def to_static(model: keras.Model) -> Any:

@@ -52,7 +52,9 @@ def _joint_of(entries: Sequence[Entry]) -> Joint | None:
     ):
         return None
     if any(entry.value is not entry.origin.rows for entry in own):
-        return joint._replace(rows=tf.concat([entry.value for entry in own], 0))
+        is_vector = joint.rows.shape.rank == 1
+        values = [tf.reshape(entry.value, [-1]) if is_vector else entry.value for entry in own]
+        return joint._replace(rows=tf.concat(values, 0))
     return joint
 
 
@@ -94,7 +96,8 @@ def _preparer(
     def prepare(write_back: str | None, *arrays: ndarray) -> Iterable[Transaction]:
         ids, rows, counts, positions, epochs, factors, settings = arrays
         if np.abs(factors).min() < TINY:
-            rows, factors = rows * np.repeat(factors, counts)[:, None], np.ones(1)
+            rows = rows.reshape(-1) * np.repeat(factors, counts * group.widths.dims)
+            factors = np.ones(1)
         gradients = RowGradients.joined(group.widths.dims, counts, ids, rows, (positions, epochs))
         formulas = [formula and formula(*settings.tolist())]
         return group.prepare(gradients, formulas, np.array(factors), THREADS, write_back)

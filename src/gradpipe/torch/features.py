@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Unpack
 
-import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
 from ..fields import Defaults, Field, columns_by_name, resolve_features, resolve_fields
-from ..ids.batch import batch_of, check_examples, joined
+from ..ids.batch import batch_of, check_examples, joined, joined_weights
 from ..ids.column import Column
 from ..ids.keys import Id, Ids, naming
 from ..ids.reading import columns_of, named_columns
@@ -174,14 +173,7 @@ class DynamicFeatures(FieldLayers[Table]):
         anchors, (columns, weights) = self._anchors(layers), zip(*fields.values(), strict=True)
         paddings = [layer.padding_id for layer in layers]
         batch = joined(anchors.group.spaces, columns, self.training, paddings, list(fields))
-        factors = None
-        if any(own is not None for own in weights):
-            factors = np.concatenate(
-                [
-                    np.ones(len(column.values), np.float32) if own is None else on_host(own)
-                    for column, own in fields.values()
-                ]
-            )
+        factors = joined_weights(columns, [w if w is None else on_host(w) for w in weights])
         batch.weigh([vars(layer).get("combiner", "sum") for layer in layers], factors)
         with unobserved():
             return look_up_side_by_side(anchors, batch, default_rows(layers))

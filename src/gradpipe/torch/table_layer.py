@@ -7,14 +7,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, Self, Unpack, cast
 
-import numpy as np
 import torch
 from numpy import ndarray
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from .._callers import called_from, warn
-from ..fields import check_layer, resolve
+from ..fields import check_layer, pretrained, resolve
 from ..ids.keys import Id, Ids
 from ..io import static
 from ..stores import snapshot
@@ -147,12 +146,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         As with ``nn.Embedding``, it does not train unless ``freeze`` is false. ``options`` are the
         layer's other arguments.
         """
-        rows = on_host(matrix)
-        if rows.ndim != 2:
-            raise ValueError(f"matrix has shape {rows.shape}. Pass one row for each id.")
-        layer = cls(rows.shape[1], **options)
-        layer.table.upsert(np.arange(len(rows)) if ids is None else ids, rows)
-        return layer.requires_grad_(not freeze)
+        return pretrained(cls, on_host(matrix), ids, options).requires_grad_(not freeze)
 
     @property
     def table(self) -> AnyTable:
