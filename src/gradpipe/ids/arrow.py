@@ -6,6 +6,7 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,21 @@ def is_arrow(given: object) -> bool:
 
 
 def read(given: Any) -> Column:
-    return Column.joined([chunk.read(slice(0, chunk.length)) for chunk in _chunks(given)])
+    chunks = given.chunks if type(given) is Exported else _chunks(given)
+    return Column.joined([chunk.read(slice(0, chunk.length)) for chunk in chunks])
+
+
+@dataclass(slots=True)
+class Exported:
+    """A table's column that is yet to be read."""
+
+    chunks: list[_Chunk]
+
+
+def columns_of(table: Any, count: int) -> list[Exported]:
+    """One export for a whole table costs much less than one for each column."""
+    batches = list(_chunks(table))
+    return [Exported([batch.child(number) for batch in batches]) for number in range(count)]
 
 
 def _chunks(given: Any) -> Iterator[_Chunk]:
@@ -111,6 +126,10 @@ class _Chunk:
     def __init__(self, schema: _Schema, array: _Array, owner: object) -> None:
         self._schema, self._array, self._owner = schema, array, owner
         self._first, self.length = array.offset, array.length
+
+    def child(self, number: int) -> _Chunk:
+        schema, array = self._schema.children[number][0], self._array.children[number][0]
+        return _Chunk(schema, array, (self._owner, self._schema))
 
     def _buffer(self, number: int, dtype: DTypeLike, count: int, skipped: int = 0) -> ndarray:
         if not (address := self._array.buffers[number]):
@@ -201,9 +220,19 @@ class _Chunk:
             starts[apart] = addresses[buffers] + offsets
         return Strings(starts, lengths, self._owner)
 
+    def divided(self, bounds: ndarray) -> Column:
+        """Lists of its elements that follow one another."""
+        first, last = int(bounds[0]), int(bounds[-1])
+        if first < 0 or last > self.length or np.count_nonzero(bounds[1:] < bounds[:-1]):
+            raise _damaged("lists")
+        if (column := self.read(slice(first, last))).offsets is not None:
+            raise ValueError(NESTED)
+        column.offsets = bounds - first if first else bounds
+        return column
+
     def _lists(self, code: str, pick: Pick, present: ndarray | None) -> Column:
         """A missing list is one missing element."""
-        child = _Chunk(self._schema.children[0][0], self._array.children[0][0], self._owner)
+        child = self.child(0)
         if code[1] == "w":
             starts = int(code[3:]) * self._places(pick)
             sizes = np.full(len(starts), int(code[3:]))
@@ -213,6 +242,8 @@ class _Chunk:
             )
         else:
             bounds = self._elements(1, _OFFSETS[code], 1)
+            if present is None and isinstance(pick, slice):
+                return child.divided(bounds[pick.start : pick.stop + 1].astype(np.int64))
             starts = bounds[:-1][pick].astype(np.int64)
             sizes = bounds[1:][pick] - starts
         if present is not None:

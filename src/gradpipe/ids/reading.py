@@ -86,10 +86,12 @@ def _is_of_pandas(given: object) -> bool:
 
 
 def _is_of_a_frame(given: object) -> bool:
-    return _is_of_pandas(given) or arrow.is_arrow(given)
+    return type(given) is arrow.Exported or _is_of_pandas(given) or arrow.is_arrow(given)
 
 
 def _read(given: Any) -> Column:
+    if type(given) is arrow.Exported:
+        return arrow.read(given)
     if type(given) is list and given and type(given[0]) in _SCALARS:
         return objects.read(given)
     if not isinstance(given, ndarray) and not hasattr(type(given), "columns"):
@@ -169,6 +171,8 @@ def named_columns(inputs: Any, names: Sequence[str]) -> list[Any] | None:
     else:
         return None
     if all(map(given.__contains__, names)):
+        if _library(inputs) == "pyarrow":
+            return arrow.columns_of(inputs.select(names), len(names))
         return list(map(column, names))
     missing = [name for name in names if name not in given]
     if len(missing) == len(names) and not isinstance(inputs, Mapping):

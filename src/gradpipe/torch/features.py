@@ -184,7 +184,7 @@ def _fits_kernels(layer: Any, pooled: bool, column: Column, weights: Tensor | No
     if not pooled:
         return column.offsets is None and len(column.shape) == 1
     learned = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    return not (learned or layer.max_norm or default_rows([layer]))
+    return not (learned or layer.max_norm or layer.default_row is not None)
 
 
 def columns_for(layer: Any, layers: Mapping[str, Any], frame: Any) -> dict[str, Any]:
