@@ -74,7 +74,7 @@ def sparse_adam(workload, batches):
     return cycle(stepper(forward, optimizer, workload), torch.from_numpy(batches))
 
 
-def fbgemm(workload, batches):
+def fbgemm_layer(rows, dims):
     """Row-wise Adagrad, the one rule for which FBGEMM generates vector code.
 
     Its update is fused into its backward pass, its input is laid out for it beforehand, and its
@@ -82,13 +82,16 @@ def fbgemm(workload, batches):
     """
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
-    spec = workload.rows, workload.dim, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
-    layer = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [spec] * workload.tables,
+    return ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, dim, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for dim in dims],
         optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=0.01,
         bounds_check_mode=ops.BoundsCheckMode.NONE,
     )
+
+
+def fbgemm(workload, batches):
+    layer = fbgemm_layer(workload.rows, [workload.dim] * workload.tables)
     by_table = batches.transpose(0, 2, 1) if workload.tables > 1 else batches
     indices = torch.from_numpy(np.ascontiguousarray(by_table).reshape(len(batches), -1))
     offsets = torch.arange(0, indices.shape[1] + 1, workload.shape[1] if workload.pooled else 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 from measure import THREADS, cycle, ms, race, show, spread
-from workloads import WORKLOADS, fill, keys_of
+from workloads import WORKLOADS, fill, keys_of, strings_of
 
 FIELDS = WORKLOADS["fields"]
 NAMES = [f"f{i}" for i in range(FIELDS.tables)]
@@ -51,6 +51,15 @@ def in_torch():
     return race({"ours": build(True), "stock": build(False)})
 
 
+def keras_model(inputs, parts):
+    import keras
+
+    x = keras.layers.Concatenate()(parts)
+    for size in HIDDEN:
+        x = keras.layers.Dense(size, "relu")(x)
+    return keras.Model(inputs, keras.layers.Dense(1)(x))
+
+
 def in_keras():
     import keras
     import tensorflow as tf
@@ -71,10 +80,7 @@ def in_keras():
                 keras.layers.Embedding(FIELDS.rows, FIELDS.dim)(ids[:, i])
                 for i in range(len(NAMES))
             ]
-        x = keras.layers.Concatenate()([*rows, numbers])
-        for size in HIDDEN:
-            x = keras.layers.Dense(size, "relu")(x)
-        model, adam = keras.Model([ids, numbers], keras.layers.Dense(1)(x)), keras.optimizers.Adam()
+        model, adam = keras_model([ids, numbers], [*rows, numbers]), keras.optimizers.Adam()
         model.compile(Optimizer(adam) if dynamic else adam, keras.losses.BinaryCrossentropy(True))
         batches = keys_of(ROWS) if dynamic else ROWS
         return cycle(lambda batch: model.train_on_batch([batch, NUMBERS], LABELS), batches)
@@ -91,3 +97,58 @@ def whole_model():
             for n, t in results.items()
         ),
     )
+
+
+def strings_in_keras():
+    """Keras's Adam steps every row of an Embedding. Its SGD steps the batch's, and is its fastest.
+
+    The vocabularies are made beforehand. XLA cannot compile a model on strings.
+    """
+    import keras
+    import tensorflow as tf
+
+    from gradpipe.tensorflow import DynamicFeatures, Optimizer
+
+    tf.config.threading.set_intra_op_parallelism_threads(THREADS)
+    words = strings_of(np.arange(FIELDS.rows))
+
+    def build(dynamic, optimizer, size):
+        inputs = {name: keras.Input((), dtype="string") for name in NAMES}
+        numbers = keras.Input((13,))
+        if dynamic:
+            features = DynamicFeatures(dict.fromkeys(NAMES, FIELDS.dim))
+            for table in features.tables.values():
+                fill(table, FIELDS.rows, words.__getitem__)
+            rows = [features(inputs)]
+        else:
+            vocabulary = tf.constant(words)
+            found = [keras.layers.StringLookup(vocabulary=vocabulary)(x) for x in inputs.values()]
+            rows = [keras.layers.Embedding(FIELDS.rows + 1, FIELDS.dim)(x) for x in found]
+        model = keras_model([inputs, numbers], [*rows, numbers])
+        loss = keras.losses.BinaryCrossentropy(True)
+        model.compile(Optimizer(optimizer()) if dynamic else optimizer(), loss)
+        model.train_on_batch(
+            [dict(zip(NAMES, tf.constant(words[ROWS[0].T]), strict=True)), NUMBERS], LABELS
+        )
+        step, rest = tf.function(model.train_step), (NUMBERS[:size], LABELS[:size])
+        numbers, labels = map(tf.constant, rest)
+        batches = [
+            ([dict(zip(NAMES, tf.constant(words[batch.T]), strict=True)), numbers], labels)
+            for batch in ROWS.reshape(-1, size, len(NAMES))
+        ]
+        return cycle(step, batches)
+
+    def rows():
+        for optimizer in (keras.optimizers.SGD, keras.optimizers.Adam):
+            for size in (256, 4096):
+                t = race({n: build(n == "ours", optimizer, size) for n in ("ours", "stock")})
+                ratio = spread(t["stock"] / t["ours"], "{:.1f}")
+                yield [
+                    f"{optimizer.__name__}, batch {size:,}",
+                    ms(t["ours"]),
+                    ms(t["stock"]),
+                    ratio,
+                ]
+
+    header = ["whole model on `tf.string`", "gradpipe", "`StringLookup` and `Embedding`"]
+    show([*header, "times as fast"], rows())

@@ -1,6 +1,7 @@
 """Embedding steps in PyTorch, against FBGEMM and torch.optim.SparseAdam."""
 
 import dataclasses
+import warnings
 
 import contestants as c
 import numpy as np
@@ -81,6 +82,8 @@ def shapes():
 
 def overheads():
     """Eviction needs new ids: there, they come from twice as many as the table starts with."""
+
+    warnings.filterwarnings("ignore", "Two optimizers")  # So that both use the same memory.
 
     def rows():
         for name, workload in WORKLOADS.items():

@@ -19,6 +19,12 @@ def keys_of(rows):
     return (mixed ^ (mixed >> np.uint64(29))).view(np.int64)
 
 
+def strings_of(rows):
+    """Ten hexadecimal digits for each row number, as an array of Python's strings."""
+    words = [f"{key:010x}" for key in (keys_of(np.arange(np.max(rows) + 1)) % 16**10).tolist()]
+    return np.array(words, object)[rows]
+
+
 @dataclass(frozen=True)
 class Workload:
     shape: tuple[int, ...]
@@ -56,8 +62,7 @@ WORKLOADS = {
 }
 
 
-def fill(table, rows):
+def fill(table, rows, ids_of=keys_of):
     block = np.random.default_rng(3).standard_normal((20_000, table.dim), np.float32) * 0.05
-    for start in range(0, rows, len(block)):
-        numbers = np.arange(start, min(start + len(block), rows))
-        table.upsert(keys_of(numbers), block[: len(numbers)])
+    for ids in np.split(ids_of(np.arange(rows)), range(len(block), rows, len(block))):
+        table.upsert(ids, block[: len(ids)])
