@@ -79,6 +79,13 @@ def test_deepfm():
     assert exact > hashed > 0.7
 
 
+def test_two_tower():
+    ours, popularity = map(
+        float, re.findall(r": ([\d.]+)", python(EXAMPLES / "two_tower.py").stdout)
+    )
+    assert ours > 1.5 * popularity > 0.03
+
+
 def test_gradient_health(tmp_path):
     out = python(EXAMPLES / "gradient_health.py", tmp_path / "health.png").stdout
     assert "Vanishing: stem.weight" in out
