@@ -21,11 +21,11 @@ from ..io import static
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Placement
 from ..table import AnyTable, TableOptions, check_setting, no_such_setting, store_of
-from . import inputs, pooling
+from . import inputs, onnx, pooling
 from .anchor import Anchor, draw_seed
 from .batches import Request
 from .graph import plain_python
-from .inputs import Ids, PaddingMask, check_symbolic, is_padding
+from .inputs import Ids, PaddingMask, check_symbolic
 from .lookup import Reader, could_be_learned
 from .saving import table_for
 
@@ -294,7 +294,7 @@ class DynamicEmbedding(TableLayer[AnyTable]):
         own = self.ids_in(ids, named=True, lists=not tf.is_tensor(ids))
         if own.is_ragged:
             return None
-        mask = ~is_padding(own.tensor, self.padding_id)
+        mask = ~onnx.is_padding(own.tensor, self.padding_id)
         return mask if own.present is None else mask & own.shaped_like(own.present)
 
     def compute_output_shape(self, ids_shape: Sequence[int | None]) -> tuple[int | None, ...]:
@@ -373,15 +373,17 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
             flat = ids.flat
             shares = tf.ones(tf.shape(flat.tensor)) if weights is None else request.weights
             if self.padding_id is not None:
-                padded = is_padding(flat.tensor, self.padding_id)
+                padded = onnx.is_padding(flat.tensor, self.padding_id)
                 shares = tf.where(
                     padded if flat.present is None else padded & flat.present, 0.0, shares
                 )
             if flat.present is not None and self.default_row is None:
                 shares = tf.where(flat.present, shares, 0.0)
-            rows = pooling.pool(
-                self.rows_for(flat, training), request.offsets, shares, self.combiner
-            )
+            rows = self.rows_for(flat, training)
+            if self.static_rows is None or ids.is_ragged:
+                rows = onnx.pool(rows, request.offsets, shares, self.combiner)
+            else:
+                rows = pooling.pool_evenly(rows, tf.shape(ids.tensor), shares, self.combiner)
         return self.shaped(rows, shape, ids.tensor.shape[:-1], self.dim)
 
     def compute_output_shape(self, ids_shape: Sequence[int | None]) -> tuple[int | None, ...]:

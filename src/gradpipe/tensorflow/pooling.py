@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from ..pipeline.backend import Tensor
@@ -40,12 +42,28 @@ def pool(rows: Tensor, offsets: Tensor, weights: Tensor, combiner: str) -> Tenso
     """Combine ``rows``, one for each id, in bags."""
     bags = tf.ragged.row_splits_to_segment_ids(offsets)
     count = tf.size(offsets) - 1
-    sums = tf.math.unsorted_segment_sum(rows * weights[:, None], bags, count)
+    return _pool_with(
+        lambda x: tf.math.unsorted_segment_sum(x, bags, count), rows, weights, combiner
+    )
+
+
+def pool_evenly(rows: Tensor, shape: Tensor, weights: Tensor, combiner: str) -> Tensor:
+    """`pool` along the last axis of dense ids of this shape, in operations that any runtime has."""
+    bags = [tf.reduce_prod(shape[:-1]), shape[-1]]
+
+    def add_up(values: Tensor) -> Tensor:
+        return tf.reduce_sum(tf.reshape(values, [*bags, *values.shape[1:]]), 1)
+
+    return _pool_with(add_up, rows, weights, combiner)
+
+
+def _pool_with(
+    add_up: Callable[[Tensor], Tensor], rows: Tensor, weights: Tensor, combiner: str
+) -> Tensor:
+    sums = add_up(rows * weights[:, None])
     if combiner == "sum":
         return sums
-    totals = tf.math.unsorted_segment_sum(
-        weights if combiner == "mean" else weights**2, bags, count
-    )
+    totals = add_up(weights if combiner == "mean" else weights**2)
     usable = tf.not_equal(totals, 0)
     safe = tf.where(usable, totals, 1.0)
     return (

@@ -13,9 +13,10 @@ from ..io import static
 from ..pipeline.backend import Tensor
 from ..stores.protocol import Store
 from ..table import Table
+from . import onnx
 from .anchor import Anchor
 from .copying import Copier
-from .inputs import Ids, is_padding
+from .inputs import Ids, PaddingMask
 from .layers import TableLayer
 from .lookup import Reader
 
@@ -23,11 +24,12 @@ from .lookup import Reader
 class StaticRows(tf.Module):
     """Sorted ids and their rows, with a last row of zeros for all other ids."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, row_dtype: str | None = None) -> None:
         super().__init__()
-        keys, rows = static.contents(store)
+        keys, rows, scales = static.frozen(store, row_dtype)
         self.kind, self.count = store.space.kind, len(keys)
         self.rows = tf.Variable(rows, trainable=False, name="rows")
+        self.scales = None if scales is None else tf.Variable(scales, False, name="scales")
         if self.count and self.kind == "string":
             pairs = tf.lookup.KeyValueTensorInitializer(tf.constant(keys), np.arange(self.count))
             self.strings = tf.lookup.StaticHashTable(pairs, self.count)
@@ -37,7 +39,12 @@ class StaticRows(tf.Module):
     def all_rows(self, padding_id: Id | None) -> tuple[Tensor, Tensor]:
         order = static.public_order(keys := self._keys(), self.kind, padding_id)
         ids = keys[order].view(np.uint64) if self.kind == "uint64" else keys[order]
-        return tf.constant(ids, self.kind), tf.gather(self.rows, order)
+        return tf.constant(ids, self.kind), self._rows_at(order)
+
+    def _rows_at(self, positions: Tensor) -> Tensor:
+        """Rows are widened after they are gathered, so that no exporter stores them wide."""
+        rows = tf.cast(tf.gather(self.rows, positions), tf.float32)
+        return rows if self.scales is None else rows * tf.gather(self.scales, positions)
 
     def _keys(self) -> np.ndarray:
         with tf.init_scope():
@@ -49,10 +56,10 @@ class StaticRows(tf.Module):
     def read(self, ids: Ids, padding_id: Id | None, default_row: Tensor) -> Tensor:
         """For flat ids."""
         positions = self._positions(ids.tensor)
-        padded: Tensor = False if padding_id is None else is_padding(ids.tensor, padding_id)
+        padded: Tensor = False if padding_id is None else onnx.is_padding(ids.tensor, padding_id)
         if ids.present is not None:
             positions, padded = tf.where(ids.present, positions, self.count), ids.present & padded
-        rows = tf.gather(self.rows, positions)
+        rows = self._rows_at(positions)
         if default_row is not None:
             rows = tf.where(tf.equal(positions, self.count)[:, None], default_row, rows)
         return rows if padding_id is None else tf.where(padded[:, None], 0.0, rows)
@@ -63,7 +70,12 @@ class StaticRows(tf.Module):
         elif (self.kind == "string") != (ids.dtype == tf.string):
             raise TypeError(f"ids are {ids.dtype.name}, but the table has {self.kind} ids.")
         elif self.kind == "string":
+            onnx.check_strings_convert()
             positions = self.strings.lookup(ids)
+        elif onnx.is_converting():
+            ids = tf.cast(ids, tf.int64)
+            found = onnx.search(self.ids, self.count, ids)
+            positions = tf.where(tf.gather(self.ids, found) == ids, found, self.count)
         else:
             ids = tf.bitcast(ids, tf.int64) if ids.dtype == tf.uint64 else tf.cast(ids, tf.int64)
             known = tf.convert_to_tensor(self.ids)
@@ -72,15 +84,22 @@ class StaticRows(tf.Module):
         return positions
 
 
-def to_static(model: keras.Model) -> Any:
+def to_static(model: keras.Model, *, row_dtype: static.RowDtype | None = None) -> Any:
     """A copy of a built ``model``, whose tables are frozen into stock tensors.
 
-    Its ``export()`` writes a SavedModel that runs without gradpipe. Unknown ids give zeros.
+    Its ``export()`` writes a SavedModel or an ONNX file that runs without gradpipe. Unknown ids
+    give zeros.
+
+    Args:
+        model: Any model with gradpipe's layers in it, or one such layer.
+        row_dtype: Store rows as ``"float16"``, or as ``"int8"`` with a scale for each row. Outputs
+            keep their dtype.
     """
     copier, frozen = Copier(), {}
     layers = [layer for layer in model._flatten_layers() if isinstance(layer, TableLayer)]
+    static.check_row_dtype(row_dtype, already_static=any(layer.static_rows for layer in layers))
     for anchor in {id(layer.embeddings): layer.embeddings for layer in layers}.values():
-        frozen[id(anchor)] = StaticRows(anchor.store)
+        frozen[id(anchor)] = StaticRows(anchor.store, row_dtype)
         empty = Anchor.of(Table(anchor.store.dim, seed=0))
         empty.store.space.kind, empty.trainable = anchor.store.space.kind, False
         copier.replace(anchor, empty)
@@ -92,6 +111,11 @@ def to_static(model: keras.Model) -> Any:
     copy = copier.copy(model)
     for layer in layers:
         copier.copy(layer).static_rows = layer.static_rows or frozen[id(layer.embeddings)]
+    for layer in copy._flatten_layers():
+        if type(layer) is PaddingMask:
+            layer.__class__ = onnx.StaticPaddingMask
     if isinstance(copy, keras.Model):
         copy.compiled = False
+    if isinstance(copy, keras.Sequential):
+        copy.output_names = None  # Without the attribute, tf2onnx guesses names and fails.
     return copy

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..io.static import RowDtype, check_row_dtype
 from .features import DynamicEmbeddingCollection, DynamicFeatures, FieldLayers
 from .layers import DynamicEmbedding, DynamicEmbeddingBag
 from .static_layers import (
@@ -15,8 +16,8 @@ from .static_layers import (
     StaticEmbeddingBag,
     StaticEmbeddingCollection,
     StaticFeatures,
-    StaticRows,
 )
+from .static_rows import StaticRows
 
 M = TypeVar("M", bound=nn.Module)
 _FROZEN: dict[type[nn.Module], Any] = {
@@ -59,13 +60,20 @@ def _of_the_same_class(layer: nn.Module, frozen: nn.Module) -> nn.Module:
     return twin
 
 
-def to_static(model: M) -> M:
+def to_static(model: M, *, row_dtype: RowDtype | None = None) -> M:
     """A copy of ``model`` in evaluation mode, whose tables are frozen into stock tensors.
 
-    It takes what the model takes, and unknown ids give zeros. It passes ``torch.export``, and the
-    exported program runs without gradpipe. For that, a layer of strings has a ``vocabulary`` to
-    apply first (``vocabularies``, by field, in a layer of several).
+    It takes what the model takes, and unknown ids give zeros. It passes ``torch.export`` and
+    ``torch.onnx.export``, and what they write runs without gradpipe. For that, a layer of strings
+    has a ``vocabulary`` to apply first (``vocabularies``, by field, in a layer of several).
+
+    Args:
+        model: Any module with gradpipe's layers in it, or one such layer.
+        row_dtype: Store rows as ``"float16"``, or as ``"int8"`` with a scale for each row. Outputs
+            keep their dtype.
     """
+    already_static = any(isinstance(module, StaticRows) for module in model.modules())
+    check_row_dtype(row_dtype, already_static=already_static)
     tables: dict[int, StaticRows] = {}
     memo: dict[int, Any] = {}
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, _LAYERS)]
@@ -75,7 +83,7 @@ def to_static(model: M) -> M:
             frozen = kind(layer, {n: memo[id(layer._modules[n])] for n in layer.fields})
         else:
             if id(layer.table) not in tables:
-                tables[id(layer.table)] = StaticRows(layer)
+                tables[id(layer.table)] = StaticRows(layer, row_dtype)
             frozen = kind(layer, tables[id(layer.table)])
             memo[id(layer.weight)] = memo[id(layer.table)] = None
         memo[id(layer)] = frozen if type(layer) in _LAYERS else _of_the_same_class(layer, frozen)

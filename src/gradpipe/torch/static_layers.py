@@ -13,14 +13,16 @@ from torch import Tensor, nn
 
 from ..fields import not_one_id
 from ..ids.column import Column
-from ..ids.keys import naming, objects, refusal
+from ..ids.keys import Id, naming, objects, refusal
 from ..ids.reading import column_of, columns_of, named_columns, parse
 from ..io import static
-from ..table import store_of
 from . import features, inputs, pooling
 from .backend import dtype_name
 from .layers import DynamicEmbedding, DynamicEmbeddingBag
+from .static_rows import StaticRows, json_tensor
 from .table_layer import default_rows
+
+_PADDING = "padding_string"
 
 
 def _is_plain(ids: object) -> bool:
@@ -33,51 +35,60 @@ def _text(key: bytes) -> str | None:
     return None
 
 
-class StaticRows(nn.Module):
-    """Sorted ids and their rows, with a last row of zeros for all other ids."""
-
-    ids: Tensor
-    rows: Tensor
-    kind: str | None = None
-
-    def __init__(self, layer: DynamicEmbedding | DynamicEmbeddingBag) -> None:
-        super().__init__()
-        keys, rows = static.contents(store_of(layer.table))
-        self.kind = store_of(layer.table).space.kind
-        self.vocabulary: dict[Any, int] | None = None
-        if keys.dtype == object:
-            self.vocabulary = {s: i for i, s in enumerate(store_of(layer.table).space.public(keys))}
-            keys = np.arange(len(keys))
-        like = layer.weight
-        self.register_buffer("ids", torch.from_numpy(np.append(keys, 2**63 - 1)).to(like.device))
-        self.register_buffer("rows", torch.from_numpy(rows).to(like.device, like.dtype))
-
-    def positions(self, ids: Tensor) -> Tensor:
-        found = torch.searchsorted(self.ids, ids.contiguous())
-        return torch.where(self.ids[found] == ids, found, len(self.ids) - 1)
-
-
 class StaticEmbedding(nn.Module):
-    """A `DynamicEmbedding` in evaluation, frozen.
+    """A `DynamicEmbedding` in evaluation, frozen."""
 
-    Attributes:
-        vocabulary: For a table of strings, each string's number; otherwise None. For export,
-            look strings up in it first, with -1 for an unknown one. The padding string is -2.
-    """
+    padding_id: Id | None = None
+    _padded: tuple[object, dict[Any, int]] | None = None  # The table's vocabulary, and this one.
 
     def __init__(self, layer: DynamicEmbedding | DynamicEmbeddingBag, table: StaticRows) -> None:
         super().__init__()
-        self.table, self.max_norm, self.vocabulary = table, layer.max_norm, table.vocabulary
+        self.table, self.max_norm = table, layer.max_norm
         self.dim = self.embedding_dim = layer.dim
         self.padding_id = layer.padding_id
         self.padding: int | None = None
         if isinstance(layer.padding_id, str | bytes):
             self.padding = -2
-            self.vocabulary = {**(table.vocabulary or {}), layer.padding_id: -2}
         elif layer.padding_id is not None:
             self.padding = int(parse(layer.padding_id)[0][0])
         for row in default_rows([layer]).values():
             self.register_buffer("default_row", row.detach().clone())
+        self._record_padding()
+
+    def _record_padding(self) -> None:
+        if isinstance(self.padding_id, str | bytes):
+            self.register_buffer(_PADDING, json_tensor(self.padding_id).to(self.table.ids.device))
+
+    @property
+    def vocabulary(self) -> dict[Any, int] | None:
+        """For a table of strings, each string's number; otherwise None.
+
+        For export, look strings up in it first, with -1 for an unknown one. The padding string
+        is -2.
+        """
+        known = self.table.vocabulary
+        if not isinstance(self.padding_id, str | bytes):
+            return known
+        if self._padded is None or self._padded[0] is not known:
+            self._padded = known, {**(known or {}), self.padding_id: -2}
+        return self._padded[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_padded": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier pickles have a vocabulary of their own, and the first have no padding_id."""
+        earlier = state.pop("vocabulary", None) or {}
+        super().__setstate__(state)
+        if earlier:
+            self.padding_id = next((s for s, n in earlier.items() if n == -2), self.padding_id)
+            self._record_padding()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The padding is a setting. It is saved only for those who serve without gradpipe."""
+        if _PADDING in self._buffers:
+            state[prefix + _PADDING] = self._buffers[_PADDING]
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def all_rows(self) -> tuple[Tensor | ndarray, Tensor]:
         """As `DynamicEmbedding.all_rows`."""
@@ -85,11 +96,14 @@ class StaticEmbedding(nn.Module):
         if table.vocabulary is not None:
             ids = objects(text for text in table.vocabulary if self._number(text) != self.padding)
             places = torch.tensor([table.vocabulary[text] for text in ids], dtype=torch.int64)
-            return ids, pooling.limit_norm(table.rows[places], self.max_norm)
+            return ids, self._limited(places)
         order = static.public_order(table.ids[:-1].numpy(force=True), kind, self.padding_id)
         places = torch.from_numpy(order)
         numbers = table.ids[places].view(torch.uint64 if kind == "uint64" else torch.int64)
-        return numbers, pooling.limit_norm(table.rows[places], self.max_norm)
+        return numbers, self._limited(places)
+
+    def _limited(self, places: Tensor) -> Tensor:
+        return pooling.limit_norm(self.table.read(places.to(self.table.ids.device)), self.max_norm)
 
     def _number(self, text: str | bytes) -> int:
         key, known = text.encode() if isinstance(text, str) else text, self.vocabulary or {}
@@ -100,7 +114,8 @@ class StaticEmbedding(nn.Module):
         if isinstance(ids, Tensor):
             if ids.is_floating_point():
                 raise refusal(dtype_name(ids.dtype))
-            return ids.view(torch.int64) if ids.dtype == torch.uint64 else ids.long(), None
+            viewed = ids.dtype == torch.uint64 and not torch.onnx.is_in_onnx_export()
+            return ids.view(torch.int64) if viewed else ids.long(), None
         column, device = column_of(ids), self.table.ids.device
         values = column.values
         if column.strings is not None:
@@ -121,7 +136,7 @@ class StaticEmbedding(nn.Module):
         unmatched = positions == last
         if counted is not None:
             positions, unmatched = torch.where(counted, positions, last), unmatched & counted
-        rows = nn.functional.embedding(positions, self.table.rows)
+        rows = self.table.read(positions)
         if (default := self._buffers.get("default_row")) is not None:
             rows = torch.where(unmatched[..., None], default, rows)
         elif present is not None:
@@ -151,16 +166,20 @@ class StaticEmbeddingBag(StaticEmbedding):
             given, bounds, weights = inputs.as_bags(input, offsets, weights, closed)
             offsets, closed = torch.tensor(bounds, device=self.table.ids.device), True
         ids, present = self._integers(given)
-        if offsets is None:
-            starts = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
-        else:
-            starts = (offsets[:-1] if closed else offsets).long()
         rows, counted = self._rows(
             ids.reshape(-1), None if present is None else present.reshape(-1)
         )
         weights = None if weights is None else weights.reshape(-1).to(rows)
         if counted is not None:
             weights = counted * (1.0 if weights is None else weights)
+        if offsets is not None:
+            starts = (offsets[:-1] if closed else offsets).long()
+        elif torch.onnx.is_in_onnx_export():
+            return pooling.pool_evenly(rows, ids.shape, weights, self.combiner)
+        else:
+            starts = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
+        if torch.onnx.is_in_onnx_export():
+            return pooling.pool_by_scatter(rows, starts, weights, self.combiner)
         index = torch.arange(rows.shape[0], device=ids.device)
         return pooling.pool(rows, index, starts, weights, self.combiner)
 
@@ -169,13 +188,17 @@ class _StaticFields(nn.Module):
     def __init__(self, layer: Any, layers: dict[str, Any]) -> None:
         super().__init__()
         self.fields, self.layers = tuple(layers), nn.ModuleList(layers.values())
-        self.vocabularies = {name: own.vocabulary for name, own in layers.items()}
         self.dim = self.embedding_dim = layer.dim
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("fields", ()) and name != "layers":
             return self.layers[self.fields.index(name)]
         return super().__getattr__(name)
+
+    @property
+    def vocabularies(self) -> dict[str, dict[Any, int] | None]:
+        """Each field's `StaticEmbedding.vocabulary`."""
+        return {name: layer.vocabulary for name, layer in self._by_name().items()}
 
     def _by_name(self) -> dict[str, Any]:
         return dict(zip(self.fields, self.layers, strict=True))
