@@ -12,7 +12,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import gradpipe as gp
-from gradpipe.torch import DynamicEmbedding, Optimizer
+from gradpipe.torch import DynamicEmbedding, Optimizer, to_static
 
 DIM, BATCH, EPOCHS, PENALTY = 32, 1024, 12, 0.1
 
@@ -56,10 +56,15 @@ def train(model, users, movies, stars, steps, quiet=False):
 
 
 @torch.no_grad()
-def report(model, held_out):
+def rmse(model, held_out):
     users, movies, stars = tensors(held_out)
     prediction, _ = model.eval()(users, movies)  # An id that was never trained reads as zeros.
-    print(f"held-out RMSE: {((prediction.clamp(0.5, 5) - stars) ** 2).mean().sqrt():.4f}")
+    return ((prediction.clamp(0.5, 5) - stars) ** 2).mean().sqrt()
+
+
+def report(model, held_out):
+    print(f"held-out RMSE: {rmse(model, held_out):.6f}")
+    print(f"with int8 rows: {rmse(to_static(model, row_dtype='int8'), held_out):.6f}")
     print(f"tables: {len(model.users.table):,} users, {len(model.movies.table):,} movies")
 
 

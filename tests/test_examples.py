@@ -50,12 +50,22 @@ def wheel(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def one_process(wheel):
-    return rmse(python(EXAMPLES / "movielens.py", env=wheel))
+def movielens(wheel):
+    return python(EXAMPLES / "movielens.py", env=wheel)
+
+
+@pytest.fixture(scope="module")
+def one_process(movielens):
+    return rmse(movielens)
 
 
 def test_movielens(one_process):
     assert one_process <= 0.89
+
+
+def test_movielens_with_int8_rows(movielens, one_process):
+    narrow = float(re.search(r"with int8 rows: ([\d.]+)", movielens.stdout)[1])
+    assert abs(narrow - one_process) < 0.002
 
 
 def test_movielens_keras(wheel):
