@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
 
-.PHONY: install demo test lint bench tfra
+.PHONY: install demo test lint bench tfra minio
 
 install: .venv/.installed
 
@@ -22,6 +22,12 @@ bench: install
 
 # The optional peer of the Keras benchmarks. It needs an old TensorFlow, so it lives apart.
 tfra: .venv-tfra/.installed
+
+# The S3 server of the object-store tests, from conda-forge.
+minio: .venv-minio/bin/minio
+
+.venv-minio/bin/minio:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-minio" -c conda-forge minio-server
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
