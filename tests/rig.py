@@ -70,6 +70,10 @@ class Rig:
     def last(self):
         return self.optimizer.last_step
 
+    def checkpoints(self, path, serving=False, **options):
+        optimizer = None if serving else self.optimizer
+        return self.module.Checkpoints(path, self.model, optimizer, **options)
+
     def _calls(self, name, given):
         """A sparse gradient is (ids, rows), or a list of those for several calls of the layer."""
         part = self.parts[name]
@@ -94,7 +98,7 @@ class TorchRig(Rig):
 
         import gradpipe.torch as gt
 
-        self.torch, self.parts, self.model = torch, parts, torch.nn.Module()
+        self.torch, self.module, self.parts, self.model = torch, gt, parts, torch.nn.Module()
         for name, part in parts.items():
             if self.is_table(name):
                 layer = gt.DynamicEmbedding(part.dim, table=part)
@@ -177,6 +181,7 @@ class KerasRig(Rig):
         import gradpipe.tensorflow as gk
 
         self.tf, self.front, self.parts, self.layers = tf, front, parts, {}
+        self.module = gk
         self.errors = (tf.errors.OpError,) if front == "traced" else ()
         for name, part in parts.items():
             if self.is_table(name):

@@ -14,8 +14,8 @@ from rig import close, contents, make, same, zeros_table
 
 import gradpipe as gp
 from gradpipe._command import main
+from gradpipe.io import chains
 from gradpipe.io import folder as folders
-from gradpipe.io import saving
 from gradpipe.io.manifest import checksum
 from gradpipe.update import formulas
 
@@ -25,7 +25,7 @@ ADAM = formulas.adam(0.1, 0.9, 0.99, eps=1e-8)
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(saving, "CHUNK_BYTES", 2048)
+    monkeypatch.setattr(chains, "CHUNK_BYTES", 2048)
 
 
 def busy_table(strings=False, steps=6):
@@ -63,7 +63,7 @@ def test_incremental_saves_load_as_the_table_was(tmp_path, strings):
 
 
 def test_an_incremental_save_writes_only_what_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(chains, "CHUNK_BYTES", 1 << 20)
     table = gp.Table(32, seed=1)
     train(table, np.arange(20_000), formula=ADAM)
     table.save(tmp_path)
@@ -143,7 +143,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, inc
         left = [room]
 
         def limited(path, data, left=left):
-            write(path, data[: max(left[0], 0)])
+            data = np.concatenate(data)
+            write(path, [data[: max(left[0], 0)]])
             left[0] -= len(data)
             if left[0] < 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -265,3 +266,28 @@ def test_inspect_and_export(tmp_path, capsys):
     chunk.write_bytes(chunk.read_bytes()[::-1])
     assert main(["inspect", str(tmp_path / "table")]) == 1
     assert f"{chunk.name}: its checksum is wrong" in capsys.readouterr().err
+
+
+def test_a_chain_of_increments_compacts_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(chains, "CHUNK_BYTES", 16 << 20)
+    table, rng, sizes = gp.Table(20, seed=1), np.random.default_rng(0), []
+    train(table, np.arange(4000), formula=ADAM)
+    for count in [1] * 60 + [300] * 60:
+        train(table, rng.integers(4000, size=count), formula=ADAM)
+        table.save(tmp_path, incremental=True)
+        sizes.append(size(tmp_path))
+        assert len(os.listdir(tmp_path)) < 24
+    assert max(sizes) < 2.1 * sizes[0]
+    assert sum(np.diff(sizes) < 0) < 10
+    same(contents(gp.Table.load(tmp_path)), contents(table))
+
+
+def test_loading_only_the_rows(tmp_path):
+    table = gp.Table(4, rule=gp.rules.Adam(lambda step: 0.1))
+    table.apply_gradients(["a", "b"], np.ones((2, 4)))
+    table.save(tmp_path)
+    rows = gp.Table.load(tmp_path, state=False)
+    same(rows.lookup(["a", "b"]), table.lookup(["a", "b"]))
+    assert rows.state(["a"]) == {}
+    rows.save(tmp_path, incremental=True)  # It cannot build on chunks that have state.
+    assert gp.Table.load(tmp_path).state(["a"]) == {}

@@ -291,3 +291,13 @@ def test_bp_v2_chooses_the_write_back(connect, monkeypatch, own, bp_v2, row):
     rig.step(t=([1], [1]))
     close(other.lookup([1]), [[row]])
     assert table._store.write_back == own
+
+
+def test_a_version_leaves_the_rows_on_the_server(framework, connect, tmp_path):
+    rig = make(framework, [], {"w": [0], "t": connect(), "local": gp.Table(1, initializer=0.0)})
+    checkpoints = rig.checkpoints(tmp_path)
+    for step in (1, 2):
+        rig.step(w=[1], t=([7], [1]), local=([7], [1]))
+        checkpoints.save(step)
+    checkpoints.restore(1)
+    same([rig["w"], rig.rows("t", [7])[0], rig.rows("local", [7])[0]], [[-1], [-2], [-1]])

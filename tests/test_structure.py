@@ -20,7 +20,7 @@ PACKAGE = Path(gp.__file__).parent
 # Each may import only from those before it. The front ends are last, and apart.
 LAYERS = [
     *("kernels", "ids", "update", "init", "rules", "stores", "io", "table", "redis_table"),
-    "fields",
+    *("fields", "checkpoints"),
     *("pipeline", "processors", "torch", "tensorflow"),
 ]
 MODULES = {

@@ -32,6 +32,8 @@ TORCH = (
     "a_wait_for_a_rank_can_be_interrupted",
     "another_ranks_state_raises",
     "shards_follow_the_optimizers_group",
+    "versions_resume_in_a_window",
+    "one_ranks_full_disk_fails_the_save_on_all",
 )
 TOOLS = (
     "a_state_is_whole_on_every_rank_or_says_so",
@@ -43,7 +45,12 @@ JOBS = {
     ("torch_worker", 2): TORCH,
     ("torch_worker", 3): TORCH,
     ("torch_tools", 2): TOOLS,
-    ("tf_worker", 2): (*SHARED, "eager_loop", "workers_start_alike_and_reduce_before_a_clip"),
+    ("tf_worker", 2): (
+        *SHARED,
+        "eager_loop",
+        "versions_resume_in_a_window",
+        "workers_start_alike_and_reduce_before_a_clip",
+    ),
     ("mirrored", 1): ("fit_equals_one_replica", "zoo_averages_before_the_inner_optimizer"),
 }
 
@@ -89,6 +96,22 @@ def test_a_killed_rank_fails_the_others_and_the_job_resumes_on_other_ranks(tmp_p
     table = gp.Table.load(tmp_path / "table")
     same(table.keys(), alone["t"].keys())
     close(table.lookup(range(50)), alone.rows("t", range(50)))
+
+
+def test_a_version_resumes_on_other_ranks(tmp_path):
+    for count in (2, 3, 1):
+        done = launch("torch_worker", count, tmp_path, "resume_a_version")
+        assert json.loads(done.stdout) == [0] * count, done.stderr[-6000:]
+    alone, saved = (
+        make("torch", [], {"w": [0], "t": gp.Table(2, seed=1, min_count=2)}, "Adam", 0.1)
+        for _ in range(2)
+    )
+    for step in range(12):
+        ids = np.random.default_rng(step).integers(50, size=30)
+        alone.step(w=[ids.sum()], t=(ids, np.sin(ids[:, None] + [0, 1])))
+    assert saved.checkpoints(tmp_path / "run").restore() == 12
+    close(saved["w"], alone["w"])
+    close(saved.rows("t", range(50)), alone.rows("t", range(50)), 1e-4)
 
 
 def test_distributed_checkpoint_resumes_on_other_ranks(tmp_path):

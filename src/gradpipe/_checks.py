@@ -62,16 +62,21 @@ def adam(owner: str, betas: Sequence[float], bias_correction: str) -> None:
     choice(f"{owner}'s bias_correction", bias_correction, ("global", "per_row"))
 
 
+def is_remote(text: str) -> bool:
+    if not (url := _URL.match(text)):
+        return False
+    return url[1].lower() != "file" or urllib.parse.urlsplit(text).netloc not in ("", "localhost")
+
+
 def local_path(path: str | os.PathLike[str]) -> Path:
     """``~`` is expanded. A URL is refused, or it would become a folder called ``s3:``."""
     text = os.fsdecode(path)
     if url := _URL.match(text):
-        parts = urllib.parse.urlsplit(text)
-        if url[1].lower() == "file" and parts.netloc in ("", "localhost"):
-            return Path(urllib.parse.unquote(parts.path))
+        if not is_remote(text):
+            return Path(urllib.parse.unquote(urllib.parse.urlsplit(text).path))
         raise ValueError(
-            f"The path is a {url[1]}:// URL, but gradpipe reads and writes local folders only. "
-            "Use a local or mounted folder, and copy that."
+            f"The path is a {url[1]}:// URL, but this call takes local folders only. Use a "
+            "local or mounted folder, or Checkpoints, which takes URLs."
         )
     expanded = os.path.expanduser(text)
     if re.match(r"~[^/]*/|~$", expanded):

@@ -12,22 +12,48 @@ from pathlib import Path
 
 import numpy as np
 
-from ._checks import local_path
+from ._checks import is_remote, local_path
+from ._progress import Progress
 from ._saved import Json, reading
+from .checkpoints import report
+from .checkpoints.catalog import Catalog
 from .ids.space import IdSpace
 from .io import checkpoint
 from .io.manifest import MANIFEST, chunks_of
+from .io.places import Local, Place, place_of
 from .stores import snapshot
 from .stores.contents import Contents
 from .stores.options import Options
 from .table import Table
 
 
-def _inspect(path: Path) -> None:
+def _inspect(path: str) -> None:
+    if not (catalog := Catalog(place_of(path))).manifests.sizes():
+        _inspect_table(_table_folder(path))
+        return
+    text, damage = report.describe(catalog)
+    print(text)
+    if damage:
+        raise ValueError("\n".join(damage))
+
+
+def _table_folder(path: str) -> Path:
+    if is_remote(path):
+        raise FileNotFoundError(
+            f"{place_of(path)} has no versions. Pass the path of a Checkpoints."
+        )
+    return local_path(path)
+
+
+def _size(parts: list[Json]) -> int:
+    return sum(chunk["bytes"] for part in parts for chunk in part["chunks"])
+
+
+def _inspect_table(path: Path) -> None:
     def verify(manifest: Json) -> Json:
-        for part in manifest["parts"]:
-            for _ in checkpoint.read_chunks(path, part):
-                pass
+        with Progress("Verifying", _size(manifest["parts"])) as progress:
+            for chunk, _ in checkpoint.read_chunks(Local(path), chunks_of(manifest)):
+                progress.advance(chunk["bytes"])
         return manifest
 
     manifest = checkpoint.with_version(path, None, verify)
@@ -67,17 +93,41 @@ def _plain_ids(space: IdSpace, keys: np.ndarray) -> np.ndarray:
     return ids.astype(str)
 
 
-def _export(path: Path, out: Path) -> None:
-    def load(manifest: Json) -> Contents:
-        empty = Contents(Options(manifest["parts"][0]["header"]["dim"]), None)
-        return checkpoint.load(path, manifest, empty)
+def _rows(chunks: Place, source: object, parts: list[Json]) -> Contents:
+    empty = Contents(Options(parts[0]["header"]["dim"]), None)
+    with Progress("Reading", _size(parts)) as progress:
+        return checkpoint.load(chunks, source, parts, empty, "", False, progress.advance)
 
-    table = checkpoint.with_version(path, None, load)
+
+def _chosen_rows(path: str, name: str | None, step: int | None) -> Contents:
+    catalog = Catalog(place_of(path))
+    if not catalog.manifests.sizes() or (version := catalog.find(step)) is None:
+        if name is not None or step is not None:
+            raise ValueError(
+                "--table and --step are for the folder of a Checkpoints. Leave them out."
+            )
+        folder = _table_folder(path)
+        return checkpoint.with_version(
+            folder,
+            None,
+            lambda manifest: _rows(Local(folder), folder / MANIFEST, manifest["parts"]),
+        )
+    with catalog.opened(version) as manifest:
+        tables = manifest["tables"].values()
+        found = [table for table in tables if name is None or name in table["names"]]
+        if len(found) != 1:
+            names = [own for table in tables for own in table["names"]]
+            raise ValueError(f"Step {version.step} has the tables {names}. Name one with --table.")
+        return _rows(catalog.chunks, catalog.manifests / version.file, found[0]["parts"])
+
+
+def _export(path: str, out: Path, name: str | None, step: int | None) -> None:
+    table = _chosen_rows(path, name, step)
     handles = table.sorted_handles()
     ids = _plain_ids(table.space, table.space.keys(handles))
     draft = out.with_name(f".{out.name}.{os.getpid()}.tmp")
     try:
-        with zipfile.ZipFile(draft, "w") as archive:
+        with zipfile.ZipFile(draft, "w") as archive, Progress("Writing", len(ids)) as progress:
             with archive.open("ids.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, ids)
             with archive.open("rows.npy", "w", force_zip64=True) as file:
@@ -87,6 +137,7 @@ def _export(path: Path, out: Path) -> None:
                     file.write(
                         snapshot.row_arrays(table, handles[at : at + 65536])["rows"].tobytes()
                     )
+                    progress.advance(65536)
         os.replace(draft, out)
     except OSError as error:
         raise OSError(f"Cannot write {out}: {error.strerror}. Choose another path.") from error
@@ -96,25 +147,29 @@ def _export(path: Path, out: Path) -> None:
 
 
 def _import_tfra(
-    path: Path, out: Path, name: str, dim: int, steps: int, optimizer: str | None
+    path: str, out: Path, name: str, dim: int, steps: int, optimizer: str | None
 ) -> None:
-    table = Table.from_tfra(path, name, dim, steps, optimizer=optimizer)
-    table.save(out)
+    with Progress("Reading"):
+        table = Table.from_tfra(path, name, dim, steps, optimizer=optimizer)
+    with Progress("Writing"):
+        table.save(out)
     slots = ", ".join(table.state([])) or "none"
     print(f"Wrote {len(table):,} rows of dim {dim} to {out}; optimizer state: {slots}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="gradpipe", description="Work with table checkpoints.")
+    parser = argparse.ArgumentParser(prog="gradpipe", description="Work with checkpoints.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify it")
-    inspect.add_argument("path", help="the checkpoint's folder")
+    inspect.add_argument("path", help="a table's folder, or the folder or URL of a Checkpoints")
     inspect.set_defaults(run=_inspect)
 
     export = commands.add_parser("export", help="write a checkpoint's ids and rows to a .npz file")
-    export.add_argument("path", help="the checkpoint's folder")
+    export.add_argument("path", help="as for inspect")
     export.add_argument("out", help="the file to write")
+    export.add_argument("--table", dest="name", help="which table of a model, as inspect names it")
+    export.add_argument("--step", type=int, help="which version; by default the newest")
     export.set_defaults(run=_export)
 
     tfra = commands.add_parser("import-tfra", help="turn TFRA's shard files into a checkpoint")
@@ -132,9 +187,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     options = vars(parser.parse_args(arguments))
     try:
-        options |= {name: local_path(options[name]) for name in ("path", "out") if name in options}
+        options |= {"out": local_path(options["out"])} if "out" in options else {}
         options.pop("run")(**options)
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ImportError) as error:
         print(f"gradpipe: {error}", file=sys.stderr)
         return 1
     return 0

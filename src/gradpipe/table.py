@@ -22,6 +22,7 @@ from .ids.keys import Id, Ids, check_kind
 from .ids.reading import column_of, parse
 from .io import checkpoint, saving, tfra
 from .io.manifest import MANIFEST, read_manifest
+from .io.places import Local
 from .kernels.threads import DEFAULT_THREADS
 from .rules import Rule
 from .stores.contents import Contents
@@ -307,22 +308,33 @@ class Table(BaseTable):
             store.contents, store.options, store.peers, _checks.local_path(path), incremental
         )
 
-    def restore(self, path: str | os.PathLike[str]) -> None:
-        """Replace this table's contents with a checkpoint's. It keeps its own settings."""
+    def restore(self, path: str | os.PathLike[str], *, state: bool = True) -> None:
+        """Replace this table's contents with a checkpoint's. It keeps its own settings.
+
+        Without ``state`` it takes only the rows, as a server needs.
+        """
         own, folder = self._store.contents, _checks.local_path(path)
 
         def load(manifest: Json) -> Contents:
-            return checkpoint.load(folder, manifest, Contents(own.options, None, own.shard))
+            empty = Contents(own.options, None, own.shard)
+            parts, name = manifest["parts"], manifest["save_id"]
+            return checkpoint.load(Local(folder), folder / MANIFEST, parts, empty, name, state)
 
         loaded = checkpoint.with_version(folder, self._store.peers, load)
         with held, own.lock:
             own.adopt(loaded)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **options: Unpack[TableOptions]) -> Self:
-        """Open a checkpoint. ``options`` replace saved settings, and supply functions again."""
+    def load(
+        cls, path: str | os.PathLike[str], *, state: bool = True, **options: Unpack[TableOptions]
+    ) -> Self:
+        """Open a checkpoint. ``options`` replace saved settings, and supply functions again.
+
+        Without ``state`` it has the rows but no optimizer's state, and so needs no ``rule``.
+        """
         folder = _checks.local_path(path)
         saved = read_manifest(folder)["options"]
+        options = options if state else {"rule": None, **options}
 
         def missing(argument: str) -> None:
             raise ValueError(
@@ -336,7 +348,7 @@ class Table(BaseTable):
             if not options:
                 Options(**settings)
         table = cls(**settings, **options)
-        table.restore(folder)
+        table.restore(folder, state=state)
         return table
 
     @classmethod

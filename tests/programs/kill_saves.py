@@ -12,10 +12,10 @@ from rig import contents
 from test_checkpoints import advance, busy_table
 
 import gradpipe as gp
+from gradpipe.io import chains
 from gradpipe.io import folder as folders
-from gradpipe.io import saving
 
-saving.CHUNK_BYTES = 1024
+chains.CHUNK_BYTES = 1024
 
 
 def die_at(point):
@@ -26,7 +26,7 @@ def die_at(point):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def torn_write(path, data):
-        path.write_bytes(data[: len(data) // 2])
+        path.write_bytes(data[0][: len(data[0]) // 2])
         path.unlink()  # A kill here leaves half a file.
         write(path, data)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import gradpipe as gp
-from gradpipe.io import saving
+from gradpipe.io import chains
 
-saving.CHUNK_BYTES = 2048
+chains.CHUNK_BYTES = 2048
 FOLDER, IDS = Path(sys.argv[1]), np.arange(400)
 
 

@@ -18,10 +18,10 @@ from bare import train
 from rig import Stock, contents, same
 
 import gradpipe as gp
-from gradpipe.io import saving
+from gradpipe.io import chains
 from gradpipe.update import formulas
 
-saving.CHUNK_BYTES = 512
+chains.CHUNK_BYTES = 512
 WATCHED = str(Path(gp.__file__).parent), "torch/optim/", "keras/src/optimizers/"
 ADAM = formulas.adam(0.1, 0.9, 0.99, eps=1e-8)
 rng = np.random.default_rng(0)

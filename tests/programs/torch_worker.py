@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import itertools
 import os
 import signal
 import threading
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import rig
 import store_contract
-import test_features as features
+import test_versions as versions
 import torch
 import torch.distributed as dist
 import worker_cases
@@ -171,6 +172,8 @@ def sharded_fields_travel_together(folder):
 
 
 def sharded_features_equal_one_process(folder):
+    import test_features as features  # It loads TensorFlow, which the other jobs can do without.
+
     def sharded(table):
         return ShardedTable(**{**table.options, "max_rows": None})
 
@@ -268,3 +271,59 @@ def resume(folder):
     table = ShardedTable.load(folder / "table")
     train_from(table, range(4, 8))
     table.save(folder / "table", incremental=True)
+
+
+def versions_resume_in_a_window(folder):
+    share = slice(RANK, None, SIZE)
+    for kind in (gp.Table, ShardedTable):
+        job, path = versions.job(kind=kind), folder / kind.__name__
+        job.model.register_buffer("own", torch.full((70_000,), RANK))
+        checkpoints = job.checkpoints(path)
+        for step in range(5):
+            versions.train(job, [step], share)
+            checkpoints.save(step, wait=False)
+        versions.train(job, range(5, 8), share)
+        checkpoints.wait()
+        other = versions.job(kind=kind)
+        other.model.register_buffer("own", torch.full((70_000,), -1))
+        assert other.checkpoints(path).restore() == 4
+        same(versions.whole(versions.train(other, range(5, 8), share)), versions.whole(job))
+        assert other.model.own[0] == RANK
+        with pytest.raises(ValueError, match="differ in the step"):
+            checkpoints.save(RANK)
+
+
+def one_ranks_full_disk_fails_the_save_on_all(folder):
+    job = versions.train(versions.job(kind=ShardedTable), range(2), slice(RANK, None, SIZE))
+    (checkpoints := job.checkpoints(folder / "full")).save(1)
+    for victim, wait in itertools.product(range(SIZE), (True, False)):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):
+            job["large"].upsert(range(30), np.full((30, 3), victim))
+            versions.full_after(patch, 100 if victim == RANK else 10**9)
+            checkpoints.save(2, wait=wait)
+            checkpoints.wait()
+        assert checkpoints.steps == [1]
+    checkpoints.save(3)
+    (other := versions.job(kind=ShardedTable)).checkpoints(folder / "full").restore()
+    same(versions.whole(other), versions.whole(job))
+
+
+def resume_a_version(folder):
+    """It trains four more steps, beside a sharded server."""
+    job, server = (
+        make(
+            [gp.AllReduce("sum")],
+            {"w": [0], "t": ShardedTable(2, seed=1, min_count=2)},
+            "Adam",
+            0.1,
+        )
+        for _ in range(2)
+    )
+    checkpoints, live = job.checkpoints(folder / "run"), server.checkpoints(folder / "run", True)
+    start = checkpoints.restore() or 0
+    for step in range(start, start + 4):
+        ids = np.random.default_rng(step).integers(50, size=30)[RANK::SIZE]
+        job.step(w=[ids.sum()], t=(ids, np.sin(ids[:, None] + [0, 1])))
+        checkpoints.save(step + 1)
+        assert live.restore() == step + 1
+        same(server["t"].lookup(range(50)), job["t"].lookup(range(50)))

@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-
 from .._file_locks import locked
 from .._saved import Arrays, Json, reading
 from .._signals import Background, deliver, held
 from ..stores import snapshot
 from ..stores.contents import Contents
-from ..stores.peers import Peers, together
-from .manifest import MANIFEST, is_there, read_manifest
+from ..stores.peers import Peers, own_result, together
+from .manifest import MANIFEST, read_manifest
 from .packing import unpack
+from .places import Place
 
 T = TypeVar("T")
 
@@ -41,11 +40,6 @@ def with_version(folder: Path, peers: Peers | None, use: Callable[[Json], T]) ->
     def open_version(pin: contextlib.ExitStack) -> Json:
         return together(peers, lambda: newest(pin) if first else {})[0]
 
-    def attempt(manifest: Json) -> T:
-        results: list[T] = []
-        together(peers, lambda: results.append(use(manifest)))
-        return results[0]
-
     failure, failed = None, None
     for _ in range(_TRIES):
         with contextlib.ExitStack() as pin:
@@ -53,38 +47,36 @@ def with_version(folder: Path, peers: Peers | None, use: Callable[[Json], T]) ->
             if manifest["save_id"] == failed:
                 break
             try:
-                return attempt(manifest)
+                return own_result(peers, functools.partial(use, manifest))
             except (ValueError, OSError) as error:
                 failure, failed = error, manifest["save_id"]
     assert failure is not None
     raise failure
 
 
-def _check_size(folder: Path, chunk: Json) -> None:
-    file = folder / chunk["file"]
-    with reading(file):
-        if not file.is_file():
+def _check_size(place: Place, chunk: Json, size: int | None) -> None:
+    with reading(place / chunk["file"]):
+        if size is None:
             raise ValueError("the file is missing. Copy the whole folder")
-        if not is_there(folder, chunk):
-            size = file.stat().st_size
+        if size != chunk["bytes"]:
             raise ValueError(f"it has {size:,} bytes, not {chunk['bytes']:,}: cut short or damaged")
 
 
-def _read_chunk(folder: Path, chunk: Json) -> Arrays:
-    file = folder / chunk["file"]
-    with reading(file):
-        data = np.fromfile(file, np.uint8)
+def _read_chunk(place: Place, chunk: Json) -> Arrays:
+    data = None
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+        data = place.read(chunk["file"])
+    _check_size(place, chunk, None if data is None else len(data))
+    assert data is not None
+    with reading(place / chunk["file"]):
         if zlib.crc32(data.data) != chunk["crc32"]:
             raise ValueError("its checksum is wrong, so it is damaged. Restore it from a copy")
         return unpack(data)
 
 
-def read_chunks(folder: Path, part: Json) -> Iterator[tuple[Json, Arrays]]:
-    """A part's verified chunks, in order. The next is read while one is being used."""
-    chunks = part["chunks"]
-    for chunk in chunks:
-        _check_size(folder, chunk)
-    reads = (Background(functools.partial(_read_chunk, folder, chunk)) for chunk in chunks)
+def read_chunks(place: Place, chunks: list[Json]) -> Iterator[tuple[Json, Arrays]]:
+    """Verified chunks, in order. The next is read while one is being used."""
+    reads = (Background(functools.partial(_read_chunk, place, chunk)) for chunk in chunks)
     ahead = next(reads, None)
     for chunk in chunks:
         assert ahead is not None
@@ -92,32 +84,58 @@ def read_chunks(folder: Path, part: Json) -> Iterator[tuple[Json, Arrays]]:
         yield chunk, arrays
 
 
-def load(folder: Path, manifest: Json, table: Contents) -> Contents:
-    """Fill an empty table with the rows that it owns, however many shards saved them."""
+def parts_for(table: Contents, parts: list[Json]) -> tuple[list[Json], bool]:
+    """Those that have its rows, and whether they were saved by as many shards as it has."""
     shard, shards = table.shard or (0, 1)
-    same_split = len(manifest["parts"]) == shards
-    parts = manifest["parts"][shard : shard + 1] if same_split else manifest["parts"]
+    return (parts[shard : shard + 1], True) if len(parts) == shards else (parts, False)
+
+
+def load(
+    place: Place,
+    source: object,
+    parts: list[Json],
+    table: Contents,
+    name: str,
+    state: bool = True,
+    advance: Callable[[int], object] = int,
+) -> Contents:
+    """Fill an empty table with the rows that it owns, however many shards saved them.
+
+    Args:
+        source: The manifest, for messages.
+        name: For the cursor, from which later saves can go on.
+        state: Whether to take the optimizer's state and the counts of sightings too.
+        advance: Is told each chunk's size, once that has been read.
+    """
+    (parts, same_split), sizes = parts_for(table, parts), place.sizes()
     for part in parts:
         for chunk in part["chunks"]:
-            _check_size(folder, chunk)
-    with reading(folder / MANIFEST):
-        rows = snapshot.begin(table, [part["header"] for part in parts], same_split)
-    table.reserve(rows if same_split else rows // shards, queues=False)
+            _check_size(place, chunk, sizes.get(chunk["file"]))
+    with reading(source):
+        headers = [p["header"] if state else snapshot.without_state(p["header"]) for p in parts]
+        rows = snapshot.begin(table, headers, same_split)
+    table.reserve(rows if same_split else rows // (table.shard or (0, 1))[1], queues=False)
     with held:
-        for part in parts:
-            for chunk, arrays in read_chunks(folder, part):
+        for header, part in zip(headers, parts, strict=True):
+            wanted = [c for c in part["chunks"] if state or c["content"] in ("rows", "removed")]
+            counts = None
+            for chunk, arrays in read_chunks(place, wanted):
                 deliver()
-                with reading(folder / chunk["file"]):
+                advance(chunk["bytes"])
+                with reading(place / chunk["file"]):
                     if chunk["content"] == "rows":
-                        snapshot.add_rows(table, arrays, part["header"]["floor"])
+                        snapshot.add_rows(table, arrays, header["floor"], state)
                     elif chunk["content"] == "removed":
-                        snapshot.drop_rows(table, arrays)
+                        snapshot.drop_rows(table, snapshot.keys_of(arrays, table.space.kind))
                     elif chunk["content"] == "seen":
-                        snapshot.add_seen(table, part["header"], arrays)
+                        snapshot.add_seen(table, header, arrays)
                     else:
-                        snapshot.add_counts(table, part["header"], arrays)
-    with reading(folder / MANIFEST):
+                        snapshot.add_counts(table, header, counts := arrays)
+            if counts is None:
+                with reading(source):
+                    snapshot.add_counts(table, header, None)
+    with reading(source):
         snapshot.end(table, rows, same_split)
-    if same_split:
-        table.mark(manifest["save_id"])
+    if same_split and state:
+        table.mark(name)
     return table

@@ -13,8 +13,11 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
+from numpy import ndarray
 
 from .._file_locks import taking_turns, try_lock, unlock
 from .._saved import Json
@@ -27,14 +30,14 @@ _GRACE = 3600  # Without locks, the seconds for which a file may be another save
 _under_way: set[str] = set()  # The saves of this process. A signal's handler may start another.
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, pieces: Sequence[ndarray]) -> None:
     with open(path, "xb") as file:
-        file.write(data)
+        file.writelines(piece.data for piece in pieces)
         file.flush()
         os.fsync(file.fileno())
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     """Some file systems, and Windows, cannot sync a folder."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
@@ -48,7 +51,7 @@ def _sync(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _has_readers(manifest: Path) -> Iterator[bool]:
+def has_readers(manifest: Path) -> Iterator[bool]:
     """If it has none, none can begin meanwhile."""
     try:
         descriptor = os.open(manifest, os.O_RDWR)  # NFS locks only what may be written.
@@ -67,7 +70,7 @@ def _tidy(folder: Path, alone: bool) -> None:
         files, needed = list(folder.iterdir()), set()
         for file in files:
             if _IN_USE.fullmatch(file.name):
-                with _has_readers(file) as in_use:
+                with has_readers(file) as in_use:
                     if not in_use:
                         file.unlink()
                         continue
@@ -98,11 +101,11 @@ def turn_to_save(folder: Path) -> Iterator[str]:
 def publish(folder: Path, manifest: Json) -> None:
     """Make a save take effect."""
     draft, current = folder / f"{manifest['save_id']}.manifest.tmp", folder / MANIFEST
-    write_file(draft, json.dumps(manifest, indent=1).encode())
-    _sync(folder)
-    with _has_readers(current) as in_use:
+    write_file(draft, [np.frombuffer(json.dumps(manifest, indent=1).encode(), np.uint8)])
+    sync(folder)
+    with has_readers(current) as in_use:
         if in_use:
             with contextlib.suppress(OSError):  # Without hard links, its readers start again.
                 os.link(current, draft.with_suffix(".old"))
         os.replace(draft, current)
-    _sync(folder)
+    sync(folder)

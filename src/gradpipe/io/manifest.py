@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -22,12 +21,6 @@ _MAX_MANIFEST_BYTES = 256 << 20
 def checksum(manifest: Json) -> int:
     rest = {key: value for key, value in manifest.items() if key != "crc32"}
     return zlib.crc32(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
-
-
-def is_there(folder: Path, chunk: Json) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return (folder / chunk["file"]).stat().st_size == chunk["bytes"]
-    return False
 
 
 def chunks_of(manifest: Json) -> list[Json]:
@@ -50,29 +43,43 @@ def read_manifest(folder: Path, name: str = MANIFEST, descriptor: int | None = N
             raise ValueError("it is far too large for a manifest")
         with open(file if descriptor is None else os.dup(descriptor), "rb") as opened:
             text = opened.read()
-        try:
-            manifest = json.loads(text)
-        except ValueError as error:
-            raise ValueError(f"it is damaged or cut short, not valid JSON ({error})") from None
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise ValueError("it is not the manifest of a gradpipe table")
-        check_version(manifest["version"])
-        if manifest["crc32"] != checksum(manifest):
-            raise ValueError("its checksum is wrong, so it is damaged or was edited")
-        if not isinstance(manifest["save_id"], str):
-            raise ValueError("its save_id is not a string")
-        _checks.integer("its number of parts", len(manifest["parts"]))
-        for part in manifest["parts"]:
-            for chunk in part["chunks"]:
-                if not CHUNK_NAME.fullmatch(chunk["file"]):
-                    raise ValueError(f"{chunk['file']!r} is not the name of a chunk in its folder")
-                _checks.choice("a chunk's content", chunk["content"], _CONTENTS)
-                _checks.integer("a chunk's generation", chunk.get("generation", 0), 0)
-                _checks.integer("a chunk's size", chunk["bytes"], 8)
-            header = part["header"]
-            _checks.integer("its dim", header["dim"])
-            _checks.integer("its row count", header["rows"], 0)
-            size = sum(chunk["bytes"] for chunk in part["chunks"])
-            if header["rows"] * (4 * header["dim"] + 16) > size:
-                raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")
+        manifest = parsed(text, FORMAT, "a gradpipe table")
+        check_parts(manifest["parts"])
     return manifest
+
+
+def parsed(text: bytes, format: str, what: str) -> Json:
+    try:
+        manifest = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"it is damaged or cut short, not valid JSON ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != format:
+        raise ValueError(f"it is not the manifest of {what}")
+    check_version(manifest["version"])
+    if manifest["crc32"] != checksum(manifest):
+        raise ValueError("its checksum is wrong, so it is damaged or was edited")
+    if not isinstance(manifest["save_id"], str):
+        raise ValueError("its save_id is not a string")
+    return manifest
+
+
+def check_chunks(chunks: list[Json], contents: tuple[str, ...] = _CONTENTS) -> None:
+    for chunk in chunks:
+        if not CHUNK_NAME.fullmatch(chunk["file"]):
+            raise ValueError(f"{chunk['file']!r} is not the name of a chunk in its folder")
+        _checks.choice("a chunk's content", chunk["content"], contents)
+        _checks.integer("a chunk's generation", chunk.get("generation", 0), 0)
+        _checks.integer("a chunk's size", chunk["bytes"], 8)
+
+
+def check_parts(parts: list[Json]) -> None:
+    """Of one table."""
+    _checks.integer("its number of parts", len(parts))
+    for part in parts:
+        check_chunks(part["chunks"])
+        header = part["header"]
+        _checks.integer("its dim", header["dim"])
+        _checks.integer("its row count", header["rows"], 0)
+        size = sum(chunk["bytes"] for chunk in part["chunks"])
+        if header["rows"] * (4 * header["dim"] + 16) > size:
+            raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")

@@ -28,8 +28,8 @@ _CODES = {
 _TYPES = {code: name for name, code in _CODES.items()}
 
 
-def pack(arrays: Arrays) -> ndarray:
-    """A uint8 vector. ``arrays`` is emptied as it is copied."""
+def _layout(arrays: Arrays) -> tuple[ndarray, list[str]]:
+    """The bytes that come first, and the order of the arrays after them."""
     header, end = {}, 0
     for name in sorted(arrays, key=lambda name: (-arrays[name].itemsize, name)):
         array = arrays[name]
@@ -41,8 +41,20 @@ def pack(arrays: Arrays) -> ndarray:
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    data = np.zeros(8 + len(text) + end, np.uint8)
-    data[: 8 + len(text)] = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
+    return np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8), list(header)
+
+
+def in_pieces(arrays: Arrays) -> list[ndarray]:
+    """uint8 vectors that follow one another in a file. Contiguous arrays are not copied."""
+    first, names = _layout(arrays)
+    return [first, *(arrays[name].ravel().view(np.uint8) for name in names)]
+
+
+def pack(arrays: Arrays) -> ndarray:
+    """A uint8 vector. ``arrays`` is emptied as it is copied."""
+    first, _ = _layout(arrays)
+    data = np.zeros(len(first) + sum(array.nbytes for array in arrays.values()), np.uint8)
+    data[: len(first)] = first
     for name, view in unpack(data).items():
         view[...] = arrays.pop(name)
     return data

@@ -9,23 +9,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
-import safetensors.numpy
-
-from .._saved import Arrays, Json
+from .._saved import Json
 from .._signals import Background, deliver, held
-from ..stores import snapshot
 from ..stores.changes import Cursor
 from ..stores.contents import Contents
 from ..stores.options import Options
 from ..stores.peers import Peers, together
 from . import folder as folders
-from .manifest import CHUNK_NAME, FORMAT, MANIFEST, checksum, is_there, read_manifest
+from .chains import Link, are_there, write_chunk
+from .manifest import CHUNK_NAME, FORMAT, MANIFEST, checksum, read_manifest
+from .places import Local
 
-CHUNK_BYTES = 16 << 20
 _INTERRUPTED_TRIES = 3  # Then handlers wait, or ones that keep changing the table would never end.
 
 
@@ -39,21 +35,6 @@ def _manifest_in(folder: Path) -> Json | None:
             "Save to an empty folder."
         )
     return None
-
-
-def _chunks(table: Contents, since: Cursor | None) -> Iterator[tuple[str, Arrays]]:
-    if since is not None:
-        removed = table.changes.removed_since(since)
-        for at in range(0, len(removed), CHUNK_BYTES // 8):
-            yield "removed", snapshot.key_arrays(removed[at : at + CHUNK_BYTES // 8])
-    handles = table.sorted_handles(since)
-    size = max(CHUNK_BYTES // (4 * table.rows.width + 16), 1)
-    for at in range(0, len(handles), size):
-        yield "rows", snapshot.row_arrays(table, handles[at : at + size])
-    seen = snapshot.seen_arrays(table, *([] if since is None else [since.counted]))
-    if seen and len(seen["seen"]):
-        yield "seen", seen
-    yield "counts", snapshot.count_arrays(table)
 
 
 class _Attempt:
@@ -76,11 +57,9 @@ class _Attempt:
         if not (self.previous and cursor):
             return None, []
         chunks = self.previous["parts"][self.rank]["chunks"]
-        if not all(is_there(self.folder, chunk) for chunk in chunks):
+        if not are_there(chunks, Local(self.folder).sizes()):
             return None, []
-        aged = self.table.head.generation - 2
-        lasting = (chunk for chunk in chunks if chunk.get("generation", aged + 1) > aged)
-        return cursor, [chunk for chunk in lasting if chunk["content"] != "counts"]
+        return cursor, chunks
 
     def write_part(self, incremental: bool, interruptible: bool) -> Json | None:
         """Write this shard's chunks, and return its part of the manifest.
@@ -88,32 +67,25 @@ class _Attempt:
         Returns None if a handler has changed the table, or replaced the chunks that this builds on.
         """
         table = self.table
-        table.note_departures()
-        head, revision = table.head, table.head.revision
-        since, chunks = self._base() if incremental else (None, [])
-        base, writing = list(chunks), None
+        head, revision, place = table.head, table.head.revision, Local(self.folder)
+        link, writing = Link(table, *(self._base() if incremental else (None, []))), None
         try:
-            for content, arrays in _chunks(table, since):
-                data = safetensors.numpy.save(arrays)
-                name = f"{self.id}-{self.rank}-{len(chunks)}.safetensors"
-                size, crc = len(data), zlib.crc32(data)
-                chunks.append({"file": name, "content": content, "bytes": size, "crc32": crc})
-                chunks[-1] |= {"generation": head.generation} if content == "seen" else {}
+            for chunk in link.pending():
+                name = f"{self.id}-{self.rank}-{len(link.chunks) - 1}.safetensors"
                 if writing is not None:  # The disk has worked while this chunk was gathered.
                     writing.result()
                 if interruptible and deliver():
                     same = table.head is head and head.revision == revision
-                    if not (same and all(is_there(self.folder, chunk) for chunk in base)):
+                    if not (same and are_there(link.kept, place.sizes())):
                         return None
-                writing = Background(
-                    functools.partial(folders.write_file, self.folder / name, data)
-                )
+                writing = Background(functools.partial(write_chunk, place, name, chunk))
         finally:
+            link.close()
             if writing is not None:
                 writing.wait()
         assert writing is not None
         writing.result()
-        return {"header": snapshot.header(table), "chunks": chunks}
+        return {"header": link.header, "chunks": link.chunks}
 
     def commit(self, options: Options, parts: list[Json | None]) -> None:
         manifest = {

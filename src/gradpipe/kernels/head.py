@@ -60,6 +60,12 @@ class _Fields:
     admissions: int
     evictions: int
 
+    # The ids that have changed: see `stores.changes`. `logged` counts on when the log is full.
+    log: int
+    log_size: int
+    logged: int
+    logged_after: int  # A revision. An id that has changed since then is in the log already.
+
     # Admission: two generations, each with a tally or `sketch_bytes` counters.
     keep_admitted: int  # A function, like `enqueue` and `evict`: compiled only if a table needs it.
     min_count: int
@@ -98,7 +104,7 @@ class Head(ctypes.Structure, _Fields):
     _fields_ = layout_of(_Fields)
 
 
-HITS, MISSES = (getattr(Head, name).offset for name in ("hits", "misses"))
+HITS, MISSES, LOGGED = (getattr(Head, name).offset for name in ("hits", "misses", "logged"))
 STALE = 0  # An epoch that no table has.
 
 head_at = record_view(layout_of(_Fields))

@@ -12,11 +12,11 @@ import numpy as np
 from numpy import ndarray
 
 from .eviction import MAX_CREDIT, enforce_limits, enqueue_new, scores_of
-from .head import Head, head_address, head_at, head_in
+from .head import LOGGED, Head, head_address, head_at, head_in
 from .index import AHEAD, find, insert, prefetch_bucket, probe
 from .jit import inline, kernel
 from .lookup import PROBE_WORK
-from .machine import address, call, prefetch
+from .machine import address, atomic_add, call, int64s, prefetch
 from .parallel import piece_of, spread
 from .rows import (
     CHANGED,
@@ -151,12 +151,18 @@ def _admit(job: _Update, field: int) -> None:
 
 
 @inline
-def _mark(head: Head, positions: ndarray) -> None:
+def _mark(table: int, ids: ndarray, positions: ndarray) -> None:
+    head = head_at(table)
     used, changed = np.uint32(head.clock + 1), np.uint32(head.revision + 1)
+    logged_for = head.revision - head.logged_after if head.log else 2**32
     for i in range(len(positions)):
         prefetch(marks_address(head, positions[min(i + 2 * AHEAD, len(positions) - 1)]))
         if positions[i] >= 0:
             marks = marks_of(head, positions[i])
+            if (head.revision - np.int64(marks[CHANGED])) & 0xFFFFFFFF >= logged_for:
+                at = atomic_add(table + LOGGED, 1)
+                if at < head.log_size:
+                    int64s(head.log, head.log_size)[at] = ids[i]
             marks[USED], marks[CHANGED] = used, changed
 
 
@@ -170,10 +176,12 @@ def _step(job: _Update, number: int) -> None:
             if job.first_values:
                 write_first_row(head, job.ids[i], record_of(head, job.positions[i]))
             write_fresh_state(head, job.positions[i])
+            if head.log:  # The mark is that of the row that was here before.
+                marks_of(head, job.positions[i])[CHANGED] = np.uint32(head.logged_after)
             if head.scores:
                 scores_of(head)[job.positions[i]] = head.floor
     if head.marks:
-        _mark(head, positions)
+        _mark(table, job.ids[start:stop], positions)
     if head.scores:
         scores, cap = scores_of(head), head.floor + (MAX_CREDIT if head.max_rows else 2**62)
         for position in positions:

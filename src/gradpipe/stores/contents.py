@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import secrets
 import warnings
 import zlib
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 from numpy import ndarray
@@ -29,6 +31,19 @@ from .options import Options
 from .rows import HostRows
 
 Shard = tuple[int, int]  # Its number, and how many there are.
+
+
+class Watcher(Protocol):
+    """What needs rows as they were: see `gradpipe.stores.capture`."""
+
+    def preserve(self, positions: ndarray | None) -> None: ...
+
+    def pace(self) -> None: ...
+
+
+WATCHED: dict[Contents, tuple[Watcher, ...]] = {}  # Mostly empty, which an update sees at once.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=WATCHED.clear)
 
 
 class Contents:
@@ -54,13 +69,14 @@ class Contents:
         self.sightings = (
             Sightings(head, options.min_count, options.sketch_size) if counted else None
         )
-        self.changes = Changes()
+        self.changes = Changes(head)
         self.edits = 0
         self.scalars: Json = {}
         self.set_rows(HostRows(self.dim, options.slots))
 
     def adopt(self, other: Contents) -> None:
         """Become the other, but stay what layers and graphs refer to."""
+        self.preserve(None)
         self.space.adopt(other.space)
         kept = {name: vars(self)[name] for name in ("lock", "space", "cell", "_cell")}
         vars(self).update(vars(other) | kept)
@@ -116,13 +132,27 @@ class Contents:
         self.ensure_seed()
         return self.options.first_rows(keys, self.space, self.head.seed)
 
-    def sorted_handles(self, since: Cursor | None = None) -> ndarray:
-        """All handles, or those whose rows have changed, in the order of their keys."""
-        handles, positions = self.index.items()
-        if since is not None:
-            revision = self.head.revision
+    def changed_since(self, cursor: Cursor) -> tuple[ndarray, ndarray]:
+        """The handles and positions of the rows that have."""
+        if (logged := self.changes.logged_since(cursor)) is not None:
+            handles = np.sort(logged)
+            handles = handles[np.diff(handles, prepend=handles[:1] - 1) != 0]
+            positions = self.index.find(handles)
+            chosen = positions >= 0
+        else:
+            (handles, positions), revision = self.index.items(), self.head.revision
             ages = np.uint32(revision % 2**32) - self.rows.changed[positions]
-            handles = handles[ages < revision - since.revision]
+            chosen = ages < revision - cursor.revision
+        return handles[chosen], positions[chosen]
+
+    def gone_since(self, cursor: Cursor) -> ndarray:
+        """The keys that have lost their rows, and have none now."""
+        keys = self.changes.removed_since(cursor)
+        return keys[self.index.find(self.space.handles(keys)) < 0]
+
+    def sorted_handles(self) -> ndarray:
+        """All handles, in the order of their keys."""
+        handles = self.index.items()[0]
         if self.space.kind == "string":
             return handles[np.argsort(self.space.keys(handles))]
         handles.view(self.space.kind or "int64").sort()
@@ -204,19 +234,37 @@ class Contents:
 
     # Changes
 
+    def watch(self, watcher: Watcher) -> None:
+        WATCHED[self] = *WATCHED.get(self, ()), watcher
+
+    def unwatch(self, watcher: Watcher) -> None:
+        if others := tuple(other for other in WATCHED.pop(self, ()) if other is not watcher):
+            WATCHED[self] = others
+
+    def preserve(self, positions: ndarray | None) -> None:
+        """These rows, or all, are about to change. So may those that have been freed."""
+        for watcher in WATCHED.get(self, ()):
+            self.note_departures()
+            watcher.preserve(positions)
+
+    def before_changing_all(self) -> None:
+        """No cursor can follow what comes next."""
+        self.preserve(None)
+        self.changes.forget()
+
     def use_slots(self, slots: Slots, storage: HostRows | None = None) -> None:
         """Keep ``slots`` from now on, in what `storage_for` gave if it gave anything."""
         head = self.head
         if self._suits(slots):  # Their initial values may still differ.
             self.rows.slots = slots + self.rows.slots[len(slots) :]
         else:
+            self.before_changing_all()
             if self.starts_afresh(slots):
                 head.steps, self.scalars = 0, {}
             storage = storage or HostRows(self.dim, slots)
             storage.reserve(self.rows.capacity, 0)
             self.rows.move_to(storage, head.extent)
             self.rows = storage
-            self.changes.forget()
         self.rows.describe(head)
         head.state_token = slot_module.token_of(slots)
 
@@ -224,6 +272,8 @@ class Contents:
         """Tell the strings and the cursors of the rows that kernels have removed."""
         if not self.head.departed:
             return NO_IDS
+        for watcher in WATCHED.get(self, ()):
+            watcher.preserve(self.index.last_freed())
         handles = self.index.take_departures()
         if self.changes.cursors:
             self.changes.removed(self.space.keys(handles), self.head.count)
@@ -234,7 +284,7 @@ class Contents:
         """Note the present moment for a consumer of changes."""
         self.note_departures()
         counted = (0, 0) if self.sightings is None else self.sightings.now
-        self.changes.mark(name, self.head.revision, counted, replacing)
+        self.changes.mark(name, counted, replacing)
 
     def _edited(self, *arrays: ndarray) -> None:
         self.head.revision += 1
@@ -249,7 +299,8 @@ class Contents:
         scratch = memory.empty((2 * len(keys),), np.int64)
         handles = self.space.handles(keys, remember=True)
         self.space.kind = self.space.kind or kind
-        new = self.index.find(handles) < 0
+        self.preserve(known := self.index.find(handles))
+        new = known < 0
         positions = self.index.add(handles)
         row_kernels.reset_state(table, positions[new])
         if head.by_use or head.by_score:
@@ -259,14 +310,16 @@ class Contents:
             self.eviction.scores[positions[new]] = head.floor + 1
         self.rows.write(positions, rows)
         self._edited(handles, rows)
+        self.changes.edited(handles)
         self.rows.used[positions] = head.clock % 2**32
         self.rows.changed[positions] = head.revision % 2**32
 
     def rewrite(self, handles: ndarray, rows: ndarray) -> None:
         """Set rows that exist, without counting that as a use."""
-        positions = self.index.find(handles)
+        self.preserve(positions := self.index.find(handles))
         self.rows.write(positions, rows)
         self._edited(handles, rows)
+        self.changes.edited(handles)
         self.rows.changed[positions[positions >= 0]] = self.head.revision % 2**32
 
     def remove(self, keys: ndarray) -> int:

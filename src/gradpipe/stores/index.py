@@ -80,6 +80,11 @@ class Index:
     def remove(self, handles: ndarray) -> None:
         kernels.erase_all(self._table, memory.plain(handles, np.int64))
 
+    def last_freed(self) -> ndarray:
+        """The positions of the ids that `take_departures` would give, if none was added since."""
+        free = self._head.extent - self._head.count
+        return self._free[max(free - self._head.departed, 0) : free]
+
     def take_departures(self) -> ndarray:
         """The ids that have been removed or evicted since the last call."""
         count, self._head.departed = self._head.departed, 0

@@ -69,6 +69,7 @@ def _translate(table: Contents, slots: Slots, kind: str | None, rate: float | No
     if not sources:
         return
     factors = {name: _factor(held, source, name, rate) for name, source in sources.items()}
+    table.before_changing_all()
     table.rows.rename({source: name for name, source in sources.items()})
     try:
         table.use_slots(slots)
@@ -76,7 +77,6 @@ def _translate(table: Contents, slots: Slots, kind: str | None, rate: float | No
         table.rows.rename(sources)
         raise
     table.scalars = {} if kind is None else {kind: None}
-    table.changes.forget()
     every = table.index.items()[1]
     for at in range(0, len(every), _BLOCK):
         positions = every[at : at + _BLOCK]
@@ -105,9 +105,9 @@ def inherit(table: Contents, slots: Slots, kind: str | None, rate: float | None)
             else:
                 old, new = name, f"former {name}"
             if old in names:
+                table.before_changing_all()
                 table.rows.rename({old: new})
                 table.set_rows(table.rows)
-                table.changes.forget()
 
 
 def is_ambiguous(slots: Slots) -> bool:

@@ -22,7 +22,7 @@ from ..kernels.widths import Widths, widths_of
 from ..update.formulas import Formula
 from ..update.gradients import RowGradients
 from ..update.slots import Slots, token_of
-from .contents import Contents
+from .contents import WATCHED, Contents
 from .inheritance import inherit, is_ambiguous
 from .locks import Locks
 from .rows import HostRows
@@ -197,6 +197,9 @@ class LocalUpdate:
 
     def commit(self) -> None:
         with held:
+            for table in self._local.tables if WATCHED else ():
+                for watcher in WATCHED.get(table, ()):
+                    watcher.pace()
             self._local.locks.run(self._commit)
 
     def _commit(self) -> None:
@@ -205,6 +208,9 @@ class LocalUpdate:
             while self._storages:
                 number, storage = self._storages.popitem()
                 tables[number].use_slots(self._slots[number % len(self._slots)], storage)
+            for number, table in enumerate(tables) if WATCHED else ():
+                span = slice(*self._gradients.starts[0, number : number + 2])
+                table.preserve(self._gradients.positions[span])
             in_stages = self._by_hand or self._written
             if self._commit_in_stages() if in_stages else self._run(kernels.WHOLE):
                 break

@@ -55,3 +55,10 @@ def together(peers: Peers | None, action: Callable[[], T]) -> list[T]:
         if "error" in outcome:
             raise _ERRORS[outcome["kind"]](outcome["error"])
     return [outcome["result"] for outcome in outcomes]
+
+
+def own_result(peers: Peers | None, action: Callable[[], T]) -> T:
+    """This worker's, of any type. If the action fails for any, all raise."""
+    results: list[T] = []
+    together(peers, lambda: results.append(action()))
+    return results[0]

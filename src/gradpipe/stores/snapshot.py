@@ -79,8 +79,9 @@ def keys_of(arrays: Arrays, kind: str | None) -> ndarray:
     )
 
 
-def row_arrays(table: Contents, handles: ndarray) -> Arrays:
-    positions, count, eviction = table.index.find(handles), len(handles), table.eviction
+def row_arrays(table: Contents, handles: ndarray, positions: ndarray | None = None) -> Arrays:
+    positions = table.index.find(handles) if positions is None else positions
+    count, eviction = len(handles), table.eviction
     state = np.empty((count, table.rows.width - table.dim), np.float32)
     return {
         **key_arrays(table.space.keys(handles)),
@@ -91,9 +92,9 @@ def row_arrays(table: Contents, handles: ndarray) -> Arrays:
     }
 
 
-def count_arrays(table: Contents) -> Arrays:
+def count_arrays(table: Contents, waiting: bool = True) -> Arrays:
     """What the table knows of ids that have no row."""
-    text, lengths = join_strings(table.space.waiting())
+    text, lengths = join_strings(table.space.waiting() if waiting else [])
     counters = (table.sightings.counters if table.sightings else NO_COUNTERS).copy()
     return {"sketch": counters, "waiting_lengths": lengths, "waiting_text": text}
 
@@ -145,8 +146,8 @@ def fill(table: Contents, parts: Sequence[Arrays]) -> None:
         end(table, rows, same_split)
 
 
-def begin(table: Contents, headers: Sequence[Json], same_split: bool) -> int:
-    """Give an empty table what the saved shards have in common, and return their number of rows."""
+def take_counters(table: Contents, headers: Sequence[Json], same_split: bool) -> None:
+    """What the saved shards have in common, but for their slots."""
     saved = {**headers[0], "floor": max(header["floor"] for header in headers)}
     saved["kind"] = next((header["kind"] for header in headers if header["kind"]), None)
     counts_here = same_split or table.shard is None or table.shard[0] == 0
@@ -165,15 +166,20 @@ def begin(table: Contents, headers: Sequence[Json], same_split: bool) -> int:
     for name in _COUNTS:
         _checks.integer(f"its {name}", saved[name], 0, 2**61)
         setattr(table.head, name, saved[name])
-    slots = tuple(
-        Slot(str(slot["name"]), float(slot["first"]), bool(slot["wide"]), bool(slot["additive"]))
-        for slot in saved["slots"]
-    )
-    if len(slots) > 64 or len({slot.name for slot in slots}) < len(slots):
-        raise ValueError("its list of optimizer slots is not valid")
     table.space.kind, table.scalars = saved["kind"], dict(saved["scalars"])
     table.edits, table.head.generation = saved["edits"], _generation(saved)
     table.set_seed(saved["seed"])
+
+
+def begin(table: Contents, headers: Sequence[Json], same_split: bool) -> int:
+    """Get an empty table ready for the saved shards' rows, and return their number."""
+    take_counters(table, headers, same_split)
+    slots = tuple(
+        Slot(str(slot["name"]), float(slot["first"]), bool(slot["wide"]), bool(slot["additive"]))
+        for slot in headers[0]["slots"]
+    )
+    if len(slots) > 64 or len({slot.name for slot in slots}) < len(slots):
+        raise ValueError("its list of optimizer slots is not valid")
     table.set_rows(HostRows(table.dim, slots))
     return sum(header["rows"] for header in headers)
 
@@ -193,17 +199,34 @@ def end(table: Contents, rows: int, same_split: bool) -> None:
         table.head.sightings //= table.shard[1]
 
 
-def add_rows(table: Contents, arrays: Arrays, floor: int) -> None:
-    """Add or replace the rows that the table owns. ``floor`` is their scores' floor."""
-    keys, head = keys_of(arrays, table.space.kind), table.head
+def without_state(saved: Json) -> Json:
+    """The header of a table that takes only the rows."""
+    return {**saved, "slots": [], "scalars": {}, "steps": 0, "sketch": None}
+
+
+def checked_rows(arrays: Arrays, saved: Json, width: int | None) -> Arrays:
+    """A chunk's arrays, with its ``keys``. Its state has ``width`` columns, or is left out."""
+    keys = keys_of(arrays, saved["kind"])
     count = len(keys)
-    rows = _array(arrays, "rows", np.float32, (count, table.dim))
-    state = _array(arrays, "state", np.float32, (count, table.rows.width - table.dim))
+    rows = _array(arrays, "rows", np.float32, (count, saved["dim"]))
+    state = _array(arrays, "state", np.float32, (count, width))[:, : width or 0]
     used = _array(arrays, "used", np.int64, (count,))
     scores = _array(arrays, "scores", np.int64, (count if len(arrays["scores"]) else 0,))
-    if count and (used.min() < 0 or used.max() > head.clock or (scores >> 61).any()):
+    if count and (used.min() < 0 or used.max() > saved["clock"] or (scores >> 61).any()):
         raise ValueError("its rows' ages or scores are out of range")
-    mine = table.owns(keys)
+    return {"keys": keys, "rows": rows, "state": state, "used": used, "scores": scores}
+
+
+def add_rows(table: Contents, arrays: Arrays, floor: int, state: bool = True) -> None:
+    """Add or replace the rows that the table owns. ``floor`` is their scores' floor."""
+    saved = {"kind": table.space.kind, "dim": table.dim, "clock": table.head.clock}
+    width = table.rows.width - table.dim if state else None
+    put_rows(table, checked_rows(arrays, saved, width), floor)
+
+
+def put_rows(table: Contents, checked: Arrays, floor: int) -> None:
+    keys, rows, state, used, scores = checked.values()
+    mine, head = table.owns(keys), table.head
     handles = table.space.handles(keys[mine], remember=True)
     if has_repeats(handles):
         raise ValueError("it lists an id twice")
@@ -217,12 +240,15 @@ def add_rows(table: Contents, arrays: Arrays, floor: int) -> None:
         table.eviction.scores[positions] = scores[mine] + raised if len(scores) else head.floor + 1
 
 
-def drop_rows(table: Contents, arrays: Arrays) -> None:
-    table.index.remove(table.space.handles(keys_of(arrays, table.space.kind)))
+def drop_rows(table: Contents, keys: ndarray) -> None:
+    table.index.remove(table.space.handles(keys))
     table.space.forget(table.index.take_departures())
 
 
-def add_counts(table: Contents, saved: Json, arrays: Arrays) -> None:
+def add_counts(table: Contents, saved: Json, arrays: Arrays | None) -> None:
+    """A chunk that would be empty may have been left out."""
+    nothing: Arrays = {"waiting_lengths": NO_IDS, "waiting_text": np.empty(0, np.uint8)}
+    arrays = {"sketch": NO_COUNTERS, **nothing} if arrays is None else arrays
     counters = _array(arrays, "sketch", np.uint8, (2, None))
     if table.sightings is not None and saved["sketch"] is not None:
         for name in ("sightings", "updates"):

@@ -9,6 +9,7 @@ if optional_import("keras", "tensorflow", "gradpipe.tensorflow").backend.backend
         "Set KERAS_BACKEND=tensorflow."
     )
 
+from .checkpoints import CheckpointCallback, Checkpoints  # noqa: E402
 from .features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
 from .layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
 from .optimizer import Optimizer  # noqa: E402
@@ -17,6 +18,8 @@ from .sparse_adam import SparseAdam  # noqa: E402
 from .static import to_static  # noqa: E402
 
 __all__ = [
+    "CheckpointCallback",
+    "Checkpoints",
     "DynamicEmbedding",
     "DynamicEmbeddingBag",
     "DynamicEmbeddingCollection",

@@ -326,3 +326,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
 def set_write_back(optimizer: Optimizer, write_back: str | None) -> None:
     """Override how a `RedisTable` takes this optimizer's updates."""
     optimizer._engine.updater.write_back = write_back
+
+
+def is_holding(optimizer: Optimizer) -> bool:
+    """Whether a window is partly filled, or may have been loaded so."""
+    return optimizer._engine.pipeline.holding or not optimizer._engine.pipeline.stages

@@ -34,15 +34,15 @@ class Saved(tf.train.experimental.PythonState):
     """Carries named arrays through ``tf.train.Checkpoint``."""
 
     def __init__(self, save: Callable[[], Arrays], load: Callable[[Arrays], None]) -> None:
-        self._save, self._load = save, load
+        self.save, self.load = save, load
 
     def serialize(self) -> bytes:
-        return pack({name: np.asarray(value) for name, value in self._save().items()}).tobytes()
+        return pack({name: np.asarray(value) for name, value in self.save().items()}).tobytes()
 
     def deserialize(self, string_value: bytes) -> None:
         with reading("gradpipe's saved state"):
             arrays = unpack(np.frombuffer(bytearray(string_value), np.uint8))
-        self._load(arrays)
+        self.load(arrays)
 
 
 @keras.saving.register_keras_serializable("gradpipe")

@@ -4,6 +4,7 @@ from .._checks import optional_import
 
 optional_import("torch", "torch", "gradpipe.torch")
 
+from .checkpoints import Checkpoints  # noqa: E402
 from .features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
 from .layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
 from .optimizer import Optimizer  # noqa: E402
@@ -13,6 +14,7 @@ from .static import to_static  # noqa: E402
 from .towers import average_gradients  # noqa: E402
 
 __all__ = [
+    "Checkpoints",
     "DynamicEmbedding",
     "DynamicEmbeddingBag",
     "DynamicEmbeddingCollection",

@@ -21,8 +21,23 @@ def _walk(
         yield prefix + name, param, module, under_ddp
     ddp = isinstance(module, DistributedDataParallel)
     for name, child in module.named_children():
-        hidden = name in _WRAPPED or ddp or isinstance(module, nn.DataParallel)
-        yield from _walk(child, prefix if hidden else f"{prefix}{name}.", under_ddp or ddp)
+        yield from _walk(
+            child, prefix if _hides(module, name) else f"{prefix}{name}.", under_ddp or ddp
+        )
+
+
+def _hides(module: nn.Module, child: str) -> bool:
+    return child in _WRAPPED or isinstance(module, DistributedDataParallel | nn.DataParallel)
+
+
+def plain_prefixes(model: nn.Module) -> dict[str, str]:
+    """Each module's name, and what it would be without wrappers such as DDP."""
+    modules, plain = dict(model.named_modules(remove_duplicate=False)), {"": ""}
+    for name in list(modules)[1:]:
+        parent, _, child = name.rpartition(".")
+        own = plain[parent] if _hides(modules[parent], child) else f"{plain[parent]}.{child}"
+        plain[name] = own.lstrip(".")
+    return plain
 
 
 def sharded_error(name: str) -> TypeError:

@@ -351,3 +351,13 @@ class Optimizer(Wrapper):
         self._load_processors(own, inner)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+
+def group_of(optimizer: Optimizer) -> dist.ProcessGroup | None:
+    return optimizer._group
+
+
+def is_holding(optimizer: Optimizer) -> bool:
+    """Whether a window is partly filled, or was loaded so."""
+    optimizer._follow_parameters()
+    return optimizer._pipeline.holding

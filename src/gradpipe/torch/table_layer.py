@@ -227,8 +227,11 @@ class TableLayer(IdLayer, Generic[AnyTable]):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         anchor = _anchor_of(self)
-        if self._has_own_extra_state():
-            own: dict[str, Any] = {"weight": anchor.element(), EXTRA: self.get_extra_state()}
+        own: dict[str, Any]
+        if table_state.is_left_out(anchor):
+            own = {EXTRA: self.get_extra_state()} if self._has_own_extra_state() else {}
+        elif self._has_own_extra_state():
+            own = {"weight": anchor.element(), EXTRA: self.get_extra_state()}
             own |= table_state.as_separate_arrays(anchor)
         else:
             entries = table_state.entries(anchor, prefix + EXTRA, destination)
@@ -268,6 +271,9 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     ) -> None:
         """Takes the table's entries out of ``state``. ``missing`` is the same for a whole load."""
         anchor, key = _anchor_of(self), prefix + EXTRA
+        if table_state.is_left_out(anchor):
+            state.setdefault(key, _LOADED)
+            return
         keys = {name: f"{prefix}table.{name}" for name in snapshot.NAMES}
         arrays = {name: on_host(state.pop(key)) for name, key in keys.items() if key in state}
         entry = None if self._has_own_extra_state() else state.get(key)

@@ -6,10 +6,12 @@ come from different states, as when only entries of matching shape were taken.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import os
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,23 @@ _REMEDY = (
     "Call state_dict() on all ranks together, or use torch.distributed.checkpoint or table.save(). "
     "If each rank saves its own part, create the table with gather=False."
 )
+
+
+_left_out = contextvars.ContextVar("left_out", default=False)
+
+
+@contextlib.contextmanager
+def left_out() -> Iterator[None]:
+    """Meanwhile, a model's state is saved and loaded without the rows that this process holds."""
+    token = _left_out.set(True)
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
+
+
+def is_left_out(anchor: TableParameter) -> bool:
+    return _left_out.get() and anchor.store.contents is not None
 
 
 def _stamp(header: Mapping[str, Any]) -> float:

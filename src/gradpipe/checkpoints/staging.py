@@ -1,0 +1,111 @@
+"""Reading and checking all of a version before any of it replaces what a model has."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._saved import Arrays, Json, reading
+from .._signals import deliver
+from ..io import checkpoint
+from ..io.places import Place
+from ..kernels.head import Head
+from ..stores import snapshot
+from ..stores.contents import Contents
+from . import dense
+
+_SLICE = 4096  # The rows that change while lookups wait.
+Change = Callable[[], None]
+
+
+class Followed(NamedTuple):
+    """The version whose rows a table had, and how to tell that it still has."""
+
+    save_id: str
+    head: Head
+    revision: int
+
+
+def whole_table(
+    chunks: Place, source: str, parts: list[Json], table: Contents, cursor: str, state: bool
+) -> Change:
+    empty = Contents(table.options, None, table.shard)
+    loaded = checkpoint.load(chunks, source, parts, empty, cursor, state)
+
+    def replace() -> None:
+        with table.lock:
+            table.adopt(loaded)
+
+    return replace
+
+
+def _since(part: Json, save_id: str) -> list[Json] | None:
+    """The chunks that lead from that save to this part, unless reading all of it costs less."""
+    starts = [save["after"] for save in part["recent"]]
+    if save_id not in starts:
+        return None
+    chunks = [c for save in part["recent"][starts.index(save_id) :] for c in save["chunks"]]
+    sizes = (sum(chunk["bytes"] for chunk in own) for own in (chunks, part["chunks"]))
+    return chunks if next(sizes) <= next(sizes) else None
+
+
+def changed_rows(
+    chunks: Place, source: str, parts: list[Json], table: Contents, save_id: str
+) -> Change | None:
+    """What brings the rows of that save up to date, if the version lists it."""
+    parts, same_split = checkpoint.parts_for(table, parts)
+    with reading(source):
+        headers = [snapshot.without_state(part["header"]) for part in parts]
+        listed = [_since(part, save_id) for part in parts]
+        if None in listed:
+            return None
+        snapshot.begin(Contents(table.options, None, table.shard), headers, same_split)
+    staged: list[tuple[Arrays, int]] = []
+    for header, own in zip(headers, listed, strict=True):
+        for chunk, arrays in checkpoint.read_chunks(chunks, own or []):
+            deliver()
+            with reading(chunks / chunk["file"]):
+                if chunk["content"] == "rows":
+                    arrays = snapshot.checked_rows(arrays, header, None)
+                else:
+                    arrays = {"keys": snapshot.keys_of(arrays, header["kind"])}
+            for at in range(0, len(arrays["keys"]), _SLICE):  # Copies, which leave the state out.
+                part = {name: array[at : at + _SLICE].copy() for name, array in arrays.items()}
+                staged.append((part, header["floor"]))
+    rows = sum(header["rows"] for header in headers) // (1 if same_split else _shards(table))
+    with table.lock:
+        table.reserve(max(rows - table.head.count, 0), queues=False)
+
+    def apply() -> None:
+        with table.lock:
+            table.before_changing_all()
+            table.head.revision += 1
+            snapshot.take_counters(table, headers, same_split)
+        for arrays, floor in staged:
+            with table.lock:
+                if "rows" in arrays:
+                    snapshot.put_rows(table, arrays, floor)
+                else:
+                    snapshot.drop_rows(table, arrays["keys"])
+            time.sleep(1e-5)  # A lock does not go to the thread that has waited longest.
+
+    return apply
+
+
+def _shards(table: Contents) -> int:
+    return (table.shard or (0, 1))[1]
+
+
+def dense_state(chunks: Place, entries: list[Json], present: Arrays) -> Arrays | None:
+    """Those files' arrays, or None if the model has them. Only what it lacks is read."""
+    known = dict(dense.in_files(present))
+    if known.keys() == {entry["sha256"] for entry in entries}:
+        return None
+    arrays: Arrays = {}
+    for entry in entries:
+        arrays |= known.get(entry["sha256"], {})
+    for _, read in checkpoint.read_chunks(chunks, [e for e in entries if e["sha256"] not in known]):
+        deliver()
+        arrays |= read
+    return arrays

@@ -1,0 +1,154 @@
+"""Versions of a PyTorch model."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from .._saved import Arrays
+from ..checkpoints.base import BaseCheckpoints, check_fit
+from ..checkpoints.catalog import MODEL, OPTIMIZER, OTHERS
+from ..checkpoints.staging import Change
+from ..stores.peers import Peers
+from ..stores.protocol import Store
+from ..table import store_of
+from . import table_state, trees
+from .backend import several_ranks
+from .model import plain_prefixes
+from .optimizer import Optimizer, group_of, is_holding
+from .table_layer import TableLayer
+from .workers import ranks_of
+
+
+class Checkpoints(BaseCheckpoints):
+    """Numbered versions of a model's weights and tables, and of its optimizer.
+
+    A version appears whole or not at all, and shares what has not changed with those before it.
+    With an optimizer or a `ShardedTable`, all ranks make each call together.
+
+    Args:
+        path: A folder, or a URL that fsspec can write to.
+        optimizer: Without one, `restore` takes only what a server needs, and follows the saver.
+        keep: How many versions stay. With None, all do.
+        others: More to save, by name: a scheduler, a ``GradScaler``, a ``torch.Generator``, or
+            anything else with ``state_dict`` and ``load_state_dict``.
+        storage_options: For fsspec's client, such as an endpoint and keys.
+
+    Example:
+        >>> checkpoints = Checkpoints("runs/ctr", model, optimizer)
+        >>> start = checkpoints.restore() or 0
+        >>> checkpoints.save(start + 1)
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: nn.Module,
+        optimizer: optim.Optimizer | None = None,
+        *,
+        keep: int | None = 3,
+        others: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}. Pass the torch.nn.Module itself.")
+        self._model, self._optimizer, self._others = model, optimizer, dict(others or {})
+        given = self._others | ({} if optimizer is None else {"optimizer": optimizer})
+        for name, other in given.items():
+            if not (hasattr(other, "load_state_dict") or isinstance(other, torch.Generator)):
+                raise TypeError(
+                    f"{name} is a {type(other).__name__}, which has no state_dict. Pass the "
+                    "object itself, and not its state."
+                )
+        sections = [MODEL, *[OPTIMIZER] * (optimizer is not None), *[OTHERS] * bool(others)]
+        super().__init__(path, keep, storage_options, sections)
+
+    def _wrapper(self) -> Optimizer | None:
+        """Accelerate and Lightning put one of theirs around it."""
+        optimizer: Any = self._optimizer
+        for _ in range(3):
+            optimizer = (
+                optimizer
+                if isinstance(optimizer, Optimizer)
+                else getattr(optimizer, "optimizer", None)
+            )
+        return optimizer if isinstance(optimizer, Optimizer) else None
+
+    def _stores(self) -> dict[str, Store]:
+        names, modules = (
+            plain_prefixes(self._model),
+            self._model.named_modules(remove_duplicate=False),
+        )
+        stores = {names[n]: store_of(m.table) for n, m in modules if isinstance(m, TableLayer)}
+        return {name or "table": s for name, s in stores.items() if s.contents is not None}
+
+    def _peers(self) -> Peers | None:
+        if self._optimizer is not None and several_ranks():
+            ranks = ranks_of(None if (wrapper := self._wrapper()) is None else group_of(wrapper))
+            return ranks if ranks.size > 1 else None
+        return next((store.peers for store in self._stores().values() if store.peers), None)
+
+    def _holding(self) -> bool:
+        return (wrapper := self._wrapper()) is not None and is_holding(wrapper)
+
+    def _weights(self) -> tuple[Any, dict[str, str]]:
+        """The model's state, and its keys by the names that they have without wrappers."""
+        with table_state.left_out():
+            state = self._model.state_dict()
+        plain, keys = plain_prefixes(self._model), {}
+        for key in state:
+            module, dot, _ = key.rpartition(".")
+            while module not in plain:
+                module, dot, _ = module.rpartition(".")
+            keys[f"{plain[module]}.{key[len(module + dot) :]}".lstrip(".")] = key
+        return state, keys
+
+    def _state(self, section: str) -> Arrays:
+        if section == OPTIMIZER:
+            assert self._optimizer is not None
+            return trees.flattened(self._optimizer.state_dict())
+        if section == OTHERS:
+            return trees.flattened(
+                {
+                    name: own.get_state() if isinstance(own, torch.Generator) else own.state_dict()
+                    for name, own in self._others.items()
+                }
+            )
+        state, keys = self._weights()
+        return trees.flattened({name: state[key] for name, key in keys.items()})
+
+    def _staged(self, section: str, arrays: Arrays) -> Change:
+        saved, optimizer = trees.rebuilt(arrays), self._optimizer
+        if section == OPTIMIZER:
+            assert optimizer is not None
+            return lambda: optimizer.load_state_dict(saved)
+        if section == OTHERS:
+            check_fit(dict.fromkeys(saved), dict.fromkeys(self._others), False)
+            return lambda: self._load_others(saved)
+        state, keys = self._weights()
+        wanted = {name: _shape(name, state[key]) for name, key in keys.items()}
+        check_fit({n: _shape(n, own) for n, own in saved.items()}, wanted, optimizer is not None)
+        loaded: Any = OrderedDict((key, saved[name]) for name, key in keys.items())
+        loaded._metadata = getattr(state, "_metadata", None)
+
+        def load() -> None:
+            with table_state.left_out():
+                self._model.load_state_dict(loaded)
+
+        return load
+
+    def _load_others(self, saved: Mapping[str, Any]) -> None:
+        for name, own in self._others.items():
+            (own.set_state if isinstance(own, torch.Generator) else own.load_state_dict)(
+                saved[name]
+            )
+
+
+def _shape(name: str, value: Any) -> torch.Size | None:
+    free = not isinstance(value, torch.Tensor) or name.endswith(table_state.EXTRA)
+    return None if free or nn.parameter.is_lazy(value) else value.shape

@@ -1,0 +1,65 @@
+"""`Checkpoints` for Lightning."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import lightning.pytorch as pl
+
+from ..checkpoints.schedule import Schedule
+from .checkpoints import Checkpoints
+
+__all__ = ["CheckpointCallback"]
+
+
+class CheckpointCallback(pl.Callback):
+    """Saves versions during ``fit``, and first restores the newest that is there.
+
+    A version's step counts batches, through all runs. It holds the schedulers and the loss scale
+    too, but not the place in the data.
+
+    Args:
+        every: The batches between versions. By default, one is saved after each epoch.
+        resume: Whether to restore. That is left out if Lightning has resumed by ``ckpt_path``.
+        wait: As for `Checkpoints.save`. ``fit`` always waits for the last version.
+
+    The other arguments are those of `Checkpoints`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        every: int | None = None,
+        keep: int | None = 3,
+        resume: bool = True,
+        wait: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._schedule = Schedule(every, resume, wait)
+        self._path, self._keep, self._storage_options = path, keep, storage_options
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        first, *more = trainer.optimizers
+        others: dict[str, Any] = {f"optimizer {n}": own for n, own in enumerate(more, 1)}
+        for number, config in enumerate(trainer.lr_scheduler_configs):
+            others[f"scheduler {number}"] = config.scheduler
+        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+            others["scaler"] = scaler
+        options: Any = {"keep": self._keep, "storage_options": self._storage_options}
+        checkpoints = Checkpoints(self._path, module, first, others=others, **options)
+        self._schedule.begin(checkpoints, fresh=not trainer.global_step)
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._schedule.before_batch()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._schedule.after_batches()
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self._schedule.after_epoch()
+
+    def on_train_end(self, *_: Any) -> None:
+        self._schedule.end()
