@@ -96,6 +96,13 @@ def test_two_tower():
     assert ours > 1.5 * popularity > 0.03
 
 
+def test_live_serving():
+    out = python(EXAMPLES / "live_serving.py").stdout
+    live, stale = map(float, re.search(r"live ([\d.]+), stale ([\d.]+)", out).groups())
+    assert live < stale - 0.01
+    assert out.splitlines()[-2].split()[-1] == "4000"
+
+
 def test_gradient_health(tmp_path):
     out = python(EXAMPLES / "gradient_health.py", tmp_path / "health.png").stdout
     assert "Vanishing: stem.weight" in out
