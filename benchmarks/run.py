@@ -24,6 +24,7 @@ SECTIONS = {
     "large": "growth",
     "stream": "growth",
     "checkpoints": "growth",
+    "versions": "serving",
     "startup": "growth",
     "all_reduce": "workers",
 }
