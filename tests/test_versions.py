@@ -78,19 +78,18 @@ def files(folder):
     return {file.name: file.stat().st_size for file in folder.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("wait", [True, False])
-def test_resuming_from_any_version_equals_not_stopping(front, path, wait, small_chunks):
-    rig = job(front)
+def test_resuming_from_any_version_equals_not_stopping(framework, path, small_chunks):
+    rig = job(framework)
     checkpoints = rig.checkpoints(path)
     assert checkpoints.restore() is None
     for step in range(1, 8):
         train(rig, [step])
-        checkpoints.save(step, wait=wait)
+        checkpoints.save(step, wait=step % 2 == 0)
     train(rig, range(8, 12))
     checkpoints.wait()
     assert checkpoints.steps == [5, 6, 7]
     for step in (None, 6, 5):  # 5 and 7 are in the middle of a window.
-        start = (other := job(front)).checkpoints(path).restore(step)
+        start = (other := job(framework)).checkpoints(path).restore(step)
         assert start == (step or 7)
         same(whole(train(other, range(start + 1, 12))), whole(rig))
 
@@ -166,8 +165,8 @@ def test_the_folder_stays_bounded_and_a_follower_never_reloads(tmp_path):
     assert 2 <= sum(np.diff(sizes) < -sizes[0] / 2) <= 4
 
 
-def test_following(front, path, small_chunks):
-    rig, server = job(front), job(front)
+def test_following(framework, path, small_chunks):
+    rig, server = job(framework), job(framework)
     checkpoints, live = rig.checkpoints(path), server.checkpoints(path, serving=True)
     for step in range(1, 16):
         train(rig, [2 * step, 2 * step + 1])
@@ -210,7 +209,7 @@ def test_lookups_beside_a_follower_see_whole_rows(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_version_holds_the_state_at_the_call(tmp_path, monkeypatch, small_chunks, seed):
+def test_a_version_holds_the_state_at_the_call(tmp_path, monkeypatch, request, small_chunks, seed):
     """The writer may take one step between any two changes, and the table must not wait for it."""
     rig, rng, turns = (
         train(job(window=1), range(6)),
@@ -219,6 +218,7 @@ def test_a_version_holds_the_state_at_the_call(tmp_path, monkeypatch, small_chun
     )
     checkpoints, write = rig.checkpoints(tmp_path), folders.write_file
     monkeypatch.setattr(folders, "write_file", lambda *a: (turns.acquire(), write(*a)))
+    request.addfinalizer(lambda: turns.release(10_000))
     monkeypatch.setattr("gradpipe.stores.capture._LONGEST_WAIT", 0)
     edits = [
         lambda: train(rig, [int(rng.integers(999))]),

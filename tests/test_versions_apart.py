@@ -30,9 +30,4 @@ def test_every_confirmed_version_opens_whole_after_a_kill(tmp_path, store, ranks
 
 def test_on_an_object_store(tmp_path):
     tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests" / "test_versions.py"]
-    assert (
-        "6 passed"
-        in beside_minio(
-            tmp_path, *tests, "-k", "s3 and not eager and not traced and not True"
-        ).stdout
-    )
+    assert "6 passed" in beside_minio(tmp_path, *tests, "-k", "s3 and not traced").stdout

@@ -9,7 +9,9 @@ import keras
 import lightning
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
+from processes import python
 from rig import same
 from test_versions import job, served, train
 
@@ -73,6 +75,21 @@ def test_a_stock_keras_optimizer_and_an_unbuilt_model(tmp_path):
     same(second(IDS), first(IDS))
     with pytest.raises(ValueError, match="not built"):
         gk.Checkpoints(tmp_path, model()).restore()
+
+
+def test_keras_vocabularies_and_bfloat16(tmp_path):
+    def model(words):
+        (lookup := keras.layers.StringLookup()).adapt(words)
+        stock = keras.layers.Embedding(3, 2, dtype="bfloat16")
+        return keras.Sequential([keras.Input((), dtype="string"), lookup, stock])
+
+    saved, other, words = model(["a", "b", "b"]), model(["c", "a"]), tf.constant(["a", "b", "c"])
+    gk.Checkpoints(tmp_path, saved).save(1)
+    other.predict(words, verbose=0)
+    gk.Checkpoints(tmp_path, other).restore()
+    same(*(np.float32(each.predict(words, verbose=0)) for each in (other, saved)))
+    inspect = "import sys, gradpipe._command as c; sys.exit(c.main())"  # It knows no bfloat16.
+    assert "verified" in python("-c", inspect, "inspect", tmp_path).stdout
 
 
 class Model(lightning.LightningModule):

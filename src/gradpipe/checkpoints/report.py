@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .._progress import Progress
 from .._saved import Json, reading
-from ..io.checkpoint import read_chunks
+from ..io.checkpoint import verified
 from .catalog import Catalog, Version, chunks_of
 
 
@@ -49,7 +49,7 @@ def _verify(catalog: Catalog, chunks: Sequence[Json]) -> dict[str, str]:
     with Progress("Verifying", sum(chunk["bytes"] for chunk in distinct.values())) as progress:
         for name, chunk in distinct.items():
             try:
-                next(read_chunks(catalog.chunks, [chunk]))
+                verified(catalog.chunks, chunk)
             except ValueError as error:
                 faults[name] = str(error)
             progress.advance(chunk["bytes"])

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from numpy import ndarray
+
 from .._file_locks import locked
 from .._saved import Arrays, Json, reading
 from .._signals import Background, deliver, held
@@ -62,7 +64,8 @@ def _check_size(place: Place, chunk: Json, size: int | None) -> None:
             raise ValueError(f"it has {size:,} bytes, not {chunk['bytes']:,}: cut short or damaged")
 
 
-def _read_chunk(place: Place, chunk: Json) -> Arrays:
+def verified(place: Place, chunk: Json) -> ndarray:
+    """A chunk's bytes."""
     data = None
     with contextlib.suppress(FileNotFoundError, IsADirectoryError):
         data = place.read(chunk["file"])
@@ -71,6 +74,12 @@ def _read_chunk(place: Place, chunk: Json) -> Arrays:
     with reading(place / chunk["file"]):
         if zlib.crc32(data.data) != chunk["crc32"]:
             raise ValueError("its checksum is wrong, so it is damaged. Restore it from a copy")
+    return data
+
+
+def _read_chunk(place: Place, chunk: Json) -> Arrays:
+    data = verified(place, chunk)
+    with reading(place / chunk["file"]):
         return unpack(data)
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -52,6 +54,24 @@ def _by_hand(layer: keras.Layer) -> dict[str, keras.Variable]:
         for child in layer._flatten_layers(include_self=False):
             own = {n: v for n, v in own.items() if not any(v is w for w in child.weights)}
     return own
+
+
+def _assets(layer: keras.Layer) -> Arrays:
+    """The files that a layer saves, such as an adapted vocabulary."""
+    if not hasattr(layer, "save_assets"):
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        layer.save_assets(folder)
+        files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+        return {file.relative_to(folder).as_posix(): np.fromfile(file, np.uint8) for file in files}
+
+
+def _load_assets(layer: keras.Layer, files: Arrays) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            (file := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            data.tofile(file)
+        layer.load_assets(folder)
 
 
 class _Workers:
@@ -138,11 +158,17 @@ class Checkpoints(BaseCheckpoints):
             return {
                 f"{path}:{name}": _as_array(value)
                 for path, layer in self._layers().items()
-                for name, value in (self._own(layer) | _by_hand(layer)).items()
+                for name, value in (self._own(layer) | _by_hand(layer) | _assets(layer)).items()
             }
         if isinstance(self._optimizer, Optimizer):
             return {n: np.array(own) for n, own in self._optimizer.saved_state.save().items()}
         return {name: _as_array(variable) for name, variable in self._stock_variables().items()}
+
+    def _retrace(self) -> None:
+        """A model's graphs hold the vocabularies that it had."""
+        for name in ("train_function", "test_function", "predict_function"):
+            if getattr(self._model, name, None) is not None:
+                setattr(self._model, name, None)
 
     def _stock_variables(self) -> dict[str, keras.Variable]:
         optimizer = self._optimizer
@@ -171,6 +197,8 @@ class Checkpoints(BaseCheckpoints):
         for path, (layer, own) in layers.items():
             fixed = not isinstance(layer, IdLayer)
             wanted |= {f"{path}:{n}": _shape(value) if fixed else None for n, value in own.items()}
+        assets = {path: _assets(layer) for path, (layer, _) in layers.items()}
+        wanted |= {f"{path}:{name}": None for path, own in assets.items() for name in own}
         check_fit(shapes, wanted, optimizer is not None)
 
         def load() -> None:
@@ -179,6 +207,10 @@ class Checkpoints(BaseCheckpoints):
                 if saved := {name: arrays[f"{path}:{name}"] for name in own}:
                     table = isinstance(layer, TableLayer)
                     (layer.embeddings.store.restore if table else layer.load_own_variables)(saved)
+                files = {name: arrays[f"{path}:{name}"] for name in assets[path]}
+                if not all(np.array_equal(files[name], assets[path][name]) for name in files):
+                    _load_assets(layer, files)
+                    self._retrace()
 
         return load
 
@@ -226,6 +258,7 @@ class CheckpointCallback(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         options: Any = {"keep": self._keep, "storage_options": self._storage_options}
         self._schedule.begin(Checkpoints(self._path, self.model, self.model.optimizer, **options))
+        self.model.make_train_function()  # Restoring may have dropped it.
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._schedule.before_batch()
