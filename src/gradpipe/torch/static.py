@@ -29,6 +29,13 @@ _FROZEN: dict[type[nn.Module], Any] = {
 _LAYERS = tuple(_FROZEN)
 
 
+def _of_frozen(name: str) -> property:
+    return property(
+        lambda self: getattr(self.frozen, name),
+        lambda self, value: setattr(self.frozen, name, value),
+    )
+
+
 class _Delegate:
     """Comes after a user's subclass and before the layer's class, so ``super()`` finds it."""
 
@@ -45,8 +52,7 @@ class _Delegate:
     def all_rows(self, *field: str) -> Any:
         return self.frozen.all_rows(*field)
 
-    vocabulary = property(lambda self: self.frozen.vocabulary)
-    vocabularies = property(lambda self: self.frozen.vocabularies)
+    vocabulary, vocabularies = _of_frozen("vocabulary"), _of_frozen("vocabularies")
 
 
 def _of_the_same_class(layer: nn.Module, frozen: nn.Module) -> nn.Module:
