@@ -173,7 +173,7 @@ def _gather_rows(
     count = np.uint64(offsets[bags] - offsets[0] if offsets_at else bags)
     ids, positions = int64s(ids_at, count), int32s(positions_at, count)
     factors = float32s(factors_at, count)
-    ahead, one = np.uint64(rows_ahead(dim, 80)), np.uint64(1)
+    ahead, one = np.uint64(rows_ahead(dim, 160)), np.uint64(1)
     streaming = large and not offsets_at and (out | out_stride | 4 * dim) % 64 == 0
     for position in positions[:ahead]:
         if position >= 0:

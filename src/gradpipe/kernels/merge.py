@@ -118,6 +118,10 @@ def _sort_runs(job: _Merge, number: int) -> None:
                 at = np.uint64(cursors[own])
                 job.keys[at], job.places[at], job.sources[at] = job.ids[i], i, bag - base
                 cursors[own] += 1
+                # The processor cannot follow three streams for each class by itself.
+                prefetch(address(job.keys) + 8 * np.int64(at) + 128)
+                prefetch(address(job.places) + 4 * np.int64(at) + 64)
+                prefetch(address(job.sources) + 4 * np.int64(at) + 64)
 
 
 @spread

@@ -13,7 +13,7 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from . import vector as v
 from .head import head_at
 from .jit import inline, native
-from .machine import float32s, float64s, int32s
+from .machine import float32s, float64s, int32s, prefetch
 from .rows import prefetch_floats, record_at, rows_ahead
 
 
@@ -185,6 +185,7 @@ def _step_rows(
             ahead = record_at(chunks, shift, stride, positions[np.uint64(i + lead)])
             for part in range(1 + STATES):
                 prefetch_floats(ahead + offsets[part], dim)
+            prefetch(own + own_stride * positions[np.uint64(i + lead)] - 4)  # And its marks.
         position = positions[np.uint64(i)] if i >= 0 else -1
         if position >= 0:
             at = record_at(chunks, shift, stride, position)

@@ -16,12 +16,11 @@ from .head import LOGGED, Head, head_address, head_at, head_in
 from .index import AHEAD, find, insert, prefetch_bucket, probe
 from .jit import inline, kernel
 from .lookup import PROBE_WORK
-from .machine import address, atomic_add, call, int64s, prefetch
+from .machine import address, atomic_add, call, int64s
 from .parallel import piece_of, spread
 from .rows import (
     CHANGED,
     USED,
-    marks_address,
     marks_of,
     record_of,
     write_first_row,
@@ -156,7 +155,6 @@ def _mark(table: int, ids: ndarray, positions: ndarray) -> None:
     used, changed = np.uint32(head.clock + 1), np.uint32(head.revision + 1)
     logged_for = head.revision - head.logged_after if head.log else 2**32
     for i in range(len(positions)):
-        prefetch(marks_address(head, positions[min(i + 2 * AHEAD, len(positions) - 1)]))
         if positions[i] >= 0:
             marks = marks_of(head, positions[i])
             if (head.revision - np.int64(marks[CHANGED])) & 0xFFFFFFFF >= logged_for:
@@ -180,8 +178,6 @@ def _step(job: _Update, number: int) -> None:
                 marks_of(head, job.positions[i])[CHANGED] = np.uint32(head.logged_after)
             if head.scores:
                 scores_of(head)[job.positions[i]] = head.floor
-    if head.marks:
-        _mark(table, job.ids[start:stop], positions)
     if head.scores:
         scores, cap = scores_of(head), head.floor + (MAX_CREDIT if head.max_rows else 2**62)
         for position in positions:
@@ -193,6 +189,8 @@ def _step(job: _Update, number: int) -> None:
         scale = address(job.scales) + 8 * (field % len(job.scales))
         arguments = table, address(positions), stop - start, job.grads + 4 * floats, settings, scale
         call(job.steppers[field], arguments)
+    if head.marks:  # Last, since the rule has fetched them along with the rows.
+        _mark(table, job.ids[start:stop], positions)
 
 
 @spread
