@@ -26,6 +26,7 @@ TORCH = (
     "beside_ddp",
     "sharded_pieces_equal_the_whole",
     "sharded_policies_and_strings",
+    "shards_catch_up",
     "shards_keep_the_stores_contract",
     "sharded_fields_travel_together",
     "sharded_features_equal_one_process",

@@ -13,7 +13,8 @@ from numpy import ndarray
 from . import _checks
 
 VERSION = 1
-WITH_TALLIES = NEWEST = 2  # Only a table that counts sightings exactly needs this one.
+WITH_TALLIES = 2  # Only a table that counts sightings exactly needs this one.
+WITH_HISTORY = NEWEST = 3  # And only one that catches up this one.
 Arrays = dict[str, ndarray]
 Json = dict[str, Any]
 

@@ -40,7 +40,13 @@ class RedisTable(BaseTable):
         seed: int | None = None,
         rule: Rule | None = None,
         timeout: float = 10.0,
+        catch_up: bool = False,
     ) -> None:
+        if catch_up:
+            raise ValueError(
+                "A RedisTable cannot have catch_up=True: its workers do not wait for each other, "
+                "so no one order of updates exists to catch up with. Use a Table or a ShardedTable."
+            )
         self._store = RedisStore(
             url, name, Options(dim, initializer, rule), write_back, seed, timeout
         )

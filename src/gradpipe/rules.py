@@ -83,7 +83,7 @@ class RowwiseAdagrad(_Adaptive):
 @register
 @dataclass(frozen=True)
 class Adam(Rule):
-    """Lazy Adam. ``weight_decay`` is decoupled, as in AdamW."""
+    """Adam, lazy unless the table has ``catch_up``. ``weight_decay`` is decoupled, as in AdamW."""
 
     _: KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)
@@ -133,5 +133,10 @@ def formula_of(rule: Rule, updates: Callable[[], int]) -> Formula:
     return rule._at(lr)
 
 
+def any_formula_of(rule: Rule) -> Formula:
+    """For what does not depend on the rate."""
+    return rule._at(1.0)
+
+
 def slots_of(rule: Rule) -> Slots:
-    return rule._at(1.0).slots
+    return any_formula_of(rule).slots

@@ -46,6 +46,7 @@ class TableOptions(TypedDict, total=False):
     eviction: str
     ttl: int | None
     sketch_size: int
+    catch_up: bool
 
 
 @dataclass(frozen=True)
@@ -235,6 +236,8 @@ class Table(BaseTable):
         eviction: Which rows leave first: ``"lru"`` or ``"lfu"``.
         ttl: A row leaves when it has been in none of the table's last ``ttl`` updates.
         sketch_size: How many sightings ``min_count`` remembers at least.
+        catch_up: Whether it trains as a dense matrix would: momentum keeps moving an absent row,
+            and weight decay keeps shrinking it. A step's cost still follows the batch.
     """
 
     _store: LocalStore | ShardedStore
@@ -251,8 +254,11 @@ class Table(BaseTable):
         eviction: str = "lru",
         ttl: int | None = None,
         sketch_size: int = DEFAULT_SKETCH_SIZE,
+        catch_up: bool = False,
     ) -> None:
-        options = Options(dim, initializer, rule, min_count, max_rows, eviction, ttl, sketch_size)
+        options = Options(
+            dim, initializer, rule, min_count, max_rows, eviction, ttl, sketch_size, catch_up
+        )
         self._store = LocalStore(options, seed)
 
     def __repr__(self) -> str:
@@ -343,6 +349,7 @@ class Table(BaseTable):
             )
 
         with reading(folder / MANIFEST):
+            saved = {"catch_up": False, **saved}
             names = [field.name for field in fields(Options) if field.name not in options]
             settings = {name: from_config(saved[name], missing) for name in names}
             if not options:

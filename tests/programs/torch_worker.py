@@ -150,6 +150,33 @@ def sharded_policies_and_strings(folder):
     assert sum(everyones(len(table))) == 10
 
 
+def shards_catch_up(folder):
+    """With one id a step, most steps leave a shard untouched."""
+    options = {"seed": 1, "catch_up": True}
+    sharded, ids = ShardedTable(4, **options), np.arange(30)
+    parts = {"t": sharded, "copied": gp.Table(4, **options)}
+    rig = make([gp.AllReduce("sum")], parts, "AdamW", 0.02, weight_decay=0.3)
+    dense = torch.nn.Parameter(torch.tensor(sharded.lookup(ids, training=True)))
+    stock, rng = torch.optim.AdamW([dense], 0.02, weight_decay=0.3), np.random.default_rng(0)
+    served = gp.Table(4)
+    saver = rig.checkpoints(folder / "late")
+    for step in range(60):
+        id, grads = rng.integers(25), rng.standard_normal((SIZE, 4), np.float32)
+        rig.step(t=([id], grads[RANK]), copied=([id], grads[RANK]))
+        dense.grad = torch.zeros_like(dense)
+        dense.grad[id] = torch.tensor(grads.sum(0))
+        stock.step()
+        if step % 20 == 19:
+            saver.save(step)
+            if step == 19:
+                follower = make([], {"t": served}).checkpoints(folder / "late", serving=True)
+            follower.restore()
+            close(served.lookup(served.keys()), dense.detach()[served.keys()], 0, 1e-5)
+    sharded.save(folder / "late table")
+    for table in (*parts.values(), gp.Table.load(folder / "late table")):
+        close(table.lookup(ids, training=True), dense.detach(), 0, 1e-5)
+
+
 def shards_keep_the_stores_contract(folder):
     for check in store_contract.CHECKS:
         for ids in (store_contract.INTEGERS, store_contract.STRINGS):

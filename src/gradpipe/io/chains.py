@@ -17,6 +17,7 @@ from ..stores import snapshot
 from ..stores.capture import Capture
 from ..stores.changes import Cursor
 from ..stores.contents import Contents
+from ..update.history import History
 from .packing import in_pieces
 from .places import Place
 
@@ -46,7 +47,7 @@ def are_there(chunks: list[Json], sizes: Mapping[str, int]) -> bool:
 def _is_too_long(table: Contents, chunks: list[Json], new_rows: int) -> bool:
     """Whether writing all rows again is due. That keeps a chain within twice the table's size, and
     adds little to the mean cost of a save."""
-    row = 4 * table.rows.width + 16 + 8 * table.eviction.lfu
+    row = 4 * table.rows.width + 16 + 8 * table.eviction.lfu + 8 * table.options.catch_up
     whole = row * table.head.count + table.space.bytes + 9 * table.head.sightings
     size = sum(chunk["bytes"] for chunk in chunks) + row * new_rows
     files = min(max(whole // _BYTES_FOR_A_FILE, _FEWEST_FILES), _MOST_FILES)
@@ -82,8 +83,10 @@ class Link:
         self.header = copy.deepcopy(snapshot.header(table))
         generation = table.head.generation
         lasting = (c for c in earlier if c.get("generation", generation) > generation - 2)
-        self.kept = [chunk for chunk in lasting if chunk["content"] != "counts"]
+        self.kept = [chunk for chunk in lasting if chunk["content"] not in ("counts", "history")]
         changed = (NO_IDS, NO_POSITIONS) if since is None else table.changed_since(since)
+        if followed and since is not None and table.history:
+            changed = _with_moving_rows(table, table.history, since, changed)
         whole = since is None or _is_too_long(table, self.kept, len(changed[0]))
         if whole:
             self.kept = []
@@ -102,6 +105,8 @@ class Link:
         counts = snapshot.count_arrays(table, waiting)
         if not followed or any(array.size for array in counts.values()):
             self._small.append((Chunk({"content": "counts"}, counts), [self.chunks]))
+        if history := snapshot.history_arrays(table):
+            self._small.append((Chunk({"content": "history"}, history), [self.chunks]))
         block = max(CHUNK_BYTES // (4 * table.rows.width + 16), 1)
         rest = _other_rows(table, changed[1]) if whole else (NO_IDS, NO_POSITIONS)
         self._captures = {Capture(table, changed, block, followed): [self.chunks, self.changes]}
@@ -139,6 +144,20 @@ class Link:
 
 def _in_blocks(keys: ndarray, size: int) -> list[ndarray]:
     return [keys[at : at + size] for at in range(0, len(keys), size)]
+
+
+def _with_moving_rows(
+    table: Contents, history: History, since: Cursor, changed: tuple[ndarray, ndarray]
+) -> tuple[ndarray, ndarray]:
+    """A follower has no moments, so it must be sent the rows that those have moved."""
+    handles = np.setdiff1d(table.changes.moving_at(since), changed[0], assume_unique=True)
+    positions = table.index.find(handles)
+    moved, block = positions >= 0, max(CHUNK_BYTES // (4 * table.dim), 1)
+    for at in () if history.moves_all else range(0, len(positions), block):
+        own = positions[at : at + block]
+        moments = np.zeros((len(own), table.dim), np.float32)
+        moved[at : at + block] = table.rows.read(own, moments, table.rows.slots[0].name).any(1)
+    return np.append(changed[0], handles[moved]), np.append(changed[1], positions[moved])
 
 
 def _other_rows(table: Contents, positions: ndarray) -> tuple[ndarray, ndarray]:

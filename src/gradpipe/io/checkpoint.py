@@ -17,6 +17,7 @@ from .._signals import Background, deliver, held
 from ..stores import snapshot
 from ..stores.contents import Contents
 from ..stores.peers import Peers, own_result, together
+from ..update.history import History
 from .manifest import MANIFEST, read_manifest
 from .packing import unpack
 from .places import Place
@@ -99,6 +100,14 @@ def parts_for(table: Contents, parts: list[Json]) -> tuple[list[Json], bool]:
     return (parts[shard : shard + 1], True) if len(parts) == shards else (parts, False)
 
 
+def read_history(place: Place, source: object, part: Json) -> History | None:
+    arrays: Arrays = {}
+    for chunk in part["chunks"]:
+        arrays |= _read_chunk(place, chunk) if chunk["content"] == "history" else {}
+    with reading(source):
+        return snapshot.history_of(part["header"], arrays)
+
+
 def load(
     place: Place,
     source: object,
@@ -126,14 +135,16 @@ def load(
     table.reserve(rows if same_split else rows // (table.shard or (0, 1))[1], queues=False)
     with held:
         for header, part in zip(headers, parts, strict=True):
-            wanted = [c for c in part["chunks"] if state or c["content"] in ("rows", "removed")]
-            counts = None
+            contents = ("rows", "removed", *("seen", "counts") * state)
+            wanted = [chunk for chunk in part["chunks"] if chunk["content"] in contents]
+            counts, past = None, read_history(place, source, part)
+            snapshot.take_history(table, past, state)
             for chunk, arrays in read_chunks(place, wanted):
                 deliver()
                 advance(chunk["bytes"])
                 with reading(place / chunk["file"]):
                     if chunk["content"] == "rows":
-                        snapshot.add_rows(table, arrays, header["floor"], state)
+                        snapshot.add_rows(table, arrays, header["floor"], past, state)
                     elif chunk["content"] == "removed":
                         snapshot.drop_rows(table, snapshot.keys_of(arrays, table.space.kind))
                     elif chunk["content"] == "seen":
@@ -145,6 +156,6 @@ def load(
                     snapshot.add_counts(table, header, None)
     with reading(source):
         snapshot.end(table, rows, same_split)
-    if same_split and state:
+    if same_split and state and ("history" in headers[0]) == table.options.catch_up:
         table.mark(name)
     return table

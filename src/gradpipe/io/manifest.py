@@ -14,7 +14,7 @@ from .._saved import Json, check_version, reading
 FORMAT = "gradpipe-table"
 MANIFEST = "manifest.json"
 CHUNK_NAME = re.compile(r"[0-9a-f]{16}-\d{1,6}-\d{1,9}\.safetensors")
-_CONTENTS = "rows", "removed", "seen", "counts"
+_CONTENTS = "rows", "removed", "seen", "counts", "history"
 _MAX_MANIFEST_BYTES = 256 << 20
 
 

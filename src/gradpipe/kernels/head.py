@@ -66,6 +66,12 @@ class _Fields:
     logged: int
     logged_after: int  # A revision. An id that has changed since then is in the log already.
 
+    # Catching up: the address of a `history`, or 0, and three functions that use it.
+    history: int
+    gather_late: int
+    settle: int
+    pass_time: int
+
     # Admission: two generations, each with a tally or `sketch_bytes` counters.
     keep_admitted: int  # A function, like `enqueue` and `evict`: compiled only if a table needs it.
     min_count: int

@@ -14,17 +14,19 @@ import numpy as np
 from numpy import ndarray
 
 from . import vector as v
+from .catch_up import curve_of, weights_after
 from .head import HITS, MISSES, head_address, head_at, head_in
+from .history import age_of, form_of, from_origin, over
 from .index import probe
 from .jit import inline, kernel, native
-from .machine import address, atomic_add, call, float32s, int32s, int64s
+from .machine import address, atomic_add, call, float32s, int32s, int64s, load32, prefetch
 from .parallel import spread
-from .rows import first_values, prefetch_floats, record_at, row_key, rows_ahead
+from .rows import STAMP, first_values, prefetch_floats, record_at, row_key, rows_ahead
 
 PROBE_WORK = 24  # Finding an id costs as much as moving this many floats.
 _TASK_IDS = 1024
 _STREAM_BYTES = 12 << 20  # An output this large would only push the hot rows out of the cache.
-WIDTH = 0  # `native` sets it.
+WIDTH, LATE = 0, False  # `native` sets them.
 
 
 @inline
@@ -107,7 +109,7 @@ def _gather_pieces(job: _Gather, number: int) -> None:
         job.training,
         4 * job.out.size >= _STREAM_BYTES,
     )
-    call(job.gatherers[field], arguments)
+    call(head_at(table).gather_late or job.gatherers[field], arguments)
 
 
 @kernel
@@ -147,12 +149,21 @@ def _put(target: int, left: int, value: v.Vector, add: bool) -> None:
 
 
 @inline
+def _deliver(target: int, left: int, value: v.Vector, add: bool, streaming: bool) -> None:
+    if streaming:
+        v.stream(target, value)
+    else:
+        _put(target, left, value, add)
+
+
+@inline
 def _put_absent(table: int, key: int, factor: float, target: int, add: bool, train: bool) -> None:
     head = head_at(table)
     a, b, dim = np.float32(head.first_a), np.float32(head.first_b), head.dim
     hashed = row_key(head.seed, key)
+    kept = from_origin(head.history).keep if head.history else 1.0
     for j in range(0, dim, v.LANES):
-        value = first_values(head.first_kind, a, b, hashed, j) if train else v.splat(0.0)
+        value = first_values(head.first_kind, a, b, hashed, j) * kept if train else v.splat(0.0)
         _put(target + 4 * j, dim - j, value * factor, add)
 
 
@@ -173,11 +184,14 @@ def _gather_rows(
     count = np.uint64(offsets[bags] - offsets[0] if offsets_at else bags)
     ids, positions = int64s(ids_at, count), int32s(positions_at, count)
     factors = float32s(factors_at, count)
-    ahead, one = np.uint64(rows_ahead(dim, 160)), np.uint64(1)
+    history, marks, marks_stride = head.history, head.marks, head.row_state_stride
+    form = form_of(history) if LATE else 0
+    needed = dim * (1 + form)
+    ahead, one = np.uint64(rows_ahead(needed, 160)), np.uint64(1)
     streaming = large and not offsets_at and (out | out_stride | 4 * dim) % 64 == 0
     for position in positions[:ahead]:
         if position >= 0:
-            prefetch_floats(record_at(chunks, shift, stride, position), dim)
+            prefetch_floats(record_at(chunks, shift, stride, position), needed)
     i = np.uint64(0)
     for bag in range(bags):
         target, start = out + bag * out_stride, i
@@ -189,18 +203,26 @@ def _gather_rows(
                 v.store(target + 4 * j, dim - j, v.splat(0.0))
         while i < stop:
             if i + ahead < count and positions[i + ahead] >= 0:
-                prefetch_floats(record_at(chunks, shift, stride, positions[i + ahead]), dim)
+                prefetch_floats(record_at(chunks, shift, stride, positions[i + ahead]), needed)
+                if LATE:
+                    prefetch(marks + marks_stride * positions[i + ahead] + 4 * STAMP)
             factor = factors[i] if factors_at else np.float32(1.0)
             if positions[i] < 0:
                 _put_absent(table, ids[i], factor, target, i > start, training != 0)
+                i += one
+                continue
+            source, add = record_at(chunks, shift, stride, positions[i]), i > start
+            stamp = load32(marks + marks_stride * positions[i] + 4 * STAMP) if LATE else 0
+            if LATE and age_of(history, stamp):
+                span = over(history, age_of(history, stamp))
+                curve = curve_of(span)
+                for j in range(0, dim, v.LANES):
+                    value = weights_after(span, curve, form, source, dim, j) * factor
+                    _deliver(target + 4 * j, dim - j, value, add, streaming)
             else:
-                source = record_at(chunks, shift, stride, positions[i])
                 for j in range(0, dim, v.LANES):
                     value = v.load(source + 4 * j, dim - j) * factor
-                    if streaming:
-                        v.stream(target + 4 * j, value)
-                    else:
-                        _put(target + 4 * j, dim - j, value, i > start)
+                    _deliver(target + 4 * j, dim - j, value, add, streaming)
             i += one
     if streaming:
         v.fence()
@@ -208,6 +230,6 @@ def _gather_rows(
 
 
 @functools.cache
-def gatherer(width: int) -> int:
-    """The function that gathers rows of one width; 0 stands for any."""
-    return native(_gather_rows, WIDTH=width)
+def gatherer(width: int, late: bool = False) -> int:
+    """The function that gathers rows of one width; 0 stands for any. ``late`` ones catch up."""
+    return native(_gather_rows, WIDTH=width, LATE=late)

@@ -12,7 +12,7 @@ from .jit import CHECKED, inline, kernel, view
 from .machine import address, float32s, int64s, prefetch, uint32s
 
 CONSTANT, UNIFORM, NORMAL = 0, 1, 2
-USED, CHANGED = 0, 1  # A row's marks.
+USED, CHANGED, STAMP = 0, 1, 2  # A row's marks. Only a table that catches up has the last.
 AHEAD = 12
 _MANY = 2**31
 
@@ -39,7 +39,7 @@ def marks_address(head: Head, position: int) -> int:
 
 @view
 def marks_of(head: Head, position: int) -> ndarray:
-    return uint32s(marks_address(head, position), 2)
+    return uint32s(marks_address(head, position), 3 if head.history else 2)
 
 
 @inline

@@ -41,6 +41,11 @@ class Settings(NamedTuple):
 SETTINGS = len(Settings._fields)
 
 
+@inline
+def settings_at(address: int) -> Settings:
+    return Settings(*to_fixed_tuple(float64s(address, SETTINGS), SETTINGS))
+
+
 class Row(NamedTuple):
     """The addresses of a row, its gradient and its states, and what this step does to them."""
 
@@ -60,7 +65,7 @@ Rule = Callable[[Row, Settings], None]
 
 
 @inline
-def _at_step(s: Settings, step: float) -> tuple[float, float]:
+def at_step(s: Settings, step: float) -> tuple[float, float]:
     """The rate and ``eps`` with decay and bias correction, which betas of 0 leave out."""
     root = math.sqrt(1.0 - s.beta2**step)
     rate = s.rate / (1.0 + (step - 1.0) * s.rate_decay) * root / (1.0 - s.beta1**step)
@@ -129,7 +134,7 @@ def rowwise_adagrad(row: Row, s: Settings) -> None:
 
 @inline
 def _adam(row: Row, s: Settings, keeps_peak: bool) -> None:
-    rate, eps = _at_step(s, _count_step(row)) if s.counts_steps else (row.rate, row.eps)
+    rate, eps = at_step(s, _count_step(row)) if s.counts_steps else (row.rate, row.eps)
     for j in range(0, row.dim, v.LANES):
         w, g = _weights_and_gradient(row, s, j)
         mean, square = _get(row, row.state_1, j), _get(row, row.state_2, j)
@@ -167,12 +172,12 @@ RULE, STATES, WIDTH = sgd, 0, 0  # `native` sets them.
 
 
 def _step_rows(
-    table: int, positions_at: int, count: int, grads: int, settings_at: int, scale_at: int
+    table: int, positions_at: int, count: int, grads: int, settings: int, scale_at: int
 ) -> int:
     """Apply `RULE` to the records at the positions, passing over -1."""
     head, positions = head_at(table), int32s(positions_at, count)
-    s = Settings(*to_fixed_tuple(float64s(settings_at, SETTINGS), SETTINGS))
-    scale, (rate, eps) = float64s(scale_at, 1)[0] * s.sign, _at_step(s, head.steps + 1.0)
+    s = settings_at(settings)
+    scale, (rate, eps) = float64s(scale_at, 1)[0] * s.sign, at_step(s, head.steps + 1.0)
     chunks, shift, stride, dim = head.chunks, head.shift, head.stride, WIDTH or head.dim
     offsets = 0, head.state_1, head.state_2, head.state_3
     own, own_stride, lead = (

@@ -187,6 +187,9 @@ def _step(job: _Update, number: int) -> None:
         floats = job.starts[1, field] + (start - job.starts[0, field]) * head.dim
         settings = address(job.settings[field % len(job.settings)])
         scale = address(job.scales) + 8 * (field % len(job.scales))
+        if head.history:
+            new = address(job.scratch) + 8 * start if job.notes[ABSENT, field] else 0
+            call(head.settle, (table, address(positions), stop - start, new, settings))
         arguments = table, address(positions), stop - start, job.grads + 4 * floats, settings, scale
         call(job.steppers[field], arguments)
     if head.marks:  # Last, since the rule has fetched them along with the rows.
@@ -199,6 +202,9 @@ def _finish(job: _Update, field: int) -> None:
     head.clock += 1
     head.steps += 1
     head.revision += 1
+    if head.history:
+        settings = address(job.settings[field % len(job.settings)])
+        call(head.pass_time, (head_address(job.cells[field]), settings))
     enforce_limits(head_address(job.cells[field]), head.ttl, head.max_rows or head.count)
 
 

@@ -17,6 +17,11 @@ from .rules import Rule, stepper
 _USUAL, _WIDEST, _WORTHWHILE = (8, 16, 32, 64, 128), 256, 2**15
 
 
+def compiled_width(dim: int, large: bool = False) -> int:
+    """The width to compile for; 0 stands for any."""
+    return dim if dim in _USUAL or (large and dim <= _WIDEST) else 0
+
+
 class Widths:
     """Each field's first column, and the functions for it in a batch of so many ``floats``."""
 
@@ -30,7 +35,7 @@ class Widths:
     def _each(self, compiler: Callable[..., int], floats: int, *arguments: object) -> ndarray:
         key = compiler, (large := floats >= _WORTHWHILE), *arguments
         if key not in self._functions:
-            fixed = [d if d in _USUAL or (large and d <= _WIDEST) else 0 for d in self.dims]
+            fixed = [compiled_width(dim, large) for dim in self.dims]
             self._functions[key] = np.array([compiler(*arguments, width) for width in fixed])
         return self._functions[key]
 

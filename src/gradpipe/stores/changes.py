@@ -37,6 +37,7 @@ class Changes:
 
     def __init__(self, head: Head) -> None:
         self.cursors: dict[str, Cursor] = {}
+        self._moving: dict[Cursor, ndarray] = {}
         self._removed: list[ndarray] = []  # The latest, as far back as any cursor.
         self._kept = self._total = 0
         self._head, self._log, self._before_log = head, NO_IDS, 0
@@ -64,7 +65,8 @@ class Changes:
         start, stop = cursor.logged - self._before_log, self._head.logged
         return self._log[start:stop] if start >= 0 and stop <= len(self._log) else None
 
-    def mark(self, name: str, counted: Moment, replacing: str | None) -> None:
+    def mark(self, name: str, counted: Moment, replacing: str | None, moving: ndarray) -> None:
+        """``moving`` has the handles of rows that will change with no update of their own."""
         head = self._head
         size = max(head.count // 2, _SHORTEST_LOG)
         if head.logged > len(self._log) // 2 or size > 2 * len(self._log):
@@ -73,7 +75,11 @@ class Changes:
         self.cursors[name] = Cursor(
             head.revision, self._total, counted, self._before_log + head.logged
         )
+        self._moving[self.cursors[name]] = moving
         self._keep([known for known in self.cursors if known != replacing][-_MAX_CURSORS:])
+
+    def moving_at(self, cursor: Cursor) -> ndarray:
+        return self._moving[cursor]
 
     def _use_log(self, log: ndarray) -> None:
         head, self._log = self._head, log
@@ -88,6 +94,7 @@ class Changes:
 
     def _keep(self, names: list[str]) -> None:
         self.cursors = {name: self.cursors[name] for name in names}
+        self._moving = {cursor: self._moving[cursor] for cursor in self.cursors.values()}
         oldest = min(self.cursors.values(), default=Cursor(0, self._total))
         self._removed = [self.removed_since(oldest).copy()] if oldest.removals < self._total else []
         self._kept = self._total - oldest.removals

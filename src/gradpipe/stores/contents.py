@@ -16,11 +16,15 @@ from numpy import ndarray
 from .._saved import Json
 from ..ids.keys import NO_IDS, hashes
 from ..ids.space import IdSpace
+from ..kernels import catch_up, memory
 from ..kernels import eviction as eviction_kernels
-from ..kernels import memory
 from ..kernels import rows as row_kernels
 from ..kernels.head import Head
+from ..kernels.history import SHRINK
+from ..kernels.lookup import gatherer
+from ..kernels.widths import compiled_width
 from ..update import slots as slot_module
+from ..update.history import History, Reference, form_of
 from ..update.slots import Slots, shapes
 from .admission import Sightings
 from .changes import Changes, Cursor
@@ -52,6 +56,8 @@ class Contents:
     Attributes:
         cell: The address by which kernels find the table, whatever it adopts.
         edits: A checksum of the changes made by hand.
+        history: With ``catch_up``, what brings a stored record up to date.
+        reference: If it has only the rows of a table that had a history, that one's `reference`.
         scalars: The state of an optimizer without a kernel that is not per row.
     """
 
@@ -72,7 +78,11 @@ class Contents:
         self.changes = Changes(head)
         self.edits = 0
         self.scalars: Json = {}
-        self.set_rows(HostRows(self.dim, options.slots))
+        self.history: History | None = None
+        self.reference: Reference | None = None
+        if options.catch_up:
+            self.set_history(History())
+        self.set_rows(self.new_rows(options.slots))
 
     def adopt(self, other: Contents) -> None:
         """Become the other, but stay what layers and graphs refer to."""
@@ -89,7 +99,18 @@ class Contents:
         if self.seed is None:
             self.set_seed(draw())
 
+    def set_history(self, history: History) -> None:
+        head, width = self.head, compiled_width(self.dim)
+        head.gather_late = gatherer(width, True)
+        head.settle, head.pass_time = catch_up.functions(width)
+        self.history, head.history = history, history.array.ctypes.data
+
+    def new_rows(self, slots: Slots) -> HostRows:
+        return HostRows(self.dim, slots, self.options.catch_up)
+
     def set_rows(self, rows: HostRows) -> None:
+        if self.history and not self.history.now:
+            self.history.restart(form_of(rows.slots), self.history.kept)
         self.rows = rows
         rows.describe(self.head)
         self.head.state_token, self.head.budget = 0, -1  # So the next update looks again.
@@ -126,11 +147,21 @@ class Contents:
         records = slot_module.fresh_records(len(positions), slots, self.dim)
         self.rows.read(positions, records[:, : self.dim])
         self.read_state(positions, slots, records[:, self.dim :])
+        if self.history:
+            assert slots == self.rows.slots
+            stamps = np.full(len(positions), self.history.now)
+            stamps[positions >= 0] = self.rows.stamps[positions[positions >= 0]]
+            self.history.settle(records, stamps, self.dim)
         return records
 
     def first_rows(self, keys: ndarray) -> ndarray:
         self.ensure_seed()
         return self.options.first_rows(keys, self.space, self.head.seed)
+
+    def unseen_rows(self, keys: ndarray) -> ndarray:
+        """What ids that have had no gradient read as in training."""
+        rows = self.first_rows(keys)
+        return rows * np.float32(self.history.kept) if self.history else rows
 
     def changed_since(self, cursor: Cursor) -> tuple[ndarray, ndarray]:
         """The handles and positions of the rows that have."""
@@ -160,7 +191,7 @@ class Contents:
 
     @property
     def bytes(self) -> int:
-        parts = self.index, self.eviction, self.space, self.sightings
+        parts = self.index, self.eviction, self.space, self.sightings, self.history
         return self.rows.bytes_for(self.head.extent) + sum(part.bytes for part in parts if part)
 
     # Making room, which changes nothing that can be read
@@ -224,7 +255,7 @@ class Contents:
                 "the optimizer that it was trained with.",
                 stacklevel=2,
             )
-        storage, extent = HostRows(self.dim, slots), self.head.extent
+        storage, extent = self.new_rows(slots), self.head.extent
         try:
             memory.require(storage.bytes_for(extent) - self.rows.bytes_for(extent))
             storage.reserve(self.rows.capacity, 0)
@@ -255,18 +286,32 @@ class Contents:
     def use_slots(self, slots: Slots, storage: HostRows | None = None) -> None:
         """Keep ``slots`` from now on, in what `storage_for` gave if it gave anything."""
         head = self.head
+        if self.history and not (self._suits(slots) and self.history.form == form_of(slots)):
+            self.before_changing_all()
+            self._settle(np.arange(head.extent, dtype=np.int32))
+            self.history.restart(form_of(slots), self.history.kept)
+            self.rows.stamps[: head.extent] = 0
         if self._suits(slots):  # Their initial values may still differ.
             self.rows.slots = slots + self.rows.slots[len(slots) :]
         else:
             self.before_changing_all()
             if self.starts_afresh(slots):
                 head.steps, self.scalars = 0, {}
-            storage = storage or HostRows(self.dim, slots)
+            storage = storage or self.new_rows(slots)
             storage.reserve(self.rows.capacity, 0)
             self.rows.move_to(storage, head.extent)
             self.rows = storage
         self.rows.describe(head)
         head.state_token = slot_module.token_of(slots)
+
+    def _settle(self, positions: ndarray) -> None:
+        if self.history:
+            catch_up.settle_rows(ctypes.addressof(self.head), positions)
+
+    def stamp(self, positions: ndarray) -> None:
+        """These records are up to date."""
+        if self.history:
+            self.rows.stamps[positions] = self.history.now % 2**32
 
     def note_departures(self) -> ndarray:
         """Tell the strings and the cursors of the rows that kernels have removed."""
@@ -284,7 +329,19 @@ class Contents:
         """Note the present moment for a consumer of changes."""
         self.note_departures()
         counted = (0, 0) if self.sightings is None else self.sightings.now
-        self.changes.mark(name, counted, replacing)
+        self.changes.mark(name, counted, replacing, self._not_at_rest())
+
+    def _not_at_rest(self) -> ndarray:
+        """The handles of the rows that momentum may yet move."""
+        if not self.history or self.history.form == SHRINK:
+            return NO_IDS
+        if latest := next(reversed(self.changes.cursors.values()), None):
+            handles = np.union1d(self.changed_since(latest)[0], self.changes.moving_at(latest))
+            positions = self.index.find(handles)
+        else:
+            handles, positions = self.index.items()
+        stamps = self.history.whole_stamps(self.rows.stamps[positions[positions >= 0]])
+        return handles[positions >= 0][stamps >= self.history.at_rest_before()]
 
     def _edited(self, *arrays: ndarray) -> None:
         self.head.revision += 1
@@ -301,7 +358,9 @@ class Contents:
         self.space.kind = self.space.kind or kind
         self.preserve(known := self.index.find(handles))
         new = known < 0
+        self._settle(known)
         positions = self.index.add(handles)
+        self.stamp(positions)
         row_kernels.reset_state(table, positions[new])
         if head.by_use or head.by_score:
             eviction_kernels.enqueue(table, handles[new], scratch)

@@ -45,7 +45,7 @@ class LocalStore(Store):
             positions, epochs = self._alone.plan(batch, threads)
             rows = self._alone.gather(batch, positions, epochs, threads)
         if by_hand:
-            rows[positions < 0] = self.contents.first_rows(keys[positions < 0])
+            rows[positions < 0] = self.contents.unseen_rows(keys[positions < 0])
         return Found(rows, positions >= 0)
 
     def count(self) -> int:
@@ -74,6 +74,7 @@ class LocalStore(Store):
 
     def fetch(self, handles: ndarray, slots: Slots) -> Fetched:
         contents = self.contents
+        self.check_formula(None)
         with held, self.lock:
             positions = contents.index.find(handles)
             records, new = contents.records(positions, slots), positions < 0

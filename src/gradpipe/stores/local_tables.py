@@ -21,6 +21,7 @@ from ..kernels.threads import Threads
 from ..kernels.widths import Widths, widths_of
 from ..update.formulas import Formula
 from ..update.gradients import RowGradients
+from ..update.history import check_closed_form
 from ..update.slots import Slots, token_of
 from .contents import WATCHED, Contents
 from .inheritance import inherit, is_ambiguous
@@ -85,6 +86,7 @@ class LocalTables:
         self._last: tuple[Sequence[Formula], Method] | None = None
         self._with_functions = {n for n, t in enumerate(tables) if callable(t.options.initializer)}
         self.with_functions = bool(self._with_functions)
+        self._late = [n for n, table in enumerate(tables) if table.options.catch_up]
 
     def plan(self, batch: Batch, threads: Threads) -> tuple[ndarray, ndarray]:
         """Each id's position or -1, and the epoch of each table at which that holds."""
@@ -118,6 +120,8 @@ class LocalTables:
         found = [self.widths.steppers(f.rule, f.states, floats) for f in formulas]
         steppers, last = found[0] if len(found) == 1 else np.diagonal(found).copy(), self._last
         if last is None or last[0] != formulas or last[1].steppers is not steppers:
+            for number in self._late[: 1 if len(formulas) == 1 else None]:
+                check_closed_form(formulas[number % len(formulas)])
             settings = np.array([formula.settings for formula in formulas], np.float64)
             method = Method.keeping([formula.slots for formula in formulas])
             self._last = last = formulas, method._replace(steppers=steppers, settings=settings)
@@ -211,6 +215,8 @@ class LocalUpdate:
             for number, table in enumerate(tables) if WATCHED else ():
                 span = slice(*self._gradients.starts[0, number : number + 2])
                 table.preserve(self._gradients.positions[span])
+                if table.history and table in WATCHED:
+                    table.preserve(table.history.expiring(table.rows.stamps[: table.head.extent]))
             in_stages = self._by_hand or self._written
             if self._commit_in_stages() if in_stages else self._run(kernels.WHOLE):
                 break

@@ -19,7 +19,8 @@ from ..ids.space import IdSpace
 from ..init import Normal, Uniform
 from ..kernels import rows as kernels
 from ..kernels.head import Head
-from ..rules import Rule, slots_of
+from ..rules import Rule, any_formula_of, slots_of
+from ..update.history import check_closed_form
 from ..update.slots import Slots
 
 Initializer = float | Normal | Uniform | Callable[[ndarray], ArrayLike]
@@ -39,6 +40,7 @@ class Options:
     eviction: str = "lru"
     ttl: int | None = None
     sketch_size: int = DEFAULT_SKETCH_SIZE
+    catch_up: bool = False
 
     def __post_init__(self) -> None:
         _checks.integer("dim", self.dim, 1, 2**20)
@@ -60,6 +62,10 @@ class Options:
                 f"rule is {self.rule!r}, which is not a row rule. Pass one from gradpipe.rules, "
                 "such as gp.rules.RowwiseAdagrad(0.05)."
             )
+        if not isinstance(self.catch_up, bool):
+            raise TypeError(f"catch_up is {self.catch_up!r}. Pass True or False.")
+        if self.catch_up and self.rule is not None:
+            check_closed_form(any_formula_of(self.rule))
 
     @property
     def slots(self) -> Slots:

@@ -19,6 +19,8 @@ from ..ids.keys import NO_IDS
 from ..ids.space import IdSpace
 from ..init import Normal, Uniform
 from ..kernels.threads import Threads
+from ..update.formulas import Formula
+from ..update.history import check_closed_form
 from ..update.plan import Transaction
 from ..update.slots import Slots
 from .contents import Contents
@@ -158,6 +160,11 @@ class Store(ABC):
     @abstractmethod
     def steps_for(self, slots: Slots) -> int:
         """The step count that an optimizer which keeps ``slots`` would go on from."""
+
+    def check_formula(self, formula: Formula | None) -> None:
+        """Refuse an optimizer that ``catch_up`` cannot follow. None is one without a kernel."""
+        if self.options.catch_up and self.options.rule is None:
+            check_closed_form(formula)
 
     def inherit(self, slots: Slots, kind: str, rate: float | None = None) -> None:
         """Before an optimizer without a kernel fetches: see `gradpipe.stores.inheritance`."""

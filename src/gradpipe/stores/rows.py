@@ -12,7 +12,6 @@ from ..update import slots as slot_module
 from ..update.slots import Slots
 
 _CHUNK_FLOATS = 2**21  # Of the rows alone; their state makes a chunk larger.
-_MARKS = 2
 
 
 class HostRows:
@@ -20,11 +19,11 @@ class HostRows:
 
     A row and its per-element state lie together, in chunks that never move, so that growing copies
     no row. What is one number for a row lies apart, or it would push every row off its cache line:
-    its marks (see `used` and `changed`), and then its other slots.
+    its marks (see `used`, `changed` and `stamps`), and then its other slots.
     """
 
-    def __init__(self, dim: int, slots: Slots = ()) -> None:
-        self.dim, self.slots = dim, slots
+    def __init__(self, dim: int, slots: Slots = (), stamped: bool = False) -> None:
+        self.dim, self.slots, self._marks = dim, slots, 2 + stamped
         self.width = dim + slot_module.width(slots, dim)
         self._per_element = [slot.name for slot in slots if slot.per_element]
         self._per_row = [slot.name for slot in slots if not slot.per_element]
@@ -32,7 +31,7 @@ class HostRows:
         self._shift = max((_CHUNK_FLOATS // dim).bit_length() - 1, 0)
         self._chunks: list[ndarray] = []
         self._addresses = np.empty(0, np.int64)
-        self._small = np.empty((0, _MARKS + len(self._per_row)), np.float32)
+        self._small = np.empty((0, self._marks + len(self._per_row)), np.float32)
 
     @property
     def capacity(self) -> int:
@@ -64,7 +63,7 @@ class HostRows:
         self._fresh = slot_module.fresh_state(in_order, self.dim)
         head.fresh_state = self._fresh.ctypes.data
         head.marks, head.row_state_stride = self._small.ctypes.data, 4 * self._small.shape[1]
-        head.row_state = head.marks + 4 * _MARKS
+        head.row_state = head.marks + 4 * self._marks
 
     def _layout(self) -> ndarray:
         return np.array([self._addresses.ctypes.data, self._shift, 4 * self._stride])
@@ -79,11 +78,17 @@ class HostRows:
         """Likewise of the table's revision when each row last changed."""
         return self._small.view(np.uint32)[:, kernels.CHANGED]
 
+    @property
+    def stamps(self) -> ndarray:
+        """Likewise, if it is ``stamped``, of the step of its history that each record is at."""
+        assert self._marks > kernels.STAMP
+        return self._small.view(np.uint32)[:, kernels.STAMP]
+
     def read(self, positions: ndarray, out: ndarray, slot: str | None = None) -> ndarray:
         """Copy rows, or one slot, to float32 columns. Position -1 is passed over."""
         if slot in self._per_row:
             found = positions >= 0
-            out[found, 0] = self._small[positions[found], _MARKS + self._per_row.index(slot)]
+            out[found, 0] = self._small[positions[found], self._marks + self._per_row.index(slot)]
         else:
             self._copy(positions, out, slot, write=False)
         return out
@@ -92,7 +97,9 @@ class HostRows:
         """The reverse of `read`."""
         if slot in self._per_row:
             found = positions >= 0
-            self._small[positions[found], _MARKS + self._per_row.index(slot)] = values[found, 0]
+            self._small[positions[found], self._marks + self._per_row.index(slot)] = values[
+                found, 0
+            ]
         else:
             plain = values.dtype == np.float32 and values.strides[1] == 4
             values = values if plain else np.ascontiguousarray(values, np.float32)
@@ -111,11 +118,11 @@ class HostRows:
 
         Slots that both have are kept, and the others start fresh.
         """
-        other._small[:in_use, :_MARKS] = self._small[:in_use, :_MARKS]
+        other._small[:in_use, : self._marks] = self._small[:in_use, : self._marks]
         initial = {slot.name: slot.initial for slot in other.slots}
-        for column, name in enumerate(other._per_row, _MARKS):
+        for column, name in enumerate(other._per_row, self._marks):
             kept = name in self._per_row
-            held = self._small[:in_use, _MARKS + self._per_row.index(name)] if kept else None
+            held = self._small[:in_use, self._marks + self._per_row.index(name)] if kept else None
             other._small[:in_use, column] = initial[name] if held is None else held
         for number, target in enumerate(other._chunks[: len(self._chunks)]):
             count = max(in_use - (number << self._shift), 0)
@@ -128,4 +135,4 @@ class HostRows:
                 columns[:] = initial[name] if held is None else held
 
     def bytes_for(self, count: int) -> int:
-        return 4 * (self.width + _MARKS) * count
+        return 4 * (self.width + self._marks) * count

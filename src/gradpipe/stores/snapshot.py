@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import DTypeLike
 from .. import _checks
 from .._saved import (
     VERSION,
+    WITH_HISTORY,
     WITH_TALLIES,
     Arrays,
     Json,
@@ -25,16 +27,19 @@ from .._saved import (
 from ..ids.batch import has_repeats
 from ..ids.keys import KINDS, NO_IDS, join_strings, split_strings
 from ..kernels.admission import GENERATION_UPDATES
-from ..update.slots import Slot
+from ..kernels.history import FIELDS
+from ..update.history import History
+from ..update.slots import Slot, Slots
 from .admission import NO_COUNTERS, Moment, Sightings
 from .contents import Contents
 from .index import MAX_ROWS
-from .rows import HostRows
 
 NAMES = (
     *("header", "ids", "text", "rows", "state", "used", "scores"),
     *("sketch", "waiting_lengths", "waiting_text", "seen", "seen_counts", "seen_runs"),
+    *("stamps", "history"),
 )
+_CHECKED = "keys", "rows", "state", "used", "scores"
 _COUNTS = ("steps", "clock", "admissions", "evictions", "floor")
 
 
@@ -48,7 +53,8 @@ def header(table: Contents) -> Json:
     counted = {"sightings": head.sightings, "updates": head.sketch_updates}
     counted |= {"generation": head.generation} if _tallies(table) else {}
     return {
-        "version": WITH_TALLIES if _tallies(table) else VERSION,
+        "version": WITH_HISTORY if table.history else WITH_TALLIES if _tallies(table) else VERSION,
+        **({"history": table.history.header()} if table.history else {}),
         "dim": table.dim,
         "kind": table.space.kind,
         "seed": table.seed,
@@ -81,7 +87,7 @@ def keys_of(arrays: Arrays, kind: str | None) -> ndarray:
 
 def row_arrays(table: Contents, handles: ndarray, positions: ndarray | None = None) -> Arrays:
     positions = table.index.find(handles) if positions is None else positions
-    count, eviction = len(handles), table.eviction
+    count, eviction, history = len(handles), table.eviction, table.history
     state = np.empty((count, table.rows.width - table.dim), np.float32)
     return {
         **key_arrays(table.space.keys(handles)),
@@ -89,7 +95,12 @@ def row_arrays(table: Contents, handles: ndarray, positions: ndarray | None = No
         "state": table.read_state(positions, table.rows.slots, state),
         "used": table.last_used(positions),
         "scores": eviction.scores[positions] if eviction.lfu else NO_IDS.copy(),
+        **({"stamps": history.whole_stamps(table.rows.stamps[positions])} if history else {}),
     }
+
+
+def history_arrays(table: Contents) -> Arrays:
+    return {"history": table.history.saved()} if table.history else {}
 
 
 def count_arrays(table: Contents, waiting: bool = True) -> Arrays:
@@ -118,6 +129,7 @@ def take(table: Contents) -> Arrays:
         **row_arrays(table, table.sorted_handles()),
         **count_arrays(table),
         **seen_arrays(table),
+        **history_arrays(table),
     }
 
 
@@ -139,7 +151,9 @@ def fill(table: Contents, parts: Sequence[Arrays]) -> None:
             )
         rows = begin(table, headers, same_split)
         for saved, arrays in zip(headers, parts, strict=True):
-            add_rows(table, arrays, saved["floor"])
+            past = history_of(saved, arrays)
+            take_history(table, past, True)
+            add_rows(table, arrays, saved["floor"], past)
             add_counts(table, saved, arrays)
             if "generation" in (saved["sketch"] or ()):
                 add_seen(table, saved, arrays)
@@ -174,14 +188,39 @@ def take_counters(table: Contents, headers: Sequence[Json], same_split: bool) ->
 def begin(table: Contents, headers: Sequence[Json], same_split: bool) -> int:
     """Get an empty table ready for the saved shards' rows, and return their number."""
     take_counters(table, headers, same_split)
+    if any(header.get("history") != headers[0].get("history") for header in headers):
+        raise ValueError("its shards have had different updates")
+    table.set_rows(table.new_rows(_slots(headers[0])))
+    return sum(header["rows"] for header in headers)
+
+
+def _slots(saved: Json) -> Slots:
     slots = tuple(
         Slot(str(slot["name"]), float(slot["first"]), bool(slot["wide"]), bool(slot["additive"]))
-        for slot in headers[0]["slots"]
+        for slot in saved["slots"]
     )
     if len(slots) > 64 or len({slot.name for slot in slots}) < len(slots):
         raise ValueError("its list of optimizer slots is not valid")
-    table.set_rows(HostRows(table.dim, slots))
-    return sum(header["rows"] for header in headers)
+    return slots
+
+
+def history_of(saved: Json, arrays: Arrays) -> History | None:
+    """That of a table which caught up."""
+    if "history" not in saved:
+        return None
+    past = History.loaded(saved["history"], _array(arrays, "history", np.float64, (None, FIELDS)))
+    if past.form > len(list(itertools.takewhile(lambda slot: slot.per_element, _slots(saved)))):
+        raise ValueError("its history needs optimizer state that it lacks")
+    return past
+
+
+def take_history(table: Contents, past: History | None, state: bool) -> None:
+    """A table goes on with it only if it catches up, and takes the optimizer's state too."""
+    table.reference = past.reference() if past and not state else None
+    if table.history and past and state:
+        table.set_history(past)
+    elif table.history and past:
+        table.history.restart(table.history.form, past.kept)
 
 
 def _generation(saved: Json) -> int:
@@ -204,28 +243,45 @@ def without_state(saved: Json) -> Json:
     return {**saved, "slots": [], "scalars": {}, "steps": 0, "sketch": None}
 
 
-def checked_rows(arrays: Arrays, saved: Json, width: int | None) -> Arrays:
-    """A chunk's arrays, with its ``keys``. Its state has ``width`` columns, or is left out."""
+def checked_rows(
+    arrays: Arrays, saved: Json, width: int | None, past: History | None, settle: bool = True
+) -> Arrays:
+    """A chunk's arrays, with its ``keys``. Its state has ``width`` columns, or is left out.
+
+    If it was saved with a ``past``, its records are brought up to date, or keep their ``stamps``.
+    """
     keys = keys_of(arrays, saved["kind"])
     count = len(keys)
     rows = _array(arrays, "rows", np.float32, (count, saved["dim"]))
-    state = _array(arrays, "state", np.float32, (count, width))[:, : width or 0]
+    state = _array(arrays, "state", np.float32, (count, width))
     used = _array(arrays, "used", np.int64, (count,))
     scores = _array(arrays, "scores", np.int64, (count if len(arrays["scores"]) else 0,))
     if count and (used.min() < 0 or used.max() > saved["clock"] or (scores >> 61).any()):
         raise ValueError("its rows' ages or scores are out of range")
-    return {"keys": keys, "rows": rows, "state": state, "used": used, "scores": scores}
+    checked = {"keys": keys, "used": used, "scores": scores}
+    if past:
+        stamps, dim = _array(arrays, "stamps", np.int64, (count,)), saved["dim"]
+        if (stamps < 0).any() or (stamps > past.now).any() or state.shape[1] < past.form * dim:
+            raise ValueError("its rows do not fit its history")
+        if settle:
+            past.settle(records := np.hstack([rows, state]), stamps, dim)
+            rows, state = records[:, :dim], records[:, dim:]
+        else:
+            checked["stamps"] = stamps
+    return {**checked, "rows": rows, "state": state[:, : width or 0]}
 
 
-def add_rows(table: Contents, arrays: Arrays, floor: int, state: bool = True) -> None:
+def add_rows(
+    table: Contents, arrays: Arrays, floor: int, past: History | None, state: bool = True
+) -> None:
     """Add or replace the rows that the table owns. ``floor`` is their scores' floor."""
     saved = {"kind": table.space.kind, "dim": table.dim, "clock": table.head.clock}
     width = table.rows.width - table.dim if state else None
-    put_rows(table, checked_rows(arrays, saved, width), floor)
+    put_rows(table, checked_rows(arrays, saved, width, past, past is not table.history), floor)
 
 
 def put_rows(table: Contents, checked: Arrays, floor: int) -> None:
-    keys, rows, state, used, scores = checked.values()
+    keys, rows, state, used, scores = map(checked.__getitem__, _CHECKED)
     mine, head = table.owns(keys), table.head
     handles = table.space.handles(keys[mine], remember=True)
     if has_repeats(handles):
@@ -235,6 +291,10 @@ def put_rows(table: Contents, checked: Arrays, floor: int) -> None:
     table.rows.write(positions, rows[mine])
     table.write_state(positions, table.rows.slots, state[mine])
     table.rows.used[positions] = used[mine] % 2**32
+    if "stamps" in checked:
+        table.rows.stamps[positions] = checked["stamps"][mine] % 2**32
+    else:
+        table.stamp(positions)
     if table.eviction.lfu:
         raised = head.floor - floor
         table.eviction.scores[positions] = scores[mine] + raised if len(scores) else head.floor + 1

@@ -123,8 +123,11 @@ class _Share:
         self.optimizer, self.lazy = optimizer, lazy
         self._parameters = parameters
         self._steppers: dict[tuple[Any, ...], RowStepper] = {}
+        formula = _formula(optimizer, 0)
         for parameter in parameters:
-            if parameter.store and not has_kernel(parameter.store, _formula(optimizer, 0)):
+            if parameter.store:
+                parameter.store.check_formula(formula(1.0) if formula else None)
+            if parameter.store and not has_kernel(parameter.store, formula):
                 self._stepper(parameter, "Give it its own rule, such as rule=gp.rules.Adam(1e-3).")
 
     def _decay(self, parameter: Parameter) -> float:

@@ -64,6 +64,7 @@ class Updater:
     def check_table(self, parameter: Parameter, group: Group) -> None:
         """Refuse an optimizer that cannot train the table."""
         assert parameter.store is not None
+        parameter.store.check_formula(self._formula(group))
         if not has_kernel(parameter.store, self._formula(group)):
             with torch.no_grad():
                 refusal = self._stepper(parameter, group).refusal

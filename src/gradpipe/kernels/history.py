@@ -1,0 +1,192 @@
+"""What a table's updates would have done to a row with no gradient (`docs/catch_up.md`).
+
+A `Span` is the effect of any run of updates, and spans compose. A *history* is a float64 matrix
+that has the span from each step at which a row may have been written, its *stamp*, until now:
+from each of the last `RECENT` steps, and from the last `ERAS` multiples of `ERA`.
+
+So that an update need not extend them all, those from before the last multiple of `_FOLD` end
+there, and one more span leads on.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
+from numpy import ndarray
+
+from .jit import inline, kernel
+from .machine import address, float64s
+from .rules import Settings, at_step
+
+SHRINK, MOMENTUM, ADAM, AMSGRAD = range(4)  # Forms. Each reads that many of a row's states.
+ERA, ERAS, RECENT, _FOLD = 1024, 512, 2048, 64
+# A history's rows. The first holds `NOW` and `FORM`, and `ORIGIN` is the span from step 0.
+_SINCE_FOLD, ORIGIN, FIRST_RECENT = 1, 2, 3
+FIRST_ERA = FIRST_RECENT + RECENT
+NOW, FORM = 0, 1
+LEAST_EPS = 1e-18  # Its square is still a float32.
+_NEGLIGIBLE = 1e-30  # Less would bring denormal numbers, which are slow.
+
+
+class Span(NamedTuple):
+    """For a weight ``w`` with moments ``m`` and ``v``::
+
+        w, m, v = keep * w + push * m - m * steps(sqrt(v)), pull * w + fade * m, square * v
+
+    ``steps(x)`` is Adam's: a sum over the updates of ``a / (x + e)``. ``reach_k`` is that of
+    ``a / e**k``, and ``root`` the factor of ``1 / e`` in later updates. ``tail`` is the share of
+    the row's motion that is still to come.
+    """
+
+    keep: float
+    push: float
+    pull: float
+    fade: float
+    tail: float
+    square: float = 1.0
+    root: float = 1.0
+    reach_0: float = 0.0
+    reach_1: float = 0.0
+    reach_2: float = 0.0
+    reach_3: float = 0.0
+
+
+FIELDS = len(Span._fields)
+SHAPE = FIRST_ERA + ERAS, FIELDS
+NOTHING = Span(1.0, 0.0, 0.0, 1.0, 1.0)
+
+
+@inline
+def now_of(history: int) -> np.int64:
+    return np.int64(float64s(history, 2)[NOW])
+
+
+@inline
+def form_of(history: int) -> np.int64:
+    return np.int64(float64s(history, 2)[FORM])
+
+
+@inline
+def _get(history: int, entry: int) -> Span:
+    return Span(*to_fixed_tuple(float64s(history + 8 * FIELDS * entry, FIELDS), FIELDS))
+
+
+@inline
+def _set(history: int, entry: int, span: Span) -> None:
+    numbers = float64s(history + 8 * FIELDS * entry, FIELDS)
+    for i in range(FIELDS):
+        numbers[i] = 0.0 if abs(span[i]) < _NEGLIGIBLE else span[i]
+
+
+@inline
+def _then(x: Span, y: Span) -> Span:
+    return Span(
+        y.keep * x.keep + y.push * x.pull,
+        y.keep * x.push + y.push * x.fade,
+        y.pull * x.keep + y.fade * x.pull,
+        y.pull * x.push + y.fade * x.fade,
+        x.tail * y.tail,
+        x.square * y.square,
+        x.root * y.root,
+        x.reach_0 * y.keep + x.tail * y.reach_0,
+        x.reach_1 * y.keep + x.fade * y.reach_1,
+        x.reach_2 * y.keep + x.fade * x.root * y.reach_2,
+        x.reach_3 * y.keep + x.fade * x.root * x.root * y.reach_3,
+    )
+
+
+@inline
+def _linear(keep: float, push: float, pull: float, fade: float, tail: float) -> Span:
+    return Span(keep, push, pull, fade, tail, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
+
+
+@inline
+def _of_one_update(form: int, s: Settings, step: float) -> Span:
+    if form == SHRINK:
+        return _linear(s.shrink - s.rate * s.l2, 0.0, 0.0, 1.0, 0.0)
+    if form == MOMENTUM:
+        pull = s.l2 * (1.0 if s.counts_steps and step == 1 else s.grad_share)
+        keep, push = (
+            s.shrink + s.buffer_step * pull + s.grad_step * s.l2,
+            s.buffer_step * s.momentum,
+        )
+        middle, product = abs(keep + s.momentum) / 2, keep * s.momentum - push * pull
+        gap = middle * middle - product  # The tail follows the smaller eigenvalue.
+        tail = abs(middle - math.sqrt(gap)) if gap > 0 else math.sqrt(product)
+        return _linear(keep, push, pull, s.momentum, tail)
+    rate, eps = at_step(s, step)
+    root = 1.0 if form == AMSGRAD or s.beta1 == 0 else math.sqrt(s.beta2)
+    a, u = rate * s.beta1 / root, root / max(eps, LEAST_EPS)
+    reaches = a, a * u, a * u * u, a * u * u * u
+    return Span(s.shrink, 0.0, 0.0, s.beta1, s.beta1 / root, s.beta2, root, *reaches)
+
+
+@inline
+def _extend(history: int, first: int, stop: int, span: Span) -> None:
+    for entry in range(first, stop):
+        _set(history, entry, _then(_get(history, entry), span))
+
+
+@inline
+def record(history: int, s: Settings, step: float) -> None:
+    """Add an update, the optimizer's ``step``-th."""
+    span, before = _of_one_update(form_of(history), s, step), now_of(history)
+    young = FIRST_RECENT + before % RECENT + 1
+    _extend(history, _SINCE_FOLD, ORIGIN + 1, span)
+    _extend(history, young - before % _FOLD, young, span)
+    float64s(history, 2)[NOW] = now = before + 1
+    if now % _FOLD == 0:
+        span = _get(history, _SINCE_FOLD)
+        _extend(history, FIRST_RECENT, young - before % _FOLD, span)
+        _extend(history, young, FIRST_RECENT + min(now, RECENT), span)
+        _extend(history, FIRST_ERA, FIRST_ERA + min(before // ERA + 1, ERAS), span)
+        _set(history, _SINCE_FOLD, NOTHING)
+    _set(history, FIRST_RECENT + now % RECENT, NOTHING)
+    if now % ERA == 0:
+        _set(history, FIRST_ERA + now // ERA % ERAS, NOTHING)
+
+
+@inline
+def age_of(history: int, stamp: int) -> np.int64:
+    """Rows hold the low 32 bits of their stamps."""
+    return (now_of(history) - np.int64(stamp)) & 0xFFFFFFFF
+
+
+@inline
+def over(history: int, age: int) -> Span:
+    """The span of the last ``age`` updates. Any age reads within the history."""
+    now = now_of(history)
+    stamp = np.uint64(now - age)
+    recent, era = stamp % np.uint64(RECENT), stamp // np.uint64(ERA) % np.uint64(ERAS)
+    entry = FIRST_RECENT + np.int64(recent) if age < RECENT else FIRST_ERA + np.int64(era)
+    span = _get(history, entry)
+    return span if age < now & (_FOLD - 1) else _then(span, _get(history, _SINCE_FOLD))
+
+
+@inline
+def from_origin(history: int) -> Span:
+    return _get(history, ORIGIN)
+
+
+@inline
+def is_expiring(stamp: int, age: int) -> bool:
+    """At the start of an era, whether that span will be dropped before the next."""
+    return (age > ERA) & ((stamp % ERA != 0) | (age >= (ERAS - 1) * ERA))
+
+
+@kernel
+def spans(history: ndarray, stamps: ndarray, result: ndarray) -> None:
+    """Fill float64 ``[len(stamps), FIELDS]``."""
+    for i, stamp in enumerate(stamps):
+        span = over(address(history), age_of(address(history), stamp))
+        _set(address(result), i, span)
+
+
+@kernel
+def expiring(history: ndarray, stamps: ndarray, result: ndarray) -> None:
+    """Which stamps `is_expiring` after the next update, which begins an era."""
+    for i, stamp in enumerate(stamps):
+        result[i] = is_expiring(stamp, age_of(address(history), stamp) + 1)
