@@ -1,11 +1,15 @@
 """A deep factorisation model on user, movie, year and genres (data: GroupLens Research).
 
-It predicts whether a rating is 4 or more, once with gradpipe's tables and once with hashed
-fixed-size tables of the same memory, and prints the held-out AUC of each.
+It predicts whether a rating is 4 or more, and prints the held-out AUC and the time of a step: with
+stock dense embeddings, lazy tables and tables that catch up, all from the same first values, and
+then with hashed fixed-size tables of the same memory.
 """
 
+import time
 import zlib
 
+import numpy as np
+import pandas as pd
 import ratings
 import torch
 from sklearn.metrics import roc_auc_score
@@ -18,22 +22,47 @@ DIM, BATCH, EPOCHS = 16, 1024, 4
 FIELDS = {"userId": DIM, "movieId": DIM, "year": DIM, "genres": gp.Field(DIM, combiner="mean")}
 
 
-class Hashed(nn.ModuleList):
-    """Ids hashed into a fixed number of rows, where some collide."""
+class Stock(nn.ModuleDict):
+    """Stock embeddings. ``rows_of(field, ids)`` gives their row numbers, or -1 for zeros."""
 
-    def __init__(self, sizes):
-        super().__init__(nn.EmbeddingBag(size, DIM, sparse=True) for size in sizes)
-        for weight in self.parameters():
-            nn.init.normal_(weight, std=0.05)
+    def __init__(self, matrices, rows_of, sparse):
+        super().__init__()
+        self.rows_of = rows_of
+        for name, matrix in matrices.items():
+            padded = torch.cat([torch.zeros(1, DIM), matrix])
+            self[name] = nn.EmbeddingBag.from_pretrained(
+                padded, False, sparse=sparse, padding_idx=0
+            )
 
     def forward(self, frame):
         rows = []
-        for name, layer in zip(FIELDS, self, strict=True):
-            bags = frame[name] if name == "genres" else [[id] for id in frame[name]]
-            hashes = torch.tensor([zlib.crc32(str(id).encode()) for bag in bags for id in bag])
-            offsets = torch.tensor([0, *map(len, bags)]).cumsum(0)[:-1]
-            rows.append(layer(hashes % layer.num_embeddings, offsets))
+        for name, layer in self.items():
+            ids, sizes = frame[name].to_numpy(), np.ones(len(frame), int)
+            if name == "genres":
+                ids, sizes = [id for bag in ids for id in bag], np.array([len(bag) for bag in ids])
+            numbers = torch.tensor(self.rows_of(name, ids))
+            rows.append(layer(1 + numbers, torch.tensor(sizes.cumsum() - sizes)))
         return torch.cat(rows, 1)
+
+
+def dense_like(features):
+    """A vocabulary and a dense matrix for each field, with a new table's first values."""
+    known = {name: pd.Index(training[name].explode().dropna().unique().tolist()) for name in FIELDS}
+    matrices = {
+        name: torch.tensor(features.tables[name].lookup(ids, training=True))
+        for name, ids in known.items()
+    }
+    return Stock(matrices, lambda name, ids: known[name].get_indexer(ids), sparse=False)
+
+
+def hashed_like(features):
+    """It gets all of the tables' bytes, index included, as rows with Adam's state."""
+    sizes = {name: table.stats().bytes // (3 * 4 * DIM) for name, table in features.tables.items()}
+
+    def rows_of(name, ids):
+        return [zlib.crc32(str(id).encode()) % sizes[name] for id in ids]
+
+    return Stock({n: 0.05 * torch.randn(size, DIM) for n, size in sizes.items()}, rows_of, True)
 
 
 class DeepFM(nn.Module):
@@ -50,25 +79,26 @@ class DeepFM(nn.Module):
         return rows[:, :, 0].sum(1) + pairs + self.mlp(rows)[:, 0]
 
 
-def held_out_auc(features):
+def report(name, features):
+    torch.manual_seed(0)
     model, liked = DeepFM(features), torch.tensor((training.rating >= 4).to_numpy()).float()
-    adam = torch.optim.Adam(model.parameters(), lr=0.003)
-    optimizer = Optimizer(adam, [gp.GlobalNormClip(1.0)], model=model)
+    adam = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.1)
+    optimizer, times = Optimizer(adam, [gp.GlobalNormClip(1.0)], model=model), []
     for _ in range(EPOCHS):
         for batch in torch.randperm(len(training)).split(BATCH):
-            logits = model(training.iloc[batch.numpy()])
-            nn.functional.binary_cross_entropy_with_logits(logits, liked[batch]).backward()
+            frame, start = training.iloc[batch.numpy()], time.perf_counter()
+            nn.functional.binary_cross_entropy_with_logits(model(frame), liked[batch]).backward()
             optimizer.step()
             optimizer.zero_grad()
+            times.append(time.perf_counter() - start)
     with torch.no_grad():
-        return roc_auc_score(held_out.rating >= 4, model.eval()(held_out))
+        auc = roc_auc_score(held_out.rating >= 4, model.eval()(held_out))
+    print(f"{name:<22} AUC {auc:.4f}, {1e3 * np.median(times):.1f} ms a step")
 
 
-torch.manual_seed(0)
 training, held_out = (own.assign(genres=own.genres.str.split("|")) for own in ratings.split())
-exact = DynamicFeatures(FIELDS)  # The year has blanks, so pandas holds it as float64.
-auc, tables = held_out_auc(exact), exact.tables.values()
-# The hashed tables get all of the exact ones' bytes, index included, as rows with Adam's state.
-sizes = [table.stats().bytes // (3 * 4 * DIM) for table in tables]
-print(f"exact tables:  AUC {auc:.4f}, rows {[len(table) for table in tables]}")
-print(f"hashed tables: AUC {held_out_auc(Hashed(sizes)):.4f}, rows {sizes}")
+lazy = DynamicFeatures(FIELDS, seed=0)  # The year has blanks, so pandas holds it as float64.
+report("dense embeddings", dense_like(lazy))
+report("lazy tables", lazy)
+report("tables that catch up", DynamicFeatures(FIELDS, seed=0, catch_up=True))
+report("hashed, lazy", hashed_like(lazy))

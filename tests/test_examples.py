@@ -85,8 +85,10 @@ def test_movielens_on_spark(one_process, tmp_path):
 
 
 def test_deepfm():
-    exact, hashed = map(float, re.findall(r"AUC ([\d.]+)", python(EXAMPLES / "deepfm.py").stdout))
-    assert exact > hashed > 0.7
+    out = python(EXAMPLES / "deepfm.py").stdout
+    dense, lazy, caught_up, hashed = map(float, re.findall(r"AUC ([\d.]+)", out))
+    assert abs(dense - caught_up) <= 0.0005
+    assert lazy > hashed > 0.7
 
 
 def test_two_tower():
