@@ -74,6 +74,13 @@ def sparse_adam(workload, batches):
     return cycle(stepper(forward, optimizer, workload), torch.from_numpy(batches))
 
 
+def dense_adamw(workload, batches):
+    """Of one unpooled table, with the fused optimizer, which is PyTorch's fastest on a CPU."""
+    layer = torch.nn.Embedding(workload.rows, workload.dim)
+    optimizer = torch.optim.AdamW(layer.parameters(), lr=0.01, fused=True)
+    return cycle(stepper(layer, optimizer, workload), torch.from_numpy(batches))
+
+
 def fbgemm_layer(rows, dims):
     """Row-wise Adagrad, the one rule for which FBGEMM generates vector code.
 

@@ -10,6 +10,7 @@ from measure import THREADS, extra, ms, race, show, spread, timed
 from workloads import WORKLOADS
 
 import gradpipe as gp
+from gradpipe.kernels.history import ERA
 
 ROUNDS = 9
 
@@ -78,6 +79,47 @@ def shapes():
             yield [f"`{name}` with {label}", *rowwise_pair(workload, workload.batches())]
 
     show(["Other shapes", "gradpipe", "FBGEMM", "times as fast"], rows())
+
+
+def catching_up():
+    def contestant(workload, batches, catch_up):
+        return c.gradpipe(workload, batches, torch.optim.AdamW, catch_up=catch_up)
+
+    def rows():
+        for name, workload in WORKLOADS.items():
+            batches = workload.batches()
+            both = {late: contestant(workload, batches, late) for late in (False, True)}
+            t = race(both, ROUNDS, steps_for(workload))
+            yield [f"`{name}`", ms(t[False]), ms(t[True]), spread(t[True] / t[False])]
+
+    show(["AdamW", "lazy", "`catch_up=True`", "times as long"], rows())
+
+    def beside_dense():
+        small = dataclasses.replace(WORKLOADS["small"], shape=(100,), dim=16)
+        for label, workload in [
+            ("`sequence`", WORKLOADS["sequence"]),
+            ("100 ids of 10 thousand rows", dataclasses.replace(small, rows=10**4)),
+            ("100 ids of 10 million rows", dataclasses.replace(small, rows=10**7)),
+        ]:
+            batches = workload.batches()
+            ours, peer = contestant(workload, batches, True), c.dense_adamw(workload, batches)
+            t = race({"ours": ours, "peer": peer}, 5, 5)
+            yield [label, ms(t["ours"]), ms(t["peer"]), spread(t["peer"] / t["ours"], "{:.1f}")]
+
+    show(["The dense result", "`catch_up=True`", "dense, fused", "times as fast"], beside_dense())
+
+    def mean_of_an_era(step):
+        return lambda: np.mean([step() for _ in range(ERA)])
+
+    sizes = {
+        rows: dataclasses.replace(WORKLOADS["small"], shape=(100,), dim=16, rows=rows)
+        for rows in (10**4, 10**7)
+    }
+    t = race({n: mean_of_an_era(contestant(w, w.batches(), True)) for n, w in sizes.items()}, 7, 1)
+    show(
+        ["100 ids, width 16", "10 thousand rows", "10 million rows", "ratio"],
+        [["mean of 1,024 steps", *map(ms, t.values()), spread(t[10**7] / t[10**4])]],
+    )
 
 
 def overheads():

@@ -40,7 +40,7 @@ def race(contestants, rounds=9, steps=5):
 
 
 def ms(times):
-    return f"{1e3 * np.median(times):.3g} ms"
+    return f"{float(f'{1e3 * np.median(times):.3g}'):g} ms"
 
 
 def spread(ratios, form="{:.2f}"):

@@ -11,6 +11,7 @@ SECTIONS = {
     "against_fbgemm": "embeddings",
     "against_sparse_adam": "embeddings",
     "shapes": "embeddings",
+    "catching_up": "embeddings",
     "against_tfra": "in_keras",
     "whole_model": "criteo",
     "strings": "columns",
