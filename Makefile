@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) -c constraints.txt
 
 .PHONY: install demo test lint bench tfra minio
 
