@@ -23,8 +23,8 @@ from ..checkpoints.staging import Change
 from ..stores.peers import Peers
 from ..stores.protocol import Store
 from .anchor import Anchor
-from .layers import IdLayer, TableLayer
 from .optimizer import Optimizer, is_holding
+from .table_layer import IdLayer, TableLayer
 from .workers import StrategyWorkers
 
 

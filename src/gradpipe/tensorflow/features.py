@@ -19,16 +19,10 @@ from . import pooling
 from .batches import Request
 from .graph import plain_python
 from .inputs import Ids, check_symbolic
-from .layers import (
-    STOCK_SETTINGS,
-    DynamicEmbedding,
-    DynamicEmbeddingBag,
-    IdLayer,
-    LayerOptions,
-    TableLayer,
-)
+from .layers import DynamicEmbedding, DynamicEmbeddingBag
 from .lookup import Reader
 from .saving import table_for
+from .table_layer import STOCK_SETTINGS, IdLayer, LayerOptions, TableLayer
 
 _MISSING = "{}.missing"
 _SETTINGS = "padding_id", "max_norm", "default_row", "mask_padding"

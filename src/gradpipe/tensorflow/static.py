@@ -17,8 +17,8 @@ from . import onnx
 from .anchor import Anchor
 from .copying import Copier
 from .inputs import Ids, PaddingMask
-from .layers import TableLayer
 from .lookup import Reader
+from .table_layer import TableLayer
 
 
 class StaticRows(tf.Module):
