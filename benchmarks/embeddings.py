@@ -94,12 +94,14 @@ def catching_up():
 
     show(["AdamW", "lazy", "`catch_up=True`", "times as long"], rows())
 
+    few = dataclasses.replace(WORKLOADS["small"], shape=(100,), dim=16)
+    sizes = {rows: dataclasses.replace(few, rows=rows) for rows in (10**4, 10**7)}
+
     def beside_dense():
-        small = dataclasses.replace(WORKLOADS["small"], shape=(100,), dim=16)
         for label, workload in [
             ("`sequence`", WORKLOADS["sequence"]),
-            ("100 ids of 10 thousand rows", dataclasses.replace(small, rows=10**4)),
-            ("100 ids of 10 million rows", dataclasses.replace(small, rows=10**7)),
+            ("100 ids of 10 thousand rows", sizes[10**4]),
+            ("100 ids of 10 million rows", sizes[10**7]),
         ]:
             batches = workload.batches()
             ours, peer = contestant(workload, batches, True), c.dense_adamw(workload, batches)
@@ -111,10 +113,6 @@ def catching_up():
     def mean_of_an_era(step):
         return lambda: np.mean([step() for _ in range(ERA)])
 
-    sizes = {
-        rows: dataclasses.replace(WORKLOADS["small"], shape=(100,), dim=16, rows=rows)
-        for rows in (10**4, 10**7)
-    }
     t = race({n: mean_of_an_era(contestant(w, w.batches(), True)) for n, w in sizes.items()}, 7, 1)
     show(
         ["100 ids, width 16", "10 thousand rows", "10 million rows", "ratio"],

@@ -50,6 +50,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=WATCHED.clear)
 
 
+def _widened(low_bits: ndarray, now: int) -> ndarray:
+    """The latest int64 counts, up to ``now``, that end in these 32 bits."""
+    return now - (np.uint32(now % 2**32) - low_bits).astype(np.int64)
+
+
 class Contents:
     """Callers hold ``lock``, and hold signals back while they change anything.
 
@@ -125,8 +130,12 @@ class Contents:
 
     def last_used(self, positions: ndarray) -> ndarray:
         """The last update that touched each row, if that is under 2**32 updates ago."""
-        clock = self.head.clock
-        return clock - (np.uint32(clock % 2**32) - self.rows.used[positions]).astype(np.int64)
+        return _widened(self.rows.used[positions], self.head.clock)
+
+    def stamps_of(self, positions: ndarray) -> ndarray:
+        """The step of its history that each record is at."""
+        assert self.history is not None
+        return _widened(self.rows.stamps[positions], self.history.now)
 
     def read_state(self, positions: ndarray, slots: Slots, out: ndarray) -> ndarray:
         """Fill the columns of those ``slots`` that the table has. Position -1 is passed over."""
@@ -150,7 +159,7 @@ class Contents:
         if self.history:
             assert slots == self.rows.slots
             stamps = np.full(len(positions), self.history.now)
-            stamps[positions >= 0] = self.rows.stamps[positions[positions >= 0]]
+            stamps[positions >= 0] = self.stamps_of(positions[positions >= 0])
             self.history.settle(records, stamps, self.dim)
         return records
 
@@ -340,7 +349,7 @@ class Contents:
             positions = self.index.find(handles)
         else:
             handles, positions = self.index.items()
-        stamps = self.history.whole_stamps(self.rows.stamps[positions[positions >= 0]])
+        stamps = self.stamps_of(positions[positions >= 0])
         return handles[positions >= 0][stamps >= self.history.at_rest_before()]
 
     def _edited(self, *arrays: ndarray) -> None:

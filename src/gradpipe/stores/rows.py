@@ -88,7 +88,7 @@ class HostRows:
         """Copy rows, or one slot, to float32 columns. Position -1 is passed over."""
         if slot in self._per_row:
             found = positions >= 0
-            out[found, 0] = self._small[positions[found], self._marks + self._per_row.index(slot)]
+            out[found, 0] = self._small[positions[found], self._small_column(slot)]
         else:
             self._copy(positions, out, slot, write=False)
         return out
@@ -97,9 +97,7 @@ class HostRows:
         """The reverse of `read`."""
         if slot in self._per_row:
             found = positions >= 0
-            self._small[positions[found], self._marks + self._per_row.index(slot)] = values[
-                found, 0
-            ]
+            self._small[positions[found], self._small_column(slot)] = values[found, 0]
         else:
             plain = values.dtype == np.float32 and values.strides[1] == 4
             values = values if plain else np.ascontiguousarray(values, np.float32)
@@ -113,6 +111,9 @@ class HostRows:
     def _column(self, slot: str | None) -> int:
         return 0 if slot is None else self.dim * (1 + self._per_element.index(slot))
 
+    def _small_column(self, slot: str) -> int:
+        return self._marks + self._per_row.index(slot)
+
     def move_to(self, other: HostRows, in_use: int) -> None:
         """Move records to a storage with room for them, freeing each chunk as it is copied.
 
@@ -122,7 +123,7 @@ class HostRows:
         initial = {slot.name: slot.initial for slot in other.slots}
         for column, name in enumerate(other._per_row, self._marks):
             kept = name in self._per_row
-            held = self._small[:in_use, self._marks + self._per_row.index(name)] if kept else None
+            held = self._small[:in_use, self._small_column(name)] if kept else None
             other._small[:in_use, column] = initial[name] if held is None else held
         for number, target in enumerate(other._chunks[: len(self._chunks)]):
             count = max(in_use - (number << self._shift), 0)

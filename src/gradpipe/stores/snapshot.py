@@ -39,7 +39,6 @@ NAMES = (
     *("sketch", "waiting_lengths", "waiting_text", "seen", "seen_counts", "seen_runs"),
     *("stamps", "history"),
 )
-_CHECKED = "keys", "rows", "state", "used", "scores"
 _COUNTS = ("steps", "clock", "admissions", "evictions", "floor")
 
 
@@ -87,7 +86,7 @@ def keys_of(arrays: Arrays, kind: str | None) -> ndarray:
 
 def row_arrays(table: Contents, handles: ndarray, positions: ndarray | None = None) -> Arrays:
     positions = table.index.find(handles) if positions is None else positions
-    count, eviction, history = len(handles), table.eviction, table.history
+    count, eviction = len(handles), table.eviction
     state = np.empty((count, table.rows.width - table.dim), np.float32)
     return {
         **key_arrays(table.space.keys(handles)),
@@ -95,7 +94,7 @@ def row_arrays(table: Contents, handles: ndarray, positions: ndarray | None = No
         "state": table.read_state(positions, table.rows.slots, state),
         "used": table.last_used(positions),
         "scores": eviction.scores[positions] if eviction.lfu else NO_IDS.copy(),
-        **({"stamps": history.whole_stamps(table.rows.stamps[positions])} if history else {}),
+        **({"stamps": table.stamps_of(positions)} if table.history else {}),
     }
 
 
@@ -258,7 +257,7 @@ def checked_rows(
     scores = _array(arrays, "scores", np.int64, (count if len(arrays["scores"]) else 0,))
     if count and (used.min() < 0 or used.max() > saved["clock"] or (scores >> 61).any()):
         raise ValueError("its rows' ages or scores are out of range")
-    checked = {"keys": keys, "used": used, "scores": scores}
+    checked = {"used": used, "scores": scores}
     if past:
         stamps, dim = _array(arrays, "stamps", np.int64, (count,)), saved["dim"]
         if (stamps < 0).any() or (stamps > past.now).any() or state.shape[1] < past.form * dim:
@@ -268,7 +267,7 @@ def checked_rows(
             rows, state = records[:, :dim], records[:, dim:]
         else:
             checked["stamps"] = stamps
-    return {**checked, "rows": rows, "state": state[:, : width or 0]}
+    return {**checked, "keys": keys, "rows": rows, "state": state[:, : width or 0]}
 
 
 def add_rows(
@@ -281,16 +280,16 @@ def add_rows(
 
 
 def put_rows(table: Contents, checked: Arrays, floor: int) -> None:
-    keys, rows, state, used, scores = map(checked.__getitem__, _CHECKED)
+    keys, scores = checked["keys"], checked["scores"]
     mine, head = table.owns(keys), table.head
     handles = table.space.handles(keys[mine], remember=True)
     if has_repeats(handles):
         raise ValueError("it lists an id twice")
     table.reserve(len(handles), queues=False)
     positions = table.index.add(handles)
-    table.rows.write(positions, rows[mine])
-    table.write_state(positions, table.rows.slots, state[mine])
-    table.rows.used[positions] = used[mine] % 2**32
+    table.rows.write(positions, checked["rows"][mine])
+    table.write_state(positions, table.rows.slots, checked["state"][mine])
+    table.rows.used[positions] = checked["used"][mine] % 2**32
     if "stamps" in checked:
         table.rows.stamps[positions] = checked["stamps"][mine] % 2**32
     else:

@@ -13,7 +13,7 @@ from ..kernels import catch_up, memory, rules
 from ..kernels import history as kernels
 from ..kernels.history import ERA, ERAS, FIRST_ERA, FIRST_RECENT, RECENT, Span
 from .formulas import Formula
-from .slots import Slots
+from .slots import Slots, shapes
 
 _FORMS = {
     ("m", "v", "v_max"): kernels.AMSGRAD,
@@ -27,7 +27,7 @@ _AT_REST = 1e-7  # A row with less of its motion to come only shrinks from then 
 def form_of(slots: Slots) -> int:
     """How a row with this state moves while it has no gradient."""
     for names, form in _FORMS.items():
-        if [(s.name, s.per_element) for s in slots[: len(names)]] == [(n, True) for n in names]:
+        if shapes(slots[: len(names)]) == [(name, True) for name in names]:
             return form
     return kernels.SHRINK
 
@@ -66,9 +66,9 @@ class Reference(NamedTuple):
 class History:
     """See `gradpipe.kernels.history`. Stamps are int64, or their low 32 bits."""
 
-    def __init__(self, form: int = kernels.SHRINK, kept: float = 1.0) -> None:
+    def __init__(self, form: int = kernels.SHRINK) -> None:
         self.array = memory.zeros(kernels.SHAPE, np.float64)
-        self.restart(form, kept)
+        self.restart(form, 1.0)
 
     def restart(self, form: int, kept: float) -> None:
         """Go back to step 0, at which first values have been multiplied by ``kept``."""
@@ -93,9 +93,6 @@ class History:
     def bytes(self) -> int:
         return len(self._in_use()) * self.array.strides[0]
 
-    def whole_stamps(self, low_bits: ndarray) -> ndarray:
-        return self.now - (np.uint32(self.now % 2**32) - low_bits).astype(np.int64)
-
     def settle(self, records: ndarray, stamps: ndarray, dim: int) -> None:
         """Bring a C-contiguous float32 matrix of records up to date, in place."""
         assert records.shape[1] >= dim * (1 + self.form)
@@ -115,6 +112,9 @@ class History:
         kernels.spans(self.array, stamps, result)
         return Span(*result.T)
 
+    def _kept_since(self, stamp: int) -> float:
+        return np.asarray(self._spans(np.array([stamp])).keep).item()
+
     def _eras(self) -> ndarray:
         return ERA * np.arange(max(self.now // ERA - ERAS + 1, 0), self.now // ERA + 1)
 
@@ -131,13 +131,13 @@ class History:
     def reference(self) -> Reference:
         eras = self._eras()
         stamp = eras[eras < self.at_rest_before()].max(initial=eras[0])
-        return Reference(int(stamp), float(np.sum(self._spans(np.array([stamp])).keep)))
+        return Reference(int(stamp), self._kept_since(stamp))
 
     def shrink_since(self, earlier: Reference) -> float | None:
         """The factor of rows that were at rest when `reference` gave that, if it can be told."""
         if earlier.stamp not in self._eras() or not abs(earlier.kept) > 1e-20:
             return None
-        factor = float(np.sum(self._spans(np.array([earlier.stamp])).keep)) / earlier.kept
+        factor = self._kept_since(earlier.stamp) / earlier.kept
         return factor if 0 <= factor <= 1 + 1e-9 else None
 
     # Saving
