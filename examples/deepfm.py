@@ -6,10 +6,9 @@ then with hashed fixed-size tables of the same memory.
 """
 
 import time
-import zlib
 
+import baselines
 import numpy as np
-import pandas as pd
 import ratings
 import torch
 from sklearn.metrics import roc_auc_score
@@ -20,49 +19,6 @@ from gradpipe.torch import DynamicFeatures, Optimizer
 
 DIM, BATCH, EPOCHS = 16, 1024, 4
 FIELDS = {"userId": DIM, "movieId": DIM, "year": DIM, "genres": gp.Field(DIM, combiner="mean")}
-
-
-class Stock(nn.ModuleDict):
-    """Stock embeddings. ``rows_of(field, ids)`` gives their row numbers, or -1 for zeros."""
-
-    def __init__(self, matrices, rows_of, sparse):
-        super().__init__()
-        self.rows_of = rows_of
-        for name, matrix in matrices.items():
-            padded = torch.cat([torch.zeros(1, DIM), matrix])
-            self[name] = nn.EmbeddingBag.from_pretrained(
-                padded, False, sparse=sparse, padding_idx=0
-            )
-
-    def forward(self, frame):
-        rows = []
-        for name, layer in self.items():
-            ids, sizes = frame[name].to_numpy(), np.ones(len(frame), int)
-            if name == "genres":
-                ids, sizes = [id for bag in ids for id in bag], np.array([len(bag) for bag in ids])
-            numbers = torch.tensor(self.rows_of(name, ids))
-            rows.append(layer(1 + numbers, torch.tensor(sizes.cumsum() - sizes)))
-        return torch.cat(rows, 1)
-
-
-def dense_like(features):
-    """A vocabulary and a dense matrix for each field, with a new table's first values."""
-    known = {name: pd.Index(training[name].explode().dropna().unique().tolist()) for name in FIELDS}
-    matrices = {
-        name: torch.tensor(features.tables[name].lookup(ids, training=True))
-        for name, ids in known.items()
-    }
-    return Stock(matrices, lambda name, ids: known[name].get_indexer(ids), sparse=False)
-
-
-def hashed_like(features):
-    """It gets all of the tables' bytes, index included, as rows with Adam's state."""
-    sizes = {name: table.stats().bytes // (3 * 4 * DIM) for name, table in features.tables.items()}
-
-    def rows_of(name, ids):
-        return [zlib.crc32(str(id).encode()) % sizes[name] for id in ids]
-
-    return Stock({n: 0.05 * torch.randn(size, DIM) for n, size in sizes.items()}, rows_of, True)
 
 
 class DeepFM(nn.Module):
@@ -98,7 +54,7 @@ def report(name, features):
 
 training, held_out = (own.assign(genres=own.genres.str.split("|")) for own in ratings.split())
 lazy = DynamicFeatures(FIELDS, seed=0)  # The year has blanks, so pandas holds it as float64.
-report("dense embeddings", dense_like(lazy))
+report("dense embeddings", baselines.dense_like(lazy, training))
 report("lazy tables", lazy)
 report("tables that catch up", DynamicFeatures(FIELDS, seed=0, catch_up=True))
-report("hashed, lazy", hashed_like(lazy))
+report("hashed, lazy", baselines.hashed_like(lazy))
