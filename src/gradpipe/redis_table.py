@@ -21,6 +21,7 @@ class RedisTable(BaseTable):
         initializer, seed, rule: As for `Table`. The first worker's seed is kept on the server.
         timeout: Seconds for each call. One that fails is tried again for as long, and at least
             twice, so that a step outlasts a restart of the server.
+        catch_up: Refused, since the workers' updates have no one order.
 
     A copy of this object refers to the same rows, and a model's checkpoint holds only the name. A
     password is never saved: another process finds it in ``GRADPIPE_REDIS_PASSWORD``.
