@@ -30,7 +30,8 @@ def python(*arguments, timeout=300, env=None, isolated=False, check=True, cwd=No
         works = shutil.which("unshare") and subprocess.run([*unshare, "true"]).returncode == 0
         require(works, "A network namespace (unshare -n)")
         command = [*unshare, sys.executable, str(PROGRAMS / "loopback.py"), *command]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    paths = os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])
+    environment = {**os.environ, "PYTHONPATH": paths, **(env or {})}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
         command, env=environment, cwd=cwd, start_new_session=True, **pipes
