@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from rig import close
 
 import gradpipe as gp
 
@@ -32,6 +33,18 @@ def described(table):
     keys = table.keys()
     state = {name: values.tolist() for name, values in table.state(keys).items()}
     return {"keys": keys.tolist(), "rows": table.lookup(keys).tolist(), **state}
+
+
+def agree(actual, expected):
+    """Compare nested values with those that were recorded."""
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        if isinstance(value, dict):
+            agree(actual[name], value)
+        elif name == "keys":
+            assert actual[name] == value
+        else:
+            close(actual[name], value, rtol=1e-4)
 
 
 class InTorch:

@@ -7,7 +7,6 @@ import re
 
 import keras
 import numpy as np
-import public_api
 import pytest
 import tensorflow as tf
 import torch
@@ -20,12 +19,16 @@ from gradpipe.tensorflow import v1
 
 # docs/api.md tells readers of these.
 IMPORTS = dict(np=np, torch=torch, tf=tf, keras=keras, gp=gp, gt=gt, gk=gk, v1=v1)  # noqa: C408
+MODULES = (
+    *("", ".init", ".rules", ".torch", ".torch.lightning"),
+    *(".tensorflow", ".tensorflow.v1", ".tensorflow.v1.keras.layers"),
+)
 MADE_BY_GRADPIPE = gp.Context, gp.Gradients, gp.Ops
 ELSEWHERE = r"arguments\s+are\s+those\s+of|takes\s+\S+\s+arguments"
 
 
 def public_objects():
-    for suffix in (*public_api.MODULES, ".torch.lightning", ".tensorflow.v1.keras.layers"):
+    for suffix in MODULES:
         module = importlib.import_module("gradpipe" + suffix)
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
@@ -34,8 +37,8 @@ def public_objects():
 
 @pytest.mark.parametrize("value", list(public_objects()))
 def test_the_arguments_are_named(value):
-    names = [] if value in MADE_BY_GRADPIPE else public_api.arguments(value)
-    names = [name for name, kind, _ in names if "VAR" not in kind and name[0] != "_"]
+    arguments = [] if value in MADE_BY_GRADPIPE else inspect.signature(value).parameters.values()
+    names = [a.name for a in arguments if "VAR" not in a.kind.name and a.name[0] != "_"]
     text = value.__doc__.partition("Example:")[0]
     unnamed = [name for name in names if not re.search(rf"\b{name}\b", text)]
     assert not unnamed or re.search(ELSEWHERE, text)

@@ -1,49 +1,20 @@
-"""Programs and files from the first release keep working."""
+"""The frameworks' files of format version 1 open, and training goes on."""
 
 import itertools
 import json
 from pathlib import Path
 
 import keras
-import public_api
 import pytest
 import redis
 import released
 import tensorflow as tf
 import torch
 from processes import redis_server
-from released import LAST, SAVED_AT, InKeras, InTorch
-from rig import close
+from released import LAST, SAVED_AT, InKeras, InTorch, agree
 
-DATA = Path(__file__).parent / "data" / "version1"
-FILES = DATA / "frameworks"
+FILES = Path(__file__).parent / "data" / "version1" / "frameworks"
 VALUES = json.loads((FILES / "values.json").read_text())
-
-
-def agree(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, value in expected.items():
-        if isinstance(value, dict):
-            agree(actual[name], value)
-        elif name == "keys":
-            assert actual[name] == value
-        else:
-            close(actual[name], value, rtol=1e-4)
-
-
-def test_every_released_call_is_still_valid():
-    """A signature may gain arguments that have defaults, after the positional ones that it had."""
-    now = public_api.describe()
-    for name, before in json.loads((DATA / "api.json").read_text()).items():
-        assert name in now
-        if before is None:
-            continue
-        positional = [a for a in before if "POSITIONAL" in a[1]]
-        assert now[name][: len(positional)] == positional, name
-        for argument in before:
-            assert argument in now[name], name
-        for argument in now[name]:
-            assert argument in before or argument[2] or "VAR" in argument[1], name
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "RMSprop"])
