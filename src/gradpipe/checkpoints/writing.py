@@ -20,7 +20,6 @@ from .._saved import VERSION, Arrays, Json
 from .._signals import Background, deliver
 from ..io.chains import Chunk, Link, are_there, write_chunk
 from ..stores import following
-from ..stores.changes import Cursor
 from ..stores.contents import Contents
 from ..stores.peers import Peers, together
 from ..stores.protocol import Store
@@ -143,27 +142,28 @@ class Save:
                     f"The table {name} is sharded over other ranks than those that save. Give the "
                     "optimizer and all tables the same process_group."
                 )
-            after, since, base = self._base(name, contents, versions, sizes)
+            after, base = self._base(name, contents, versions, sizes)
+            since = None if after is None else cursor_name(after, name)
             with contents.lock:
-                since = since if since in contents.changes.cursors.values() else None
                 link = Link(contents, since, base["chunks"], followed=True, waiting=state.holding)
                 self._stack.callback(link.close)
                 following.mark(contents, cursor_name(self.version.id, name))
             whole = all(are_there(save["chunks"], sizes) for save in base["recent"])
-            self._tables[name] = _Table(contents, link, since and after, base["recent"] * whole)
+            after = after if link.has_base else None
+            self._tables[name] = _Table(contents, link, after, base["recent"] * whole)
         return common
 
     def _base(
         self, name: str, table: Contents, versions: list[Version], sizes: Mapping[str, int]
-    ) -> tuple[str | None, Cursor | None, Json]:
+    ) -> tuple[str | None, Json]:
         """The latest version that this table saved or loaded, and its part there."""
         for version in reversed(versions):
-            if cursor := table.changes.cursors.get(cursor_name(version.id, name)):
+            if cursor_name(version.id, name) in table.changes.cursors:
                 with contextlib.suppress(ValueError, FileNotFoundError, KeyError):
                     parts = self._catalog.manifest(version)["tables"][name]["parts"]
                     if are_there((part := parts[(table.shard or (0,))[0]])["chunks"], sizes):
-                        return version.id, cursor, part
-        return None, None, {"chunks": [], "recent": []}
+                        return version.id, part
+        return None, {"chunks": [], "recent": []}
 
     # On its own thread
 

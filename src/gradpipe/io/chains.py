@@ -15,7 +15,6 @@ from .._saved import Arrays, Json
 from ..ids.keys import NO_IDS, NO_POSITIONS
 from ..stores import following, snapshot
 from ..stores.capture import Capture
-from ..stores.changes import Cursor
 from ..stores.contents import Contents
 from .packing import in_pieces
 from .places import Place
@@ -57,13 +56,15 @@ class Link:
     """The table as it is when this is made, with its lock held. It may change afterwards.
 
     Args:
-        since: The moment of the save that this one builds on, if it does.
+        cursor_name: That of the save that this one should build on, if there is one. If the table
+            no longer has that cursor, all rows are written.
         earlier: That save's chunks.
         followed: Whether another thread writes it, for followers. They need `changes` even when
             all rows are written again.
         waiting: Whether a held gradient may refer to strings that have no row.
 
     Attributes:
+        has_base: Whether it does build on that save.
         kept: The earlier chunks that it still needs.
         chunks: Those, and then the ones that `pending` has given.
         changes: The new chunks that lead from the earlier save's rows to these.
@@ -72,13 +73,15 @@ class Link:
     def __init__(
         self,
         table: Contents,
-        since: Cursor | None,
+        cursor_name: str | None,
         earlier: list[Json],
         *,
         followed: bool = False,
         waiting: bool = True,
     ) -> None:
-        table.note_departures()
+        table.note_departures()  # This drops the cursors that too many removals have passed.
+        since = None if cursor_name is None else table.changes.cursors.get(cursor_name)
+        self.has_base = since is not None
         self.header = copy.deepcopy(snapshot.header(table))
         generation = table.head.generation
         lasting = (c for c in earlier if c.get("generation", generation) > generation - 2)

@@ -14,7 +14,6 @@ from pathlib import Path
 from .._saved import Json
 from .._signals import Background, deliver, held
 from ..stores import following
-from ..stores.changes import Cursor
 from ..stores.contents import Contents
 from ..stores.options import Options
 from ..stores.peers import Peers, together
@@ -52,15 +51,14 @@ class _Attempt:
             return "", None
         return turn.enter_context(folders.turn_to_save(self.folder)), _manifest_in(self.folder)
 
-    def _base(self) -> tuple[Cursor | None, list[Json]]:
-        """What an incremental save builds on."""
-        cursor = self.previous and self.table.changes.cursors.get(self.previous["save_id"])
-        if not (self.previous and cursor):
+    def _base(self) -> tuple[str | None, list[Json]]:
+        """Return the id and the chunks of the save that an incremental one can build on."""
+        if not self.previous or self.previous["save_id"] not in self.table.changes.cursors:
             return None, []
         chunks = self.previous["parts"][self.rank]["chunks"]
         if not are_there(chunks, Local(self.folder).sizes()):
             return None, []
-        return cursor, chunks
+        return self.previous["save_id"], chunks
 
     def write_part(self, incremental: bool, interruptible: bool) -> Json | None:
         """Write this shard's chunks, and return its part of the manifest.
