@@ -131,7 +131,9 @@ def a_copy_and_a_snapshot_hold_the_same(new, ids):
     store_of(table).restore(store_of(table).snapshot())
     with pytest.raises(ValueError, match="Nothing was changed"):
         store_of(table).restore({"header": np.frombuffer(b"{}", np.uint8)})
-    assert whole(table) == whole(copy.deepcopy(table)) == before
+    assert whole(table) == before
+    if not isinstance(table, gp.RedisTable):  # That refuses to be copied.
+        assert whole(copy.deepcopy(table)) == before
 
 
 def ids_of_another_kind_are_refused(new, ids):

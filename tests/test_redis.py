@@ -1,6 +1,5 @@
 """RedisTable, on a real server."""
 
-import copy
 import io
 import pickle
 import signal
@@ -144,7 +143,7 @@ def test_a_retry_after_a_lost_reply_applies_once(connect, monkeypatch):
     def lose_first_reply(connection, *arguments, **options):
         reply = read(connection, *arguments, **options)
         if not lost:
-            lost.append(reply)
+            lost.append(reply[0])
             raise redis.TimeoutError
         return reply
 
@@ -179,7 +178,7 @@ def test_every_call_notices_a_loss(url, connect, loss):
         client.delete(f"gradpipe:{{{table._store.name}}}:{key}")
     if "again" in loss:
         (other := connect()).upsert([1], [[5]])
-        with pytest.warns(UserWarning, match="not the one that this model was saved with"):
+        with pytest.raises(ValueError, match="created after this state was saved"):
             other._store.restore(saved)
     for call in (
         *(commit, table.keys, table.__len__, table._store.snapshot),
@@ -207,21 +206,17 @@ def test_a_real_eviction_raises_and_removing_every_row_does_not(tmp_path):
                 table.upsert(ids, np.ones((100, 256)))
 
 
-@pytest.mark.parametrize("stale", [False, True])
-def test_a_step_outlasts_a_restart(tmp_path, stale, recwarn):
+def test_a_step_outlasts_a_restart(tmp_path):
     with redis_server(tmp_path) as (address, server):
         table = gp.RedisTable(address, "t", 1, initializer=0.0, timeout=30)
         train(table, [1])
         redis.Redis.from_url(address).save()
-        for _ in range(3 * stale):
-            train(table, [1])
         server.kill()
     (step := threading.Thread(target=train, args=(table, [1]))).start()
     step.join(1.5)
     with redis_server(tmp_path, urllib.parse.urlsplit(address).port):
         step.join()
         assert table.lookup(1) == -2
-    assert any("has gone back" in str(warning.message) for warning in recwarn) == stale
 
 
 def test_a_password_is_never_saved(tmp_path):
@@ -231,7 +226,7 @@ def test_a_password_is_never_saved(tmp_path):
         table.upsert([1], [[5]])
         torch.save(make("torch", [], {"t": table}).model, file := io.BytesIO())
         assert b"s3cr" not in file.getvalue()
-        assert copy.deepcopy(table).lookup(1) == 5
+        assert pickle.loads(pickle.dumps(table)).lookup(1) == 5
         (tmp_path / "saved").write_bytes(pickle.dumps(table))
         (tmp_path / "sent").write_bytes(ForkingPickler.dumps(table))
         load = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).lookup(1))"
@@ -277,7 +272,6 @@ def test_models_save_only_the_name(connect, tmp_path):
     table.upsert([1], [[6]])
     same(keras.saving.load_model(tmp_path / "model.keras")(np.array([1])), [[6]])
     same(static(np.array([1])), [[5]])
-    same(copy.deepcopy(make("torch", [], {"t": table}).model).t.table.lookup([1]), [[6]])
 
 
 @pytest.mark.parametrize(
@@ -299,5 +293,7 @@ def test_a_version_leaves_the_rows_on_the_server(framework, connect, tmp_path):
     for step in (1, 2):
         rig.step(w=[1], t=([7], [1]), local=([7], [1]))
         checkpoints.save(step)
-    checkpoints.restore(1)
-    same([rig["w"], rig.rows("t", [7])[0], rig.rows("local", [7])[0]], [[-1], [-2], [-1]])
+    train(connect(), [7])
+    again = make(framework, [], {"w": [0], "t": connect(), "local": gp.Table(1, initializer=0.0)})
+    again.checkpoints(tmp_path).restore()
+    same([again["w"], again.rows("t", [7])[0], again.rows("local", [7])[0]], [[-2], [-3], [-2]])

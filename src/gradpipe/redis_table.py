@@ -12,8 +12,9 @@ from .stores.redis import RedisStore
 class RedisTable(BaseTable):
     """Rows on a Redis or Valkey server, shared by workers of either framework.
 
-    A copy of this object refers to the same rows, and a model's checkpoint holds only the name. A
-    password is never saved: another process finds it in ``GRADPIPE_REDIS_PASSWORD``.
+    A model's saved state holds none of the rows, so they cannot be rolled back, copied or reset,
+    and each of those raises. A pickled table refers to the same rows. A password is never saved:
+    another process finds it in ``GRADPIPE_REDIS_PASSWORD``.
 
     Args:
         url: Such as ``redis://127.0.0.1:6379/0``.
@@ -25,6 +26,9 @@ class RedisTable(BaseTable):
         timeout: Seconds for each call. One that fails is tried again for as long, and at least
             twice, so that a step outlasts a restart of the server.
         catch_up: Refused, since the workers' updates have no one order.
+        check_saved: Whether loading a model's state raises if the server has lost the rows that it
+            was saved with, or if it would take them back. Otherwise the model's other weights are
+            loaded beside the rows as they are. This setting is not saved or pickled.
 
     Example:
         With a server at ``url``:
@@ -36,7 +40,7 @@ class RedisTable(BaseTable):
     """
 
     _store: RedisStore
-    _given_once = "url", "name", "write_back", "timeout"
+    _given_once = "url", "name", "write_back", "timeout", "check_saved"
 
     def __init__(
         self,
@@ -50,15 +54,15 @@ class RedisTable(BaseTable):
         rule: Rule | None = None,
         timeout: float = 10.0,
         catch_up: bool = False,
+        check_saved: bool = True,
     ) -> None:
         if catch_up:
             raise ValueError(
                 "A RedisTable cannot have catch_up=True: its workers do not wait for each other, "
                 "so no one order of updates exists to catch up with. Use a Table or a ShardedTable."
             )
-        self._store = RedisStore(
-            url, name, Options(dim, initializer, rule), write_back, seed, timeout
-        )
+        options = Options(dim, initializer, rule)
+        self._store = RedisStore(url, name, options, write_back, seed, timeout, check_saved)
 
     def __repr__(self) -> str:
         return f"RedisTable({self._store.address!r}, {self._store.name!r}, {self.dim})"

@@ -12,7 +12,6 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from numpy import ndarray
 
-from .._callers import warn
 from .._saved import Arrays, Json
 from .._signals import held
 from ..ids.keys import NO_IDS
@@ -101,12 +100,8 @@ class Store(ABC):
 
     def reset(self, seed: int | None) -> None:
         """Become a new table, with another seed if one is given."""
-        if (contents := self.contents) is None:
-            warn(
-                "A RedisTable was not emptied, since other workers share the table. Use a new "
-                "name, or call table.remove(table.keys())."
-            )
-            return
+        contents = self.contents
+        assert contents is not None
         empty = contents.blank(self.seed if seed is None else seed)
         with held, self.lock:
             contents.adopt(empty)
@@ -215,6 +210,13 @@ class Store(ABC):
     @abstractmethod
     def restore(self, *parts: Arrays) -> None:
         """Replace the contents with a snapshot's, or with all shards', or raise and stay."""
+
+    def check_snapshot(self, arrays: Arrays, *, exactly: bool = False) -> None:  # noqa: B027
+        """Raise ValueError if a snapshot that holds no rows is not of those that the store has.
+
+        Changes that other workers have made since are allowed, unless ``exactly`` is set. A store
+        whose snapshots hold its rows has nothing to check here.
+        """
 
     def fingerprint(self) -> int:
         """A number that differs between workers that have treated the table differently."""

@@ -2,7 +2,7 @@
 
 On the server, ``gradpipe:{name}:rows`` maps each id to its record (little-endian float32), and
 ``gradpipe:{name}:meta`` holds the dim, the kind of id, the seed, the slots, the step count,
-and two marks by which a loss shows (see ``redis_check.lua``).
+and the marks by which a loss shows (see ``redis_check.lua``).
 """
 
 from __future__ import annotations
@@ -11,16 +11,14 @@ import functools
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterable
-from importlib import resources
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy import ndarray
 
 from .. import _checks
-from .._callers import warn
 from .._saved import VERSION, Arrays, Json, decode_json, encode_json, reading
 from .._signals import held
 from ..ids.keys import check_kind, objects
@@ -28,28 +26,18 @@ from ..ids.space import IdSpace
 from ..kernels.threads import Threads
 from ..update.plan import Transaction
 from ..update.slots import Slot, Slots, fresh_state
+from . import redis_scripts as scripts
 from .locks import new_lock
 from .options import Options, checked_seed
 from .protocol import Fetched, Found, Placement, Store, checked_records
+from .redis_marks import Mark, lane_of, saved_mark
 from .redis_server import Server, with_password, without_password
 
 _FORMAT = 1
 _BATCH_BYTES = 1 << 20  # A script blocks the server, so each call is kept short.
 _BATCH_IDS = 4096
 _MAX_SEEN = 1 << 22
-_CHECK, _OPEN, _WRITE = (
-    resources.files(__package__).joinpath(f"redis_{name}.lua").read_text()
-    for name in ("check", "open", "write")
-)
-_REMOVE = """
-local count = redis.call("HDEL", rows, unpack(ARGV, 2))
-if redis.call("EXISTS", rows) == 0 then redis.call("HDEL", meta, "filled") end
-return count"""
-_CLAIM = """
-redis.call("HSETNX", meta, ARGV[2], ARGV[3])
-return redis.call("HGET", meta, ARGV[2])"""
-_COUNT = 'return redis.call("HLEN", rows)'
-_DESCRIBE = 'return redis.call("HMGET", meta, "kind", "steps", "scalars", "slots")'
+_ANY_ROWS = "To load it beside the rows as they are, create the RedisTable with check_saved=False"
 
 
 class RedisStore(Store):
@@ -63,7 +51,9 @@ class RedisStore(Store):
         write_back: str,
         seed: int | None,
         timeout: float,
+        check_saved: bool = True,
     ) -> None:
+        _checks.choice("check_saved", check_saved, (False, True))
         _checks.choice("write_back", write_back, ("delta", "overwrite"))
         _checks.number("timeout", timeout, 0, above=True)
         if not isinstance(name, str) or not name:
@@ -77,7 +67,10 @@ class RedisStore(Store):
         self._seen: set[bytes] = set()  # Ids that had a row when they were read for training.
         self._writing = new_lock()
         self._claimed: dict[str, str] = {}
-        self._steps, seed = 0, checked_seed(seed)
+        self._check_saved = check_saved
+        self._latest = Mark()  # The last change that this object has seen, whoever made it.
+        self._own_revision = 0  # That of the last change that this object has made.
+        seed = checked_seed(seed)
         new = (
             secrets.token_hex(8),
             _FORMAT,
@@ -85,7 +78,7 @@ class RedisStore(Store):
             secrets.randbits(63) if seed is None else seed,
         )
         birth, *held_there = self._server.call(
-            lambda: self._client.eval(_OPEN, 2, self._rows, self._meta, *new)
+            lambda: self._client.eval(scripts.OPEN, 2, self._rows, self._meta, *new)
         )
         wanted = {"format": _FORMAT, "dim": self.dim, "seed": seed}
         for (key, value), found in zip(wanted.items(), map(int, held_there), strict=True):
@@ -101,36 +94,52 @@ class RedisStore(Store):
     def seed(self) -> int:
         return self._seed
 
-    def _request(self, script: str, *arguments: object) -> Callable[[], Any]:
-        """A script that runs only on the whole table."""
-        run = self._client.register_script(_CHECK + script)
-        writer = f"gradpipe:{{{self.name}}}:writer:{self._writer}-{os.getpid()}"
-        return functools.partial(run, [self._rows, self._meta, writer], [self._birth, *arguments])
+    def _writer_key(self) -> str:
+        return f"gradpipe:{{{self.name}}}:writer:{self._writer}-{os.getpid()}"
+
+    def _expected(self) -> str:
+        """Return the argument of ``redis_check.lua``."""
+        revision, lane = self._latest
+        return f"{self._birth} {revision} {lane} {lane_of(self._writer_key())}"
+
+    def _send(self, script: str, *arguments: object) -> Any:
+        """Run a script if the table is intact, and note the table's last change."""
+        run = self._client.register_script(script)
+        keys = [self._rows, self._meta, self._writer_key()]
+        reply = self._server.retried(lambda: run(keys, [self._expected(), *arguments]))
+        result, last_change = reply
+        self._note(last_change)
+        return result
+
+    def _note(self, last_change: list[bytes | None]) -> None:
+        revision, lane = last_change
+        self._latest = max(self._latest, Mark(int(revision or 0), int(lane or 0)))
 
     def _run(self, script: str, *arguments: object) -> Any:
-        return self._server.call(self._request(script, *arguments))
+        return self._server.run(lambda: self._send(script, *arguments))
+
+    def _send_change(self, script: str, *arguments: object) -> int:
+        """Run a script that returns 0 if it has changed nothing."""
+        with self._writing:
+            result = self._send(script, *arguments)
+            if result:
+                self._own_revision = self._latest.revision
+        return result
 
     def _claim(self, key: str, value: object) -> str:
         """Set a field of the metadata unless a worker has, and return what it holds."""
         if key not in self._claimed:
-            self._claimed[key] = self._run(_CLAIM, key, value).decode()
+            self._claimed[key] = self._run(scripts.CLAIM, key, value).decode()
         return self._claimed[key]
 
     def _sync(self) -> tuple[Slots, int, Json]:
         """Take the kind of id from the server, and return its slots, step count and scalars."""
-        known = self._steps
-        kind, steps, scalars, slots = self._run(_DESCRIBE)
-        self._steps = steps = int(steps or 0)
-        if steps < known:
-            warn(
-                f"The table {self.name!r} has gone back from update {known:,} to {steps:,}: "
-                f"{self.address} restarted from older data. Turn on its appendonly setting."
-            )
+        kind, steps, scalars, slots = self._run(scripts.DESCRIBE)
         found = {"kind": kind, "slots": slots}
         self._claimed = {key: value.decode() for key, value in found.items() if value is not None}
         if kind is not None:
             self.space.kind = kind.decode()
-        return _slots_from(slots or "[]"), steps, json.loads(scalars or "{}")
+        return _slots_from(slots or "[]"), int(steps or 0), json.loads(scalars or "{}")
 
     def _claim_kind(self, keys: ndarray, kind: str | None) -> None:
         if len(keys):
@@ -155,7 +164,10 @@ class RedisStore(Store):
             calls = self._client.pipeline(transaction=False)
             for at in range(0, len(fields), _BATCH_IDS):
                 calls.hmget(self._rows, fields[at : at + _BATCH_IDS])
-            return calls.eval(_CHECK, 2, self._rows, self._meta, self._birth).execute()[:-1]
+            calls.eval(scripts.CHECK, 2, self._rows, self._meta, self._expected())
+            *replies, (_, last_change) = calls.execute()
+            self._note(last_change)
+            return replies
 
         values = [value for reply in self._server.call(request) for value in reply]
         blank = bytes(4 * self.dim) + fresh_state(slots, self.dim).tobytes()
@@ -179,7 +191,7 @@ class RedisStore(Store):
         return found
 
     def count(self) -> int:
-        return self._run(_COUNT)
+        return self._run(scripts.COUNT)
 
     def keys(self) -> ndarray:
         scan = functools.partial(self._client.hscan_iter, self._rows, count=_BATCH_IDS)
@@ -213,8 +225,17 @@ class RedisStore(Store):
     def remove(self, keys: ndarray) -> int:
         fields = _hash_fields(keys)
         parts = (fields[at : at + _BATCH_IDS] for at in range(0, len(fields), _BATCH_IDS))
+        counts = (self._send_change(scripts.REMOVE, *part) for part in parts)
         with held:
-            return sum(self._run(_REMOVE, *part) for part in parts)
+            return self._server.run(lambda: sum(counts))
+
+    def reset(self, seed: int | None) -> None:
+        """A table that has had no row and no update is new already. Any other is refused."""
+        if self.count() or self.steps_for(()):
+            raise RuntimeError(
+                f"The RedisTable {self.name!r} cannot be reset, since other workers may be using "
+                "its rows. To start afresh, create a RedisTable with another name."
+            )
 
     def steps_for(self, slots: Slots) -> int:
         return self._sync()[1]
@@ -272,40 +293,79 @@ class RedisStore(Store):
                     old = before[part].tobytes() if mode == "delta" else b""
                     arguments = [self._calls, mode, "" if at else scalars, mask, existed[part]]
                     arguments += [records[part].tobytes(), old, *fields[part]]
-                    self._server.retried(self._request(_WRITE, *arguments))
+                    self._send_change(scripts.WRITE, *arguments)
 
         self._server.run(write)
 
+    def _header(self) -> Json:
+        return {"version": VERSION, "redis": self.name, "birth": self._birth, "mark": self._latest}
+
     def snapshot(self) -> Arrays:
-        """Only which table it is: the rows stay on the server."""
+        """The rows stay on the server, so it says only which table they are in, and as of when."""
         self._sync()
-        header = {"version": VERSION, "redis": self.name, "birth": self._birth}
-        return {"header": encode_json(header)}
+        return {"header": encode_json(self._header())}
 
     def restore(self, *parts: Arrays) -> None:
+        self.check_snapshot(parts[0])
+
+    def check_snapshot(self, arrays: Arrays, *, exactly: bool = False) -> None:
         with reading("a table's saved state"):
-            header = decode_json(parts[0]["header"])
+            header = decode_json(arrays["header"])
             if header.get("redis") != self.name:
                 raise ValueError(
                     f"it is not that of the RedisTable {self.name!r}, whose rows stay on its "
                     "server. Copy rows there with upsert()"
                 )
-        self.__setstate__(header.get("birth", self._birth))
+            if self._check_saved:
+                self._check_nothing_is_lost(header)
+                self._check_no_rollback(saved_mark(header), exactly)
+
+    def _check_nothing_is_lost(self, header: Json) -> None:
+        revision, lane = saved_mark(header) or Mark()
+        reached = int(self._run(scripts.REVISION_OF_LANE, lane) or 0)
+        if header.get("birth", self._birth) != self._birth:
+            cause = "was created after this state was saved, so it has other rows"
+        elif reached < revision:
+            cause = "has gone back to older data than this state was saved with"
+        else:
+            return
+        raise ValueError(
+            f"the RedisTable {self.name!r} on {self.address} {cause}. Restore the server's data. "
+            + _ANY_ROWS
+        )
+
+    def _check_no_rollback(self, saved: Mark | None, exactly: bool) -> None:
+        before_own_changes = (saved or Mark()).revision < self._own_revision
+        if before_own_changes or (exactly and saved != self._latest):
+            raise ValueError(
+                f"the RedisTable {self.name!r} has changed since this state was saved, and cannot "
+                "go back, since a state holds none of its rows. Load the newest state. To keep "
+                "earlier rows, use a gp.Table, or save a to_static() copy of the model. "
+                + _ANY_ROWS
+            )
+
+    def __deepcopy__(self, memo: dict[int, object]) -> NoReturn:
+        raise cannot_copy(self.name)
 
     def _recipe(self, url: str) -> tuple[Any, ...]:
         arguments = url, self.name, self.options, self.write_back, self.seed, self.timeout
-        return _reopen, arguments, self._birth
+        return _reopen, arguments, self._header()
 
     def __reduce__(self) -> tuple[object, ...]:
         return self._recipe(without_password(self.url))
 
-    def __setstate__(self, birth: str) -> None:
-        if birth != self._birth:
-            warn(
-                f"The table {self.name!r} on {self.address} is not the one that this model was "
-                "saved with: it was created since. Restore the server's data, unless you have "
-                "copied the rows there."
-            )
+    def __setstate__(self, state: Json | str) -> None:
+        header = {"birth": state} if isinstance(state, str) else state  # As gradpipe 0.1 saved it.
+        with reading("a pickled RedisTable"):
+            self._check_nothing_is_lost(header)
+
+
+def cannot_copy(name: str) -> TypeError:
+    return TypeError(
+        f"The RedisTable {name!r} cannot be copied: its rows are on the server, so the copy would "
+        "change with the original. For a frozen copy of a model, use to_static(model). To share "
+        "the rows, build the other model with table=layer.table."
+    )
 
 
 def _reopen(url: str, *arguments: Any) -> RedisStore:

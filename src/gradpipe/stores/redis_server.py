@@ -92,6 +92,13 @@ class Server:
                     "set maxmemory-policy to noeviction. To start afresh, delete the keys "
                     f"gradpipe:{{{self._name}}}:* and create the table again in every worker."
                 ) from error
+            if "TABLEOLDER" in str(error):
+                raise RuntimeError(
+                    f"{name} has lost changes that this worker has seen: {self.address} restarted "
+                    "from older data, or a replica that lagged took over. Restore its newer data, "
+                    "and set appendonly to yes and appendfsync to always. To go on from the older "
+                    "rows, create the RedisTable again in every worker."
+                ) from error
             raise RuntimeError(
                 f"{name}: {self.address} refused a call: {error} "
                 "Check its memory limit and permissions."

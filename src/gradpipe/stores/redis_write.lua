@@ -1,13 +1,13 @@
--- Writes one batch of a table's records atomically.
+-- Writes one batch of a table's records atomically. Returns 0 if that changed nothing, or else 1.
 -- KEYS: the rows, the metadata, and this writer's last call number.
--- ARGV: the birth; the call number; "delta", "overwrite" or "upsert"; scalars as JSON if this
---       starts an update; a byte for each float, 1 if it is additive; a byte for each id, 1 if it
---       had a row; the new records; the records that they were computed from; then the ids.
+-- ARGV: what redis_check.lua needs; the call number; "delta", "overwrite" or "upsert"; scalars as
+--       JSON if this starts an update; a byte for each float, 1 if it is additive; a byte for each
+--       id, 1 if it had a row; the new records; those that they were computed from; then the ids.
 local writer = KEYS[3]
 local call, mode, scalars, mask, existed, new, old = unpack(ARGV, 2, 8)
 
 if tonumber(redis.call("GET", writer) or 0) >= tonumber(call) then
-  return 0 -- A retry of a call whose reply was lost.
+  return 1 -- A retry of a call whose reply was lost.
 end
 redis.call("SET", writer, call, "EX", 86400)
 if scalars ~= "" then
@@ -38,6 +38,7 @@ end
 
 local count = #ARGV - 8
 local size = #new / math.max(count, 1)
+local changed = scalars ~= ""
 for i = 1, count do
   local id, from, to = ARGV[8 + i], (i - 1) * size + 1, i * size
   local stored, record = redis.call("HGET", rows, id), string.sub(new, from, to)
@@ -49,12 +50,19 @@ for i = 1, count do
         record = merged(held, record, before)
       end
     end
-    redis.call("HSET", rows, id, record .. string.sub(stored, size + 1))
+    record = record .. string.sub(stored, size + 1)
+    redis.call("HSET", rows, id, record)
+    changed = changed or record ~= stored
   elseif string.byte(existed, i) ~= 1 then -- A row that was removed meanwhile stays removed.
     redis.call("HSET", rows, id, record)
+    changed = true
   end
 end
 if not filled and redis.call("EXISTS", rows) == 1 then
   redis.call("HSET", meta, "filled", 1)
 end
+if not changed then
+  return 0
+end
+mark_change()
 return 1
