@@ -11,7 +11,6 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from . import _checks
-from ._callers import warn
 from .ids.batch import MAX_IDS, batch_of, has_repeats
 from .ids.keys import Id, Ids, check_kind
 from .ids.reading import column_of, parse
@@ -51,7 +50,12 @@ class BaseTable:
     _given_once: tuple[str, ...] = ()  # Its arguments besides `TableOptions`.
 
     def __setattr__(self, name: str, value: object) -> None:
-        check_setting(self, name, self._given_once)
+        check_setting(self, name)
+        if name in self._given_once and _is_built_in(self):
+            raise AttributeError(
+                f"{name} is fixed when a {type(self).__name__} is created. Create another with "
+                f"{name}=..."
+            )
         super().__setattr__(name, value)
 
     @property
@@ -178,9 +182,14 @@ class BaseTable:
         return self._store.remove(self._store.space.accept(ids)[0])
 
 
+def _is_built_in(owner: object) -> bool:
+    """A user's subclass may have its own use for an attribute with a setting's name."""
+    return type(owner).__module__.startswith("gradpipe.")
+
+
 def check_setting(owner: object, name: str, others: Sequence[str] = ()) -> None:
-    """Assigning to these would change nothing. A user's subclass may have its own use for them."""
-    if not type(owner).__module__.startswith("gradpipe."):
+    """Refuse to assign a table's option, or one of ``others``, since that would change nothing."""
+    if not _is_built_in(owner):
         return
     if name in TableOptions.__annotations__:
         raise AttributeError(
@@ -188,7 +197,7 @@ def check_setting(owner: object, name: str, others: Sequence[str] = ()) -> None:
             f"with Table.load(path, {name}=...). To evict rows now, call table.restrict(n)."
         )
     if name in others:
-        warn(str(no_such_setting(owner, name)))
+        raise no_such_setting(owner, name)
 
 
 def no_such_setting(owner: object, name: str) -> AttributeError:
