@@ -89,8 +89,23 @@ def test_tensorpacks_processors_are_map_gradients(graph_mode):
     assert graph.run([own.func(tf.constant(3.0), graph.w) for own in kinds[:3]]) == [6, 3, 3]
     scale.multipliers = [("head/w", 5)]
     assert graph.run(scale.process([(tf.constant(3.0), graph.w)])[0][0]) == 15
-    with pytest.raises(TypeError, match="another name"):
-        v1.apply_grad_processors(SGD(1.0), processors=[], gradprocs=[])
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        lambda: v1.MapGradient(tf.negative, "tail"),
+        lambda: v1.ScaleGradient([("tail", 5), ("head/w", 1)]),
+        lambda: v1.PrintGradient("tail"),
+        lambda: v1.SummaryGradient("tail"),
+    ],
+)
+def test_tensorpacks_processors_only_warn_of_a_regex_that_matches_nothing(graph_mode, processor):
+    graph = Graph()
+    with pytest.warns(UserWarning, match=r'Gradient\("tail"\) matches no parameter'):
+        train = v1.apply_grad_processors(SGD(1.0), [processor()]).minimize(graph.loss)
+    graph.run(train)
+    close(graph.weights(), -dense(BATCHES[0]))
 
 
 def test_an_assignment_to_a_table_is_refused(graph_mode):

@@ -13,11 +13,12 @@ import tensorflow as tf
 
 import gradpipe as core
 
+from ..._callers import warn
 from ...pipeline.backend import Tensor
 from ...pipeline.context import Context, shared_of
 from ...pipeline.gradients import Gradients, entries_of
 from ...pipeline.history import DECAY
-from ...processors.patterns import EVERYTHING, RegexProcessor, check_matches
+from ...processors.patterns import EVERYTHING, RegexProcessor
 from ...processors.selection import takes_two
 from ..backend import widened
 from ..graph import Variable
@@ -111,7 +112,7 @@ class MapGradient(_Builtin):
         self.regex = regex if regex.endswith("$") else regex + "$"
 
     def _stages(self, regex: str) -> list[core.GradientProcessor]:
-        return [_Map(regex, self.func)]
+        return [_WarnsOfNoMatch(_Map(regex, self.func), "MapGradient", (regex,))]
 
     def _pipeline(self) -> list[core.GradientProcessor]:
         return self._stages(re.sub(r"(?<!\\)\$$", "", self.regex))
@@ -164,7 +165,12 @@ class ScaleGradient(_Together):
 
     def _all(self, regex: str) -> list[core.GradientProcessor]:
         numbers = tf.nest.map_structure(lambda x: 1 if tf.is_tensor(x) else x, self.multipliers)
-        return [core.ScaleGradient(numbers, self._verbose), _ByTensors(self.multipliers)]
+        by_numbers = core.ScaleGradient(numbers, self._verbose)
+        patterns = tuple(pattern for pattern, _ in self.multipliers)
+        return [
+            _WarnsOfNoMatch(by_numbers, "ScaleGradient", patterns),
+            _ByTensors(self.multipliers),
+        ]
 
 
 class CheckGradient(_Together):
@@ -196,7 +202,7 @@ class PrintGradient(_Together):
     """
 
     def _all(self, regex: str) -> list[core.GradientProcessor]:
-        return [core.PrintGradient(regex)]
+        return [_WarnsOfNoMatch(core.PrintGradient(regex), "PrintGradient", (regex,))]
 
 
 class SummaryGradient(_Together):
@@ -221,16 +227,40 @@ class SummaryGradient(_Together):
         self._collections = collections
 
     def _all(self, regex: str) -> list[core.GradientProcessor]:
-        return [_GraphSummaries(regex, self._collections)]
+        summaries = _GraphSummaries(regex, self._collections)
+        return [_WarnsOfNoMatch(summaries, "SummaryGradient", (regex,))]
+
+
+@dataclass(frozen=True)
+class _WarnsOfNoMatch(core.GradientProcessor):
+    """Runs a processor whose patterns may match nothing, which tensorpack only warns of."""
+
+    processor: core.GradientProcessor
+    owner: str
+    patterns: tuple[str, ...]
+
+    def check_names(self, names: Sequence[str]) -> None:
+        unmatched = [
+            pattern
+            for pattern in self.patterns
+            if pattern != EVERYTHING and not any(re.fullmatch(pattern, name) for name in names)
+        ]
+        for pattern in unmatched:
+            warn(
+                f'{self.owner}("{pattern}") matches no parameter, so it does nothing. A regex must '
+                f"match a whole name, such as: {', '.join(names[:3])}."
+            )
+        if not unmatched:
+            self.processor.check_names(names)
+
+    def process(self, grads: Gradients, context: Context) -> Gradients:
+        return self.processor.process(grads, context)
 
 
 @dataclass(frozen=True)
 class _Map(RegexProcessor):
     regex: str
     func: Callable[..., Tensor]
-
-    def check_names(self, names: Sequence[str]) -> None:
-        check_matches("MapGradient", self.regex, self.regex, names)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         chosen, ops, results = self._chosen(grads), shared_of(context).ops, []
