@@ -28,7 +28,6 @@ from ..pairs import Pair, clips_of, from_pairs
 from ..row_stepper import block_rows, in_blocks
 from ..workers import Reduced
 from .keras2 import for_keras_2, is_keras_2
-from .keywords import also_named
 from .optimizers import Proxy, around, as_op, inner_of
 from .slots import TableSlots
 
@@ -154,14 +153,14 @@ class _TableTrainer(Proxy):
         return tables.by_steps(entry, ops, kind.__name__, dict.fromkeys(slots), [0], step)
 
 
-@also_named(self="optimizer")
 def DynamicEmbeddingOptimizer(
-    optimizer: GraphOptimizer, bp_v2: bool | None = None, synchronous: bool = False
+    self: GraphOptimizer, bp_v2: bool | None = None, synchronous: bool = False
 ) -> Any:
     """An optimizer like the given one, which also trains tables and keeps their slots in them.
 
     Args:
-        optimizer: One of graph mode, Keras 2 or Keras 3. It is not changed, so use the result.
+        self: An optimizer of graph mode, Keras 2 or Keras 3, under TFRA's name for this argument.
+            Its class is not changed, so use the result.
         bp_v2: On a `RedisTable`, True writes back deltas, False overwrites, and None follows the
             table. A local table loses no update either way.
         synchronous: It is ignored in one process.
@@ -177,6 +176,7 @@ def DynamicEmbeddingOptimizer(
         ...     print(session.run(users.lookup(7)))
         [-1. -1.]
     """
+    optimizer = self
     _checks.choice("bp_v2", bp_v2, (None, True, False))
     if synchronous and max(int(os.environ.get(name, 1)) for name in _PROCESS_COUNTS) > 1:
         raise ValueError(

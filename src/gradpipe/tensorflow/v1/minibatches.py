@@ -18,7 +18,6 @@ from ...processors.clipping import ValueClip
 from ..backend import TensorFlowBackend, raw
 from ..graph import Variable, in_session_graph
 from ..pairs import Pair, average_gradients, from_pairs, native, process_pairs
-from .keywords import also_named
 from .optimizers import Proxy
 
 
@@ -122,26 +121,23 @@ class MinibatchOptimizer(Proxy):
         self._clear: Callable[[], Any] | None = None
 
     @classmethod
-    @also_named(grads_and_vars="towers")
-    def aggregate_gradients(cls, towers: Any, method: str = "average") -> list[Pair]:
+    def aggregate_gradients(cls, grads_and_vars: Any, method: str = "average") -> list[Pair]:
         """Combine the towers' lists of pairs. ``"average"`` is the one method."""
         _checks.choice("method", method, ("average",))
-        return cls.average_gradients(towers)
+        return cls.average_gradients(grads_and_vars)
 
     @classmethod
-    @also_named(tower_grads="towers")
-    def average_gradients(cls, towers: Any) -> list[Pair]:
+    def average_gradients(cls, tower_grads: Any) -> list[Pair]:
         """See `gradpipe.tensorflow.average_gradients`."""
-        return average_gradients(towers)
+        return average_gradients(tower_grads)
 
     def compute_gradients(self, *args: object, **kwargs: object) -> list[Pair]:
         pairs = super().compute_gradients(*args, **kwargs)
         self.var_list = getattr(self._inner, "var_list", None) or [v for _, v in pairs]
         return pairs
 
-    @also_named(minibatch_grads="grads_and_vars")
     def accumulate_gradients(
-        self, grads_and_vars: Iterable[Pair], num_minibatches: int = 1
+        self, minibatch_grads: Iterable[Pair], num_minibatches: int = 1
     ) -> tuple[Any, list[Pair]]:
         """An operation for every minibatch but the last, and the pairs to apply on the last.
 
@@ -149,7 +145,7 @@ class MinibatchOptimizer(Proxy):
         Missing gradients are dropped.
         """
         _checks.integer("num_minibatches", num_minibatches)
-        pairs = [(grad, variable) for grad, variable in grads_and_vars if grad is not None]
+        pairs = [(grad, variable) for grad, variable in minibatch_grads if grad is not None]
         if num_minibatches == 1:
             self._clear = None
             return tf.no_op(), pairs

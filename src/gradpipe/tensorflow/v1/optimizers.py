@@ -21,7 +21,6 @@ from ..backend import TensorFlowBackend, raw
 from ..graph import GraphOptimizer, Variable, in_session_graph
 from ..memory import VariableMemory
 from ..pairs import Pair, from_pairs, to_pairs
-from .keywords import also_named
 from .processors import OnPairs
 
 
@@ -143,16 +142,14 @@ def as_op(result: Any) -> Any:
     return None if result is None else tf.group(result)
 
 
-@also_named(opt="optimizer", gradprocs="processors")
-def apply_grad_processors(optimizer: GraphOptimizer, processors: Iterable[Any]) -> Any:
+def apply_grad_processors(opt: GraphOptimizer, gradprocs: Iterable[Any]) -> Any:
     """An optimizer that runs processors inside ``apply_gradients``.
 
     ``global_step`` counts applied updates.
 
     Args:
-        optimizer: The graph-mode optimizer to wrap. It is also called ``opt``.
-        processors: Any of gradpipe's, or any objects with ``process(pairs)``. They are also called
-            ``gradprocs``.
+        opt: The graph-mode optimizer to wrap.
+        gradprocs: Any of gradpipe's processors, or any objects with ``process(pairs)``.
 
     Example:
         >>> sgd = tf.compat.v1.train.GradientDescentOptimizer(1.0)
@@ -161,7 +158,7 @@ def apply_grad_processors(optimizer: GraphOptimizer, processors: Iterable[Any]) 
         >>> float(w)
         -1.0
     """
-    return _Processed(optimizer, processors)
+    return _Processed(opt, gradprocs)
 
 
 class AccumGradOptimizer(_Processed):
