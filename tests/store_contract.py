@@ -27,12 +27,16 @@ ROWS = np.arange(12, dtype=np.float32).reshape(6, 2) + 1
 
 def whole(table):
     """Each id's record, from all shards."""
-    keys, peers = table.keys(), store_of(table).peers
+    keys, peers = getattr(table, "local_shard", table).keys(), store_of(table).peers
     records = store_of(table).get(store_of(table).space.accept(keys)[0])[0].rows
     own = list(zip(keys.tolist(), records.tolist(), strict=True))
     return dict(
         pair for part in ([own] if peers is None else everyones(peers, own)) for pair in part
     )
+
+
+def all_of(table):
+    return getattr(table, "all_shards", table)
 
 
 def handles_of(table, ids):
@@ -55,8 +59,9 @@ def what_is_put_is_got_until_it_is_removed(new, ids):
     table.upsert(ids[:4], ROWS[:4])
     table.upsert(ids[3:5], ROWS[4:])
     assert whole(table) == dict(zip(ids, ROWS[[0, 1, 2, 4, 5]].tolist(), strict=False))
-    assert len(table) == len(table.keys()) == sum(id in table for id in ids)
-    table.remove([ids[0], ids[5]])
+    every = all_of(table)
+    assert len(every) == len(every.keys()) == sum(id in every for id in ids) == 5
+    assert table.remove([ids[0], ids[5]]) == 1
     same(table.lookup(ids), [[0, 0], *ROWS[[1, 2, 4, 5]], [0, 0]])
 
 
@@ -94,7 +99,8 @@ def preparing_changes_nothing_and_committing_does_it_all(new, ids):
     before = whole(table)
     prepared(table, ids, ROWS, formulas.adam(1.0, 0.9, 0.9))  # Never committed.
     transactions = prepared(table, ids[1:5], np.full((4, 2), 4), ADAGRAD)
-    assert (whole(table), table.state([]), store_of(table).steps_for(())) == (before, {}, 0)
+    assert (whole(table), all_of(table).state([])) == (before, {})
+    assert store_of(table).steps_for(()) == 0
     run_update(transactions)
     after = whole(table)
     assert (set(after), store_of(table).steps_for(ADAGRAD.slots)) == (set(ids[:5]), 1)

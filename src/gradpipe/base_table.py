@@ -68,8 +68,7 @@ class BaseTable:
 
     def __contains__(self, id: Id) -> bool:
         keys, shape = self._store.space.accept(id)
-        if shape:
-            raise TypeError("`in` takes one id, not several. Use numpy.isin with keys().")
+        check_one_id(shape)
         return bool(self._store.get(keys)[0].present[0])
 
     @property
@@ -124,15 +123,10 @@ class BaseTable:
         The cost follows ``n``, once a first call has put the index in order. With a ``seed``, the
         same table gives the same ids, also after it has been saved and loaded.
         """
-        _checks.integer("sample's n", n, 0, MAX_IDS)
-        if seed is not None:
-            _checks.integer("seed", seed, 0, 2**64 - 1)
+        check_sample(n, seed)
         keys = self._store.sample(int(n), seed)
         if len(keys) < n:
-            raise ValueError(
-                "The table has no rows to sample yet. Take the first step's negatives from its "
-                "batch, or upsert the ids."
-            )
+            raise nothing_to_sample()
         return self._store.space.public(keys)
 
     def _one_for_each(self, name: str, rows: ArrayLike, shape: tuple[int, ...]) -> ndarray:
@@ -175,11 +169,32 @@ class BaseTable:
         if keys.dtype == object or has_repeats(keys):
             last = list({key: i for i, key in enumerate(keys.tolist())}.values())
             keys, values = keys[last], values[last]
-        self._store.put(keys, kind, values)
+        self._put(keys, kind, values)
+
+    def _put(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:
+        self._store.put(keys, kind, rows)
 
     def remove(self, ids: Ids) -> int:
         """Remove rows with their optimizer state, and return how many there were."""
         return self._store.remove(self._store.space.accept(ids)[0])
+
+
+def check_one_id(shape: tuple[int, ...]) -> None:
+    if shape:
+        raise TypeError("`in` takes one id, not several. Use numpy.isin with keys().")
+
+
+def check_sample(n: int, seed: int | None) -> None:
+    _checks.integer("sample's n", n, 0, MAX_IDS)
+    if seed is not None:
+        _checks.integer("seed", seed, 0, 2**64 - 1)
+
+
+def nothing_to_sample() -> ValueError:
+    return ValueError(
+        "The table has no rows to sample yet. Take the first step's negatives from its batch, or "
+        "upsert the ids."
+    )
 
 
 def _is_built_in(owner: object) -> bool:

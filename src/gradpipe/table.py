@@ -31,7 +31,7 @@ from .stores.options import (
     Options,
     Storage,
 )
-from .stores.sharded import ShardedStore, share_of
+from .stores.sharded import ShardedStore
 
 
 @dataclass(frozen=True)
@@ -130,8 +130,7 @@ class Table(BaseTable):
         """Evict now until at most ``n`` rows remain, and return how many left."""
         _checks.integer("restrict's n", n, 0)
         with held, self._store.lock:
-            contents = self._store.contents
-            return edits.restrict(contents, share_of(int(n), *contents.shard or (0, 1)))
+            return edits.restrict(self._store.contents, int(n))
 
     def usage(self, ids: Ids) -> dict[str, ndarray]:
         """What eviction goes by, as int64 in the shape of ``ids``; -1 for an id without a row.

@@ -3,13 +3,12 @@
 import os
 
 import numpy as np
+import pytest
 import store_contract
 from rig import Stock, close, same, zeros_table
 from test_promises import random_batch, random_parts, random_processors, weights_of
 
 import gradpipe as gp
-from gradpipe.base_table import store_of
-from gradpipe.stores.peers import everyones
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -147,7 +146,7 @@ def sharded_policies_and_strings(make, sharded):
     table = sharded(1, initializer=0.0, min_count=2, max_rows=10)
     job = make([gp.AllReduce("sum"), gp.SkipNonFinite()], {"t": table})
     for sender in (0, 1):  # Sightings on different ranks add up.
-        assert sum(everyones(store_of(table).peers, len(table))) == 0
+        assert len(table.all_shards) == 0
         job.step(t=(["a"], [1]) if sender == RANK else ([], []))
     same(
         job.read("t", own(["a", "b"], rest=np.array([], object)), training=False),
@@ -156,7 +155,7 @@ def sharded_policies_and_strings(make, sharded):
     assert job.step(t=(["a"], [own(np.nan)])).reason == "non-finite"
     for _ in range(2):
         job.step(t=([str(i) for i in range(100)], np.ones(100)))
-    assert sum(everyones(store_of(table).peers, len(table))) == 10
+    assert len(table.all_shards) == 10
 
 
 def shards_keep_the_stores_contract(make, sharded):
@@ -165,7 +164,76 @@ def shards_keep_the_stores_contract(make, sharded):
             check(lambda **options: sharded(2, **{"initializer": 0.0, **options}), ids)
 
 
+ID_KINDS = (
+    np.arange(-20, 80),
+    np.arange(100, dtype=np.uint64) + np.uint64(2**63 - 50),
+    np.array([f"é{number}" for number in range(100)], object),
+)
+
+
+def _questions_are_refused_without_waiting(table, id):
+    """Only the first rank asks, so a question that waited for the others would hang."""
+    if RANK:
+        return
+    assert f"local_rows={len(table.local_shard)})" in repr(table)
+    for question in (
+        *(lambda: len(table), lambda: id in table, table.keys, table.stats),
+        *(lambda: table.state([id]), lambda: table.usage([id]), lambda: table.sample(1)),
+    ):
+        with pytest.raises(TypeError, match=r"table\.all_shards.*table\.local_shard"):
+            question()
+
+
+def all_shards_answer_as_one_table(make, sharded):
+    for ids in ID_KINDS:
+        options = {"seed": 1, "eviction": "lfu", "max_rows": 1000, "rule": gp.rules.Adam(0.1)}
+        table, whole = sharded(2, **options), gp.Table(2, **options)
+        every, asked = table.all_shards, ids[RANK * 4 :][:90].reshape(-1, 3)[: own(30, 0, rest=9)]
+        same(every.usage(asked), whole.usage(asked))
+        with pytest.raises(ValueError, match="no rows to sample"):
+            every.sample(1)
+        job = make([gp.AllReduce("sum")], {"t": table, "whole": whole})
+        for count in (1, 80, 30):  # The first step reaches one shard alone.
+            grads = ids[:count], np.full((count, 2), RANK + count)
+            job.step(t=grads, whole=grads)
+            same(every.state(asked), whole.state(asked))
+        same(every.usage(asked), whole.usage(asked))
+        same(every.keys(), whole.keys())
+        assert [id in every for id in ids[78 - RANK :][:3]] == [True, True, RANK > 0]
+        stats = every.stats()
+        assert (len(every), stats.rows, stats.admissions, stats.updates) == (80, 80, 80, 3)
+        assert 0 < len(table.local_shard) < 80
+        _questions_are_refused_without_waiting(table, ids[0])
+
+        drawn = every.sample(8000 + RANK, seed=RANK)
+        same(every.sample(8000 + RANK, seed=RANK), drawn)
+        keys, counts = np.unique(drawn, return_counts=True)
+        same(keys, whole.keys())
+        assert (len(drawn), counts.min() > 55, counts.max() < 145) == (8000 + RANK, True, True)
+        assert 0 < np.isin(drawn[:50], table.local_shard.keys()).sum() < 50
+
+        assert [table.restrict(n) for n in (80, 47, 30)] == [0, 33, 17]
+        same(every.keys(), np.sort(ids[:30]))  # Those that were in two updates or more.
+
+
+def edits_reach_all_shards(make, sharded):
+    for ids in ID_KINDS:
+        table, rows = sharded(1), np.arange(100.0)[:, None]
+        assert table.remove(ids) == 0
+        table.upsert(own(ids[:60], rest=[]), own(rows[:60], rest=[]))
+        table.upsert(ids[60 + RANK :: SIZE], rows[60 + RANK :: SIZE])
+        same(table.lookup(ids), rows)
+        table.upsert(ids[:20], np.full((20, 1), RANK + 7))
+        same(table.lookup(ids[:20]), np.full((20, 1), 7))
+        assert table.remove(ids[RANK * 10 :][:20]) == 10 + 10 * SIZE
+        assert table.remove(table.local_shard.keys()) == 90 - 10 * SIZE
+        with pytest.raises(RuntimeError, match="different calls"):
+            table.restrict(RANK)
+
+
 SHARDED = [
+    all_shards_answer_as_one_table,
+    edits_reach_all_shards,
     sharded_pieces_equal_the_whole,
     sharded_policies_and_strings,
     shards_keep_the_stores_contract,

@@ -17,7 +17,7 @@ _ERRORS = FileNotFoundError, FileExistsError, ValueError, MemoryError, OSError  
 
 
 class Peers(Protocol):
-    """The one collective that shards need."""
+    """The collectives that shards need."""
 
     rank: int
     size: int
@@ -27,6 +27,9 @@ class Peers(Protocol):
 
         Knowing the ``sizes`` of that saves a round trip.
         """
+
+    def meet(self, seconds: float) -> bool:
+        """Say whether all workers call this within that time."""
 
 
 def everyones(peers: Peers, value: T) -> list[T]:

@@ -122,7 +122,7 @@ class Store(ABC):
         """The rows that a gradient belongs to. ``owned`` ids are in this worker's shard."""
         return self.read(self.space.keys(handles), True, threads).rows
 
-    # By hand. A sharded store answers for this worker's shard.
+    # By hand. A sharded store answers for this worker's shard: see `gradpipe.sharded_table`.
 
     @abstractmethod
     def count(self) -> int: ...

@@ -13,26 +13,26 @@ import tensorflow as tf
 from .._saved import VERSION, Arrays, encode_json, reading
 from ..base_table import TableOptions
 from ..io.packing import pack, unpack
+from ..sharded_table import BaseShardedTable
 from ..stores.initializers import seed_of
 from ..stores.local import LocalStore
 from ..stores.options import Options
 from ..stores.protocol import Store
 from ..stores.sharded import ShardedStore
-from ..table import Table
-from .peers import StrategyPeers, peers_of
+from .peers import peers_of
 
 ARRAYS = "shards", "shard_sizes"  # What `whole_state` has besides a header.
 _PATIENCE = 300  # Seconds. A worker may still be writing other weights.
 
 
-class ShardedTable(Table):
+class ShardedTable(BaseShardedTable):
     """A `Table` whose rows are split by id over the workers of a strategy.
 
     It takes `Table`'s arguments, and divides ``max_rows`` among the shards. Every worker creates it
-    under ``strategy.scope()``, and makes each lookup, `save` and `restore` in the same order, with
-    no ids if need be. `upsert`, `remove` and `restrict` take the same arguments on every worker.
-    ``len``, ``in``, `keys`, `state` and `stats` describe this worker's shard. Each saves its part
-    to a folder that all share, and any number of workers loads it. On one it is a plain `Table`.
+    under ``strategy.scope()``, and makes each lookup, `upsert`, `remove`, `restrict`, `save` and
+    `restore` in the same order, with no ids if need be. For ``len``, ``in`` and other questions,
+    ask `all_shards` or `local_shard`. Each saves its part to a folder that all share, and any
+    number of workers loads it. On one it is a plain `Table`.
 
     Args:
         gather: Whether Keras's files and ``tf.train.Checkpoint`` hold the whole table on every
@@ -74,7 +74,6 @@ def whole_state(store: Store) -> Arrays:
     """What a framework's file holds of any table."""
     if not (isinstance(store, ShardedStore) and store.gathers):
         return store.snapshot()
-    assert isinstance(store.peers, StrategyPeers)
     if not store.peers.meet(_PATIENCE):
         raise RuntimeError(
             "A ShardedTable is being saved on only some workers, which lack the others' rows. Save "

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from ..io.packing import pack
 from ..pipeline.backend import Parameter
 from ..rules import Rule
+from ..sharded_table import BaseShardedTable
 from ..stores.local import LocalStore
 from ..stores.options import DEFAULT_INITIALIZER, DEFAULT_SKETCH_SIZE, Initializer, Options, Storage
 from ..stores.sharded import ShardedStore
-from ..table import Table
 from .backend import several_ranks
 from .saved import parts_in
 from .table_layer import draw_seed
@@ -21,14 +21,14 @@ from .table_state import gathered
 from .workers import TorchWorkers, ranks_of
 
 
-class ShardedTable(Table):
+class ShardedTable(BaseShardedTable):
     """A `Table` whose rows are split by id over the ranks of ``torch.distributed``.
 
     It takes `Table`'s arguments, and divides ``max_rows`` among the shards. Every rank creates it,
-    and makes each lookup, `save`, `restore` and ``state_dict``, in the same order, with no ids if
-    need be. `upsert`, `remove` and `restrict` take the same arguments on every rank. ``len``,
-    ``in``, `keys`, `state` and `stats` describe this rank's shard. Each rank saves its part to a
-    folder that all share, and any number of ranks loads it. On one process it is a plain `Table`.
+    and makes each lookup, `upsert`, `remove`, `restrict`, `save`, `restore` and ``state_dict``, in
+    the same order, with no ids if need be. For ``len``, ``in`` and other questions, ask
+    `all_shards` or `local_shard`. Each rank saves its part to a folder that all share, and any
+    number of ranks loads it. On one process it is a plain `Table`.
 
     Args:
         process_group: The ranks that share it. By default all, until an `Optimizer` names a group.
