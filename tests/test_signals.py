@@ -17,6 +17,11 @@ def test_at_any_moment_of_a_save(tmp_path):
     check("saves", tmp_path)
 
 
+@pytest.mark.parametrize("front", ["torch", "eager"])
+def test_a_handler_saves_a_version_at_any_moment(front, tmp_path):
+    check("versions", tmp_path, front)
+
+
 def test_in_the_first_step_of_a_large_table(tmp_path):
     check("large_first_steps", tmp_path)
 

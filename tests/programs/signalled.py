@@ -3,6 +3,8 @@
 signalled.py CHECK FOLDER [ARGUMENT]
 """
 
+import faulthandler
+import functools
 import inspect
 import itertools
 import os
@@ -18,6 +20,7 @@ from bare import train
 from rig import Stock, contents, same
 
 import gradpipe as gp
+from gradpipe.base_table import store_of
 from gradpipe.io import chains
 from gradpipe.update import formulas
 
@@ -152,6 +155,57 @@ def saves(folder):
     assert old_survived > 10  # So saves really were cut short.
     table.save(folder)
     assert len({file.name[:16] for file in folder.glob("*.safetensors")}) == 1
+
+
+def versions(folder, front):
+    """The handler saves a version, in a lookup, a step or another save. A hang ends the program."""
+    faulthandler.dump_traceback_later(200, exit=True)
+    calm, victim, reader = new_job(front), new_job(front), new_job(front)
+    checkpoints, second = victim.checkpoints(folder), victim.checkpoints(folder)
+    steps, saved, under_lock = itertools.count(), [], []
+    ids = np.arange(30)
+
+    def save(*_):
+        locks = [store_of(victim[name]).lock for name in "ts"]
+        under_lock.append(any(lock._is_owned() for lock in locks))
+        saver = second if rng.random() < 0.2 else checkpoints
+        saved.append(next(steps))
+        saver.save(saved[-1], wait=bool(rng.integers(2)))
+        if rng.integers(2):
+            saver.wait()
+
+    def look_up(job):
+        same(job.read("t", ids, False), calm["t"].lookup(ids))
+        same(job.read("s", ids.astype(str), False), calm["s"].lookup(ids.astype(str)))
+
+    def save_version(job):
+        saver = checkpoints if job is victim else calm.checkpoints(folder / "calm")
+        saver.save(next(steps), wait=trial % 2 == 0)
+
+    def save_table(job):
+        job["t"].save(folder / "table")
+
+    signal.signal(signal.SIGTERM, save)
+    for _ in range(3):
+        action = random_action(0)
+        action(calm), action(victim), action(reader)
+    for trial in range(200 if front == "torch" else 50):
+        action = rng.choice(
+            [look_up, random_action(0), save_version, save_table], p=[0.5, 0.3, 0.1, 0.1]
+        )
+        before = state_of(calm)
+        moments, _ = run_with_signal(functools.partial(action, calm))
+        if trial % 3 == 0:  # Its writer may still be at work when the signal comes.
+            checkpoints.save(next(steps), wait=False)
+        saved.clear()
+        run_with_signal(functools.partial(action, victim), signal.SIGTERM, rng.integers(moments))
+        checkpoints.wait(), second.wait()
+        after = state_of(calm)
+        assert equal(state_of(victim), after), trial
+        for step in saved:
+            reader.checkpoints(folder).restore(step)
+            assert equal(state_of(reader), before) or equal(state_of(reader), after), trial
+    assert any(under_lock)
 
 
 def large_first_steps(folder):

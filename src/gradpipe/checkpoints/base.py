@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -13,9 +14,10 @@ import numpy as np
 from .. import _checks
 from .._callers import warn
 from .._saved import Arrays, Json, reading
-from .._signals import held
+from .._signals import deliver, held
 from ..ids.keys import join_strings, split_strings
 from ..io.places import place_of
+from ..stores.locks import set_aside
 from ..stores.peers import Peers, own_result, together
 from ..stores.protocol import Store
 from . import staging
@@ -25,6 +27,7 @@ from .staging import Change, Followed
 from .writing import Save, State, cursor_name
 
 _TRIES = 20  # For versions that expire while they are read.
+_POLL_SECONDS = 0.05
 
 
 def checked_step(step: Any) -> int:
@@ -109,8 +112,8 @@ class BaseCheckpoints(ABC):
         next `save`, `restore` or `wait`, or at exit.
         """
         number = checked_step(step)
-        with self._lock, held:
-            self.wait()
+        with self._one_call_at_a_time():
+            self._finish_pending()
             peers = self._peers()
             state = own_result(peers, self._present_state)
             save = Save(self._catalog, peers, number, self._keep, state, self._last)
@@ -126,9 +129,23 @@ class BaseCheckpoints(ABC):
 
     def wait(self) -> None:
         """Return once the last `save` has been written, or raise its failure."""
-        with self._lock, held:
-            while self._pending is not None:
-                self._finish(self._pending)
+        with self._one_call_at_a_time():
+            self._finish_pending()
+
+    @contextlib.contextmanager
+    def _one_call_at_a_time(self) -> Iterator[None]:
+        """Keep other threads' calls out, and leave the tables' locks free for the writer."""
+        with held, set_aside(store.lock for store in self._stores().values()):
+            while not self._lock.acquire(timeout=_POLL_SECONDS):
+                deliver()
+            try:
+                yield
+            finally:
+                self._lock.release()
+
+    def _finish_pending(self) -> None:
+        while self._pending is not None:
+            self._finish(self._pending)
 
     def _finish(self, save: Save) -> None:
         try:
@@ -161,8 +178,8 @@ class BaseCheckpoints(ABC):
         changed. A version that is damaged, or does not fit the model, raises and changes nothing.
         """
         number = None if step is None else checked_step(step)
-        with self._lock, held:
-            self.wait()
+        with self._one_call_at_a_time():
+            self._finish_pending()
             for _ in range(_TRIES):
                 if (version := self._find(number)) is None:
                     return None

@@ -15,6 +15,7 @@ from .._saved import Json
 from .._signals import Background, deliver, held
 from ..stores import following
 from ..stores.contents import Contents
+from ..stores.locks import set_aside
 from ..stores.options import Options
 from ..stores.peers import Peers, together
 from . import folder as folders
@@ -114,7 +115,7 @@ def save(
     table: Contents, options: Options, peers: Peers | None, folder: Path, incremental: bool
 ) -> None:
     """Save a table, or with ``peers`` each one's shard. ``options`` are those of the whole."""
-    with held:
+    with held, set_aside([table.lock]):
         try:
             for tries in range(_INTERRUPTED_TRIES + 1):
                 if _Attempt(table, peers, folder).run(

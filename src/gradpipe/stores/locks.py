@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar, TypeVarTuple
 
 T = TypeVar("T")
@@ -41,6 +42,27 @@ class Locks:
             return function(*arguments)
         finally:
             _exhaust(releases)
+
+
+@contextlib.contextmanager
+def set_aside(locks: Iterable[threading.RLock]) -> Iterator[None]:
+    """Free those of the locks that this thread holds, and take them again afterwards.
+
+    A signal's handler may interrupt a lookup, and then runs with that lookup's locks. If it waited
+    so for a thread that needs one, neither would go on. The lookup expects a handler to change its
+    tables, so other threads may too. Call this with signals held.
+    """
+    freed: list[threading.RLock] = []
+    for lock in sorted(locks, key=id):
+        with contextlib.suppress(RuntimeError):  # This thread does not hold it, or no longer.
+            while True:
+                lock.release()
+                freed.append(lock)
+    try:
+        yield
+    finally:
+        for lock in freed:
+            lock.acquire()
 
 
 def _before_fork() -> None:

@@ -122,15 +122,14 @@ class Checkpoints(BaseCheckpoints):
         return dict(_layers(self._model, "", set()))
 
     def _stores(self) -> dict[str, Store]:
-        layers = self._layers().items()
+        layers = _layers(self._model, "", set())
         stores = {n: own.embeddings.store for n, own in layers if isinstance(own, TableLayer)}
         return {name or "table": s for name, s in stores.items() if s.contents is not None}
 
     def _peers(self) -> Peers | None:
         if (strategy := getattr(self._optimizer, "_distribution_strategy", None)) is not None:
             return peers_of(strategy)
-        stores = self._stores().values() if self._model.built else ()
-        return next((store.peers for store in stores if store.peers), None)
+        return next((store.peers for store in self._stores().values() if store.peers), None)
 
     def _holding(self) -> bool:
         return isinstance(self._optimizer, Optimizer) and is_holding(self._optimizer)
