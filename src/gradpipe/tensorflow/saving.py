@@ -12,12 +12,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from .._callers import frames, module_of
 from .._config import from_config
 from .._saved import VERSION, Arrays, Json, decode_json, encode_json, reading
 from ..base_table import BaseTable, store_of
 from ..io.packing import pack, unpack
 from ..redis_table import RedisTable, connection_of
 from ..stores import snapshot
+from ..stores.redis import cannot_copy
 from ..stores.sharded import ShardedStore
 from ..table import Table
 from . import sharded
@@ -32,6 +34,12 @@ def supplied(argument: str) -> Any:
             f"are. Supply it again: load_model(path, custom_objects={{{argument!r}: ...}})."
         )
     return found
+
+
+def _is_being_copied() -> bool:
+    """Keras copies a model through the calls that save and load it, and offers no hook for that."""
+    copiers = "copy", "keras.src.models.cloning"
+    return any(module_of(frame) in copiers for frame in frames())
 
 
 class Saved(tf.train.experimental.PythonState):
@@ -67,6 +75,8 @@ class TableLink:
         if isinstance(self.table, RedisTable):
             config = {key: config[key] for key in ("dim", "initializer", "rule", "seed")}
             config |= connection_of(self.table, layer)
+            if _is_being_copied():
+                raise cannot_copy(config["name"])
         elif isinstance(self.store, ShardedStore):
             config["gather"] = self.store.gathers
         return config
