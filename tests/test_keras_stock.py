@@ -1,9 +1,9 @@
-"""Code that was written for Keras's Embedding, on a table: the stock result, or a message."""
+"""Code that was written for Keras's Embedding, on a table: the stock result, or an error."""
 
 import copy
+import itertools
 import pickle  # noqa: F401
 import re
-import warnings
 
 import keras
 import numpy as np
@@ -11,11 +11,17 @@ import pytest
 import tensorflow as tf
 from keras import callbacks, layers, ops, optimizers
 from rig import close, contents, same
-from test_torch_stock import SAYS_SO, START
 
 import gradpipe as gp
-from gradpipe.tensorflow import DynamicEmbedding, DynamicEmbeddingCollection, Optimizer
+from gradpipe.tensorflow import (
+    DynamicEmbedding,
+    DynamicEmbeddingCollection,
+    DynamicFeatures,
+    Optimizer,
+)
 
+SAYS_SO = r"(?s)\btables?\b.*\. [A-Z]"  # What happened to the table, and then the remedy.
+START = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 X, EVERY = np.array([0, 1, 1, 4]), np.arange(5)
 Y = np.arange(4.0)[:, None]
 QUIET = {"verbose": 0}
@@ -101,6 +107,9 @@ STOCK = [
     "twin = keras.models.model_from_json(model.to_json()); twin.set_weights(model.get_weights()); "
     "out(twin)",
     "tree = model.get_state_tree('numpy_array'); train(model); model.set_state_tree(tree)",
+    "kept = [v.numpy() for v in model.weights]; train(model); "
+    "[v.assign(x) for v, x in zip(model.weights, kept)] is None",
+    "train(other := build(stock)); model.set_state_tree(other.get_state_tree())",
     "model.compile_from_config(model.get_compile_config())",
     "model.save(to / 'm.keras'); "
     "train(loaded := keras.saving.load_model(to / 'm.keras')); out(loaded)",
@@ -118,39 +127,39 @@ STOCK = [
     "o.weight_decay = None; o.nesterov",
 ]
 LOUD = [
+    "rows.stateless_call([tf.ones((0, 3))], [], X)",
     *(f"rows.{name}" for name in ("input_dim", "mask_zero", "enable_lora(2)")),
     *("rows.embeddings_initializer", "rows.embeddings_regularizer = 'l2'", "rows.max_rows = 5"),
     *("w.regularizer = keras.regularizers.L2()", "w.constraint = keras.constraints.UnitNorm()"),
-    *("w.numpy()", "np.array(w)", "w[0]", "w * 2", "-w", "tf.nn.l2_loss(w)", "ops.take(w, [0], 0)"),
+    *(
+        "w.numpy()[0]",
+        "np.array(w)",
+        "w[0]",
+        "w * 2",
+        "-w",
+        "tf.nn.l2_loss(w)",
+        "ops.take(w, [0], 0)",
+    ),
     *("ops.matmul(np.ones((2, 3), 'f'), ops.transpose(w))", "tf.ones((2, 1)) @ w"),
     *("w.assign_add(np.ones((1, 3)))", "w.assign_sub(1.0)", "w.assign(tf.ones((1, 3)))"),
     "kept = model.get_weights(); train(model); model.set_weights([0.5 * x for x in kept])",
     "kept = model.get_weights(); train(model); model.set_weights([*map(np.array, kept)])",
-    "rows.stateless_call([tf.ones((5, 3))], [], X)",
     *("model.save(to / 'm.h5')", "model.export(to / 'm', verbose=False)", "rows.quantize('int8')"),
     "model.compile(optimizers.SGD(), 'mse')",
     "model.optimizer.clipnorm = 1.0",
-    "a, b = (Optimizer(optimizers.Adam()) for _ in 'ab'); "
-    "[(model.compile(o, 'mse', run_eagerly=True), train(model)) for o in (a, b, a)]",
 ]
 
 
 @pytest.mark.parametrize(("code", "stock"), [(c, c in STOCK) for c in STOCK + LOUD])
-def test_the_stock_result_or_a_message(code, stock, tmp_path):
+def test_the_stock_result_or_an_error(code, stock, tmp_path):
     if stock:
         for ours, expected in zip(
             *(run(code, each, tmp_path) for each in (False, True)), strict=True
         ):
             assert ours is None if expected is None else close(ours, expected, atol=1e-5) is None
         return
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            run(code, False, tmp_path)
-        except Exception as error:
-            caught.append(warnings.WarningMessage(error, None, "", 0))
-    texts = [str(each.message).replace("tables", "table") for each in caught]
-    assert any(re.search(SAYS_SO, text) for text in texts), texts
+    with pytest.raises((RuntimeError, ValueError, AttributeError), match=SAYS_SO):
+        run(code, False, tmp_path)
 
 
 def test_every_public_method_has_been_tried():
@@ -270,20 +279,71 @@ def test_a_shared_table_stays_shared_in_copies(twin_of):
     assert len({id(m.get_layer("rows").table) for m in models}) == 3
 
 
+def by_name(fields, output="dict"):
+    """Each field has its own factor, by name in a dict and by place otherwise."""
+    keras.utils.set_random_seed(0)
+    ids = keras.Input((), dtype="int64")
+    if output == "collection":
+        layer = DynamicEmbeddingCollection(list(fields), 2, name="fields", seed=0)
+    else:
+        layer = DynamicFeatures(dict.fromkeys(fields, 2), output=output, name="fields", seed=0)
+    rows = layer({"a": ids, "b": ids % 3})
+    rows = ops.concatenate([rows["a"], rows["b"]], 1) if output == "dict" else rows
+    model = keras.Model(ids, layers.Dense(1)(layers.Flatten()(rows)))
+    return compiled(model, False, optimizers.Adam(0.1), [gp.Accumulate(2)])
+
+
+def transfer(how, model, other, folder):
+    if how == "set_weights":
+        other.set_weights(model.get_weights())
+    elif how == "checkpoint":
+        tf.train.Checkpoint(model=model).write(folder / how)
+        tf.train.Checkpoint(model=other).read(folder / how).expect_partial()
+    else:
+        (model.save if how == "m.keras" else model.save_weights)(folder / how)
+        other.load_weights(folder / how)
+
+
 @pytest.mark.parametrize("built", [False, True])
-def test_saved_fields_are_found_by_name(tmp_path, built):
-    model, other = towers("ab", False), towers("ba", False)
+def test_the_fields_of_a_dict_are_found_by_name(tmp_path, built):
+    model, other = by_name("ab"), by_name("ba")
     for each in [model] * 3 + [other] * 2 * built:
         train(each)
-    model.save_weights(tmp_path / "m.weights.h5")
-    other.load_weights(tmp_path / "m.weights.h5")
+    transfer("m.weights.h5", model, other, tmp_path)
+    close(out(other), out(model))
     for each in (model, other):
         train(each)
-    for name, table in model.get_layer("fields").tables.items():
-        close(other.get_layer("fields").tables[name].lookup(EVERY), table.lookup(EVERY))
+    close(out(other), out(model))
     other.get_layer("fields").field_layers[0].name = "c"
     with pytest.raises(ValueError, match=r"those of the fields \['a', 'b'\]"):
         other.load_weights(tmp_path / "m.weights.h5")
+
+
+@pytest.mark.parametrize(
+    ("output", "how"),
+    [
+        *itertools.product(["concat"], ["set_weights", "checkpoint", "m.keras", "m.weights.h5"]),
+        *itertools.product(["collection"], ["set_weights", "checkpoint", "m.weights.h5"]),
+        ("dict", "set_weights"),
+    ],
+)
+def test_fields_in_another_order_are_refused(output, how, tmp_path):
+    model, alike, other = (by_name(fields, output) for fields in ("ab", "ab", "ba"))
+    train(model), train(model)
+    transfer(how, model, alike, tmp_path)
+    same(out(alike), out(model))
+    with pytest.raises(ValueError, match=r"fields \['a', 'b'\], but this layer has \['b', 'a'\]"):
+        transfer(how, model, other, tmp_path)
+    assert not any(map(len, other.get_layer("fields").tables.values()))
+
+
+def test_another_order_is_refused_where_keras_finds_the_layer_twice(tmp_path):
+    saved, loaded = keras.Model(), keras.Model()
+    for model, fields in ((saved, "ab"), (loaded, "ba")):
+        model.features = DynamicFeatures(dict.fromkeys(fields, 1))  # It is in `layers` too.
+        model.built = True
+    with pytest.raises(ValueError, match="the same order"):
+        transfer("m.weights.h5", saved, loaded, tmp_path)
 
 
 def test_a_subclass_saves_its_own_weights(tmp_path):

@@ -112,7 +112,7 @@ def test_an_assignment_to_a_table_is_refused(graph_mode):
     optimizer = v1.VariableAssignmentOptimizer(
         trainer(SGD, 1.0), lambda v: tf.clip_by_value(v, 0, 1)
     )
-    with pytest.raises(ValueError, match="placeholder for a table"):
+    with pytest.raises(RuntimeError, match="placeholder for a table"):
         optimizer.minimize(Graph(zeros_table()).loss)
 
 

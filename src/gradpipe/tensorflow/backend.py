@@ -12,6 +12,7 @@ import tensorflow as tf
 from ..pipeline.backend import Parameter, Tensor, WithoutDevices, one_or_many
 from ..pipeline.entries import wide
 from ..update.gradients import merge
+from . import table_gradient
 from .graph import THREADS, Effects, Variable, callback, in_session_graph, in_xla
 from .memory import as_tensor
 
@@ -32,7 +33,9 @@ class Distinct(NamedTuple):
 
 def distinct_slices(ids: Tensor, known: Distinct, shape: Sequence[int]) -> tf.IndexedSlices:
     ids.gradpipe_distinct = known
-    return tf.IndexedSlices(known.rows, ids, tf.constant(shape))
+    of_table = shape[0] == 0
+    dense_shape = table_gradient.dense_shape(shape[1]) if of_table else tf.constant(shape)
+    return tf.IndexedSlices(known.rows, ids, dense_shape)
 
 
 def known_distinct(slices: tf.IndexedSlices) -> Distinct | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Generic, Unpack, cast
 
@@ -21,11 +23,15 @@ from .graph import plain_python
 from .inputs import Ids, check_symbolic
 from .layers import DynamicEmbedding, DynamicEmbeddingBag
 from .lookup import Reader
-from .saving import table_for
+from .saving import check_field_order, table_for
 from .table_layer import STOCK_SETTINGS, IdLayer, LayerOptions, TableLayer
 
 _MISSING = "{}.missing"
 _SETTINGS = "padding_id", "max_norm", "default_row", "mask_padding"
+
+
+def _refuse_load(message: str, store: object) -> None:
+    raise ValueError(message)
 
 
 class FeatureOptions(LayerOptions, Defaults, total=False):
@@ -36,7 +42,18 @@ class _FieldLayers(IdLayer, Generic[AnyTable]):
     """Each field is a layer of its own, which holds its table and its settings."""
 
     _no_settings = (*STOCK_SETTINGS, *_SETTINGS)
+    _refused_file: Callable[[], object] | None = None
+    _refused_fields: tuple[str, ...] = ()
     field_layers: list[TableLayer]
+
+    def _hold(self, layers: list[TableLayer], *, order_matters: bool) -> None:
+        """Take the fields' layers. The order matters if the output has the fields side by side."""
+        self.field_layers, self._reader = layers, Reader(layers)
+        self._order_matters = order_matters
+        fields = self.fields
+        for layer in layers:
+            orders = layer.embeddings.link.field_orders
+            orders[fields] = order_matters or orders.get(fields, False)
 
     @plain_python
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -75,17 +92,37 @@ class _FieldLayers(IdLayer, Generic[AnyTable]):
         super().save_own_variables(store)
         store["fields"] = encode_json(self.fields)
 
-    def load_own_variables(self, store: Any) -> None:
-        """Keras goes on to load the fields by position, so each is told whose rows it will get."""
-        entries = {name: store[name] for name in list(store.keys())}
-        saved = list(decode_json(entries.pop("fields"))) if "fields" in entries else self.fields
-        super().load_own_variables(entries)
+    def _check_saved_fields(self, saved: Sequence[str]) -> None:
         if sorted(saved) != sorted(self.fields):
             raise ValueError(
                 f"The saved tables are those of the fields {saved}, but {self.name} has "
                 f"{list(self.fields)}. Load them into a layer with those fields, and pass its "
                 "tables on with tables=."
             )
+        if self._order_matters:
+            check_field_order([saved], [self.fields])
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras goes on to load the fields by position, so each is told whose rows it will get.
+
+        It does so after an error too. Then it tries this layer under its other paths, where the
+        file has nothing, and forgets the error unless it is raised again.
+        """
+        entries = {name: store[name] for name in list(store.keys())}
+        saved: Sequence[str] = self.fields
+        if "fields" in entries:
+            saved = list(decode_json(entries.pop("fields")))
+        elif self._refused_file is not None and self._refused_file() is store:
+            saved = list(self._refused_fields)
+        try:
+            self._check_saved_fields(saved)
+        except ValueError as error:
+            self._refused_fields = tuple(saved)
+            self._refused_file = None if isinstance(store, dict) else weakref.ref(store)
+            for layer in self.field_layers:
+                layer.loads_into = partial(_refuse_load, str(error))
+            raise
+        super().load_own_variables(entries)
         waiting = [self.field_layers[self.fields.index(name)] for name in saved]
         for layer in self.field_layers:  # Each class has its own positions.
             target = next(other for other in waiting if type(other) is type(layer))
@@ -135,11 +172,12 @@ class DynamicEmbeddingCollection(_FieldLayers[AnyTable]):
         values = padding_id, max_norm, default_row, mask_padding
         shared: Json = dict(zip(_SETTINGS, values, strict=True), trainable=self.trainable)
         with keras.name_scope(self.name):
-            self.field_layers = [
+            layers: list[TableLayer] = [
                 DynamicEmbedding(dim, table=cast(Table, t), name=n, **shared)
                 for n, t in resolved.items()
             ]
-        self._reader, self.dim = Reader(self.field_layers), dim
+        self._hold(layers, order_matters=True)
+        self.dim = dim
 
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Any:
@@ -255,7 +293,7 @@ class DynamicFeatures(_FieldLayers[Table]):
                 if combiner or own.get("padding_id") is None:
                     own.pop("mask_padding", None)  # A default is for the fields that it fits.
                 layers.append(kind(table.dim, table=table, **own))
-        self.field_layers, self._reader = layers, Reader(layers)
+        self._hold(layers, order_matters=output != "dict")
         self._as_dict, self.dim = output == "dict", sum(layer.dim for layer in layers)
         self._weighted_by = tuple((name, f.weights) for name, f in resolved.items() if f.weights)
 

@@ -19,6 +19,7 @@ from .anchor import Anchor
 from .backend import Distinct, distinct_slices
 from .batches import Packing, Request
 from .graph import THREADS, callback, in_session_graph, in_xla, whole_step
+from .table_gradient import without_derivative
 
 
 class Source(Protocol):
@@ -158,7 +159,7 @@ class Reader:
             training = (
                 in_session
                 or _is_by_hand()
-                or bool(fields and _is_recorded([anchor.value for anchor in self._anchors]))
+                or bool(fields and _is_recorded([anchor.watched() for anchor in self._anchors]))
             )
         unmarked = training is None
         planned = 2 + any(packing.of_strings)  # The plan's tensors. Only strings have handles.
@@ -206,19 +207,20 @@ class Reader:
                         f"{names[0]} is called inside a TensorFlow loop, whose gradient is made "
                         "dense and so loses the ids. Look all ids up before the loop."
                     )
-                arguments = [tf.convert_to_tensor(upstream), *results[-planned:], *inputs]
+                upstream = tf.convert_to_tensor(upstream)
+                arguments = [upstream, *results[-planned:], *inputs]
                 dtypes = [tf.int64, tf.float32, tf.int64, tf.int32, tf.int64, tf.float64]
                 *tensors, norms = made = callback(backward, arguments, dtypes, ordered=False)
                 for tensor in made:
                     is_matrix = tensor is made[1] and len(widths) == 1
                     tensor.set_shape([None, *widths] if is_matrix else [None])
-                return _split(Joint(group.subset(fields), *tensors), norms)
+                joint = Joint(group.subset(fields), *tensors)
+                rows = without_derivative(joint.rows, upstream, names[0])
+                return _split(joint._replace(rows=rows), norms)
 
             return results[:-planned], gradient
 
         if not fields:
             return look_up()[:-planned]
         with whole_step():  # Or the variables that a handler reads would count as the lookup's.
-            return with_gradient(
-                *(tf.convert_to_tensor(self._anchors[number].value) for number in fields)
-            )
+            return with_gradient(*(self._anchors[number].watched() for number in fields))

@@ -27,6 +27,8 @@ from .backend import (
     widened,
 )
 from .graph import Variable, plain_python
+from .placeholder import Refused
+from .table_gradient import MADE_DENSE
 
 Pair = tuple[Any, Any]
 
@@ -70,11 +72,7 @@ def to_gradients(
             continue
         sparse = isinstance(grad, tf.IndexedSlices)
         if parameter.store is not None and not sparse:
-            raise ValueError(
-                f"The gradient of the table {parameter.name} was made dense, which loses its ids. "
-                "Pass it on as tf.IndexedSlices, keep the table out of regularisers, and change "
-                "gradients with processors."
-            )
+            raise Refused(f"The gradient of the table {parameter.name} {MADE_DENSE}")
         value = tf.convert_to_tensor(grad.values if sparse else grad, dtype_hint=parameter.dtype)
         shape = (None, *parameter.shape[1:]) if sparse else parameter.shape
         if not value.shape.is_compatible_with(shape):
@@ -87,6 +85,7 @@ def to_gradients(
         if not sparse:
             entries.append(Entry(parameter, value))
         elif known is not None:
+            _check_origin(known.origin, parameter)
             entries.append(Entry(parameter, widened(value), grad.indices, known.norm))
             entries[-1].origin = known.origin
         elif parameter.store is not None:
@@ -101,6 +100,18 @@ def to_gradients(
         for entry, result in zip(unmerged, merge_on_host(pairs), strict=True):
             entry.ids, entry.value, entry.norm = result
     return Gradients(entries, absent, ops, workers)
+
+
+def _check_origin(origin: Any, parameter: Parameter) -> None:
+    """A gradient names strings by numbers that only the table of its lookup knows."""
+    source = None if origin is None else origin.joint.group.stores[origin.field]
+    if source is None or source is parameter.store:
+        return
+    if source.space.kind == "string" or source.space.expects_strings:
+        raise Refused(
+            f"{parameter.name} was given the gradient of another table, whose ids are strings. "
+            "Pass gradients and variables in the same order."
+        )
 
 
 def from_pairs(pairs: Sequence[Pair], ops: TensorFlowBackend) -> tuple[Gradients, list[Parameter]]:

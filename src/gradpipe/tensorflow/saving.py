@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import secrets
 import weakref
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -23,6 +22,20 @@ from ..stores.redis import cannot_copy
 from ..stores.sharded import ShardedStore
 from ..table import Table
 from . import sharded
+from .placeholder import TableCopy
+
+_FIELD_ORDERS = "field_orders"
+
+
+def check_field_order(saved: Iterable[Sequence[str]], present: Iterable[Sequence[str]]) -> None:
+    """Refuse weights if both sides have layers of fields, and no two list the same in one order."""
+    saved_lists, present_lists = list(map(list, saved)), list(map(list, present))
+    if saved_lists and present_lists and not any(f in present_lists for f in saved_lists):
+        raise ValueError(
+            f"These weights are for the fields {saved_lists[0]}, but this layer has "
+            f"{present_lists[0]}, so the model's outputs would differ. List the same fields in "
+            "the same order. To take only tables, pass them to the new layer."
+        )
 
 
 def supplied(argument: str) -> Any:
@@ -59,16 +72,47 @@ class Saved(tf.train.experimental.PythonState):
 
 @keras.saving.register_keras_serializable("gradpipe")
 class TableLink:
-    """What the layers that share a table have in common."""
+    """What the layers that share a table have in common.
+
+    Attributes:
+        field_orders: The fields of each layer of several that has the table, and whether that
+            layer's output depends on their order.
+    """
 
     def __init__(self, table: BaseTable) -> None:
         self.table, self.store = table, store_of(table)
-        self.state = Saved(
-            partial(sharded.whole_state, self.store), partial(sharded.restore_state, self.store)
-        )
+        self.state = Saved(self._checkpoint, self._restore_checkpoint)
+        self.field_orders: dict[tuple[str, ...], bool] = {}
         self.token = secrets.randbits(53)
         self.claimed = False  # In graph mode: whether an optimizer that trains tables has it.
         self._place: tuple[Callable[[], object], str | None] = type(None), None  # In a file.
+
+    def copy(self) -> TableCopy:
+        return TableCopy(self.store.dim, self.store.snapshot(), self.field_orders)
+
+    def restore(self, copy: TableCopy) -> None:
+        """``set_weights`` goes by position, so the fields' order counts for any output."""
+        check_field_order(copy.field_orders, self.field_orders)
+        self.store.restore(copy.arrays)
+
+    def _orders_that_matter(self) -> list[tuple[str, ...]]:
+        return [fields for fields, matters in self.field_orders.items() if matters]
+
+    def _checkpoint(self) -> Arrays:
+        arrays = dict(sharded.whole_state(self.store))
+        if orders := self._orders_that_matter():
+            arrays[_FIELD_ORDERS] = encode_json(orders)
+        return arrays
+
+    def _restore_checkpoint(self, arrays: Arrays) -> None:
+        if _FIELD_ORDERS in arrays:
+            with reading("a table's saved state"):
+                saved = [tuple(fields) for fields in decode_json(arrays.pop(_FIELD_ORDERS))]
+            # A checkpoint finds each field by name, and may be read for only some of them.
+            names = [sorted(fields) for fields in saved]
+            orders = [fields for fields in self._orders_that_matter() if sorted(fields) in names]
+            check_field_order(saved, orders)
+        sharded.restore_state(self.store, arrays)
 
     def get_config(self, layer: str = "table") -> Json:
         config = {**self.store.options.to_config(f"{layer}."), "seed": self.store.seed}

@@ -69,7 +69,7 @@ class IdLayer(keras.layers.Layer):
     def count_params(self) -> int:
         """Of the rows that its tables have now."""
         tables = [w.store for w in self.weights if isinstance(w, Anchor)]
-        return super().count_params() + sum((store.count() - 1) * store.dim for store in tables)
+        return super().count_params() + sum(store.count() * store.dim for store in tables)
 
     def get_config(self) -> Json:
         """Keras's own settings, without the constructor's arguments that it would add."""

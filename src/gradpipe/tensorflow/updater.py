@@ -17,10 +17,10 @@ from ..stores.group import has_kernel
 from ..stores.trainers import Trainer
 from ..update import formulas
 from . import tables
-from .anchor import WRAPPED, setting
 from .backend import TensorFlowBackend, copies, get_rows, raw, set_rows
 from .graph import Variable
 from .pairs import is_embedding, native, path_of
+from .placeholder import Refused, readable
 from .row_stepper import RowStepper
 from .sparse_adam import SparseAdam, present_value, refuse_constraint, warn_dense
 from .workers import on_each_replica
@@ -83,11 +83,11 @@ class Updater:
         """Build the wrapped optimizer, and refuse one that cannot train the tables."""
         optimizer = self.optimizer
         choose = getattr(optimizer, "_optimizer_map", lambda variable: optimizer)
-        with setting(WRAPPED), tf.init_scope():
+        with readable(), tf.init_scope():
             chosen = [choose(parameter.native) for parameter in parameters]
             for parameter, member in zip(parameters, chosen, strict=True):
                 if parameter.store is not None and member.use_ema:
-                    raise ValueError(
+                    raise Refused(
                         f"use_ema keeps no average of the table {parameter.name}, so the averaged "
                         "model would mix two states. Turn use_ema off."
                     )

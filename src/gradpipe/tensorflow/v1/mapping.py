@@ -13,6 +13,7 @@ import tensorflow as tf
 from ...pipeline.backend import Tensor
 from ..backend import raw
 from ..graph import Variable
+from ..placeholder import NotAMatrix
 
 
 class _Rows:
@@ -58,9 +59,10 @@ def call_on_sparse(
     with tf.GradientTape() as tape:
         try:
             result = func(grad, own)
-        except (ValueError, tf.errors.InvalidArgumentError) as error:  # Shapes, if it was read.
+        except (ValueError, tf.errors.InvalidArgumentError, NotAMatrix) as error:  # If it was read.
             failure = error
-    if _readers(own) > before or any(read is own for read in tape.watched_variables()):
+    watched = any(read is own for read in tape.watched_variables())
+    if watched or isinstance(failure, NotAMatrix) or _readers(own) > before:
         return func(grad, _Rows(variable, rows()))
     if failure is not None:
         raise failure

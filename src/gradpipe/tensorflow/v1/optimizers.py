@@ -21,6 +21,7 @@ from ..backend import TensorFlowBackend, raw
 from ..graph import GraphOptimizer, Variable, in_session_graph
 from ..memory import VariableMemory
 from ..pairs import Pair, from_pairs, to_pairs
+from ..placeholder import NotAMatrix
 from .processors import OnPairs
 
 
@@ -227,7 +228,7 @@ class PostProcessOptimizer(Proxy):
                 if (result := self._func(variable)) is None:
                     continue
                 if link_of(variable) is not None:
-                    raise ValueError(
+                    raise NotAMatrix(
                         f"{variable.name} is the placeholder for a table, so func cannot reach its "
                         "rows. Return None for it, and use max_norm or upsert."
                     )
