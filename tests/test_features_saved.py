@@ -93,7 +93,8 @@ def test_keras_loads_fields_by_name(tmp_path):
     def model(order):
         given = {"a": 1, "b": gp.Field(1, combiner="sum"), "c": 1, "d": gp.Field(1, combiner="sum")}
         result = keras.Model()
-        result.features = gk.DynamicFeatures({n: given[n] for n in order}, default_row=True)
+        ordered = {name: given[name] for name in order}
+        result.features = gk.DynamicFeatures(ordered, output="dict", default_row=True)
         result.built = True
         return result
 
@@ -103,8 +104,8 @@ def test_keras_loads_fields_by_name(tmp_path):
         layer.default_row.assign([-number])
     saved.save_weights(tmp_path / "model.weights.h5")
     loaded.load_weights(tmp_path / "model.weights.h5")
-    rows = evaluate(loaded.features, dict.fromkeys("abcd", np.array([1, 2])))
-    same(rows, [[3, 2, 1, 0], [-3, -2, -1, 0]])
+    rows = loaded.features(dict.fromkeys("abcd", np.array([1, 2])), training=False)
+    same(np.hstack([rows[name] for name in "dcba"]), [[3, 2, 1, 0], [-3, -2, -1, 0]])
 
 
 @pytest.mark.parametrize("front", ["torch", "eager"])

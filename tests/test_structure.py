@@ -20,7 +20,7 @@ PACKAGE = Path(gp.__file__).parent
 # Each may import only from those before it. The front ends are last, and apart.
 LAYERS = [
     *("kernels", "ids", "update", "init", "rules", "stores", "io", "base_table"),
-    *("table", "redis_table", "fields", "checkpoints"),
+    *("table", "redis_table", "sharded_table", "fields", "checkpoints"),
     *("pipeline", "processors", "torch", "tensorflow"),
 ]
 MODULES = {

@@ -21,6 +21,8 @@ SHARED = (
     "sharded_pieces_equal_the_whole",
     "sharded_policies_and_strings",
     "shards_keep_the_stores_contract",
+    "all_shards_answer_as_one_table",
+    "edits_reach_all_shards",
 )
 TORCH = (
     *SHARED,

@@ -143,7 +143,7 @@ def two_workers_equal_one_and_any_file_opens_anywhere(folder):
     close(scores(model), scores(alone), 1e-4, 1e-5)
     same(scores(resumed), scores(model))
     items = model.get_layer("features").tables["item"]
-    assert 0 < len(items) < len(alone.get_layer("features").tables["item"])
+    assert 0 < len(items.local_shard) < len(alone.get_layer("features").tables["item"])
 
     model.save(file := folder / f"{RANK}.keras")
     same(scores(keras.saving.load_model(file)), scores(model))  # In one process.

@@ -219,7 +219,7 @@ def sharded_features_equal_one_process(folder):
         for each in (optimizer, reference):
             each.step()
             each.zero_grad()
-    assert sum(everyones(len(layer.tables["tags"]))) == len(whole["tags"])
+    assert len(layer.tables["tags"].all_shards) == len(whole["tags"])
 
 
 def a_wait_for_a_rank_can_be_interrupted(folder):
