@@ -44,6 +44,7 @@ class Batch:
         kept: If padding or missing values were taken out, which of the given ids remain.
         strings: For a field of strings, those by their numbers.
         present: For a field with missing values, which of its given ids are not.
+        frozen: The fields that cannot learn. Their ids without a row read as zeros in training too.
     """
 
     ids: ndarray
@@ -56,6 +57,11 @@ class Batch:
     kept: ndarray | None = None
     strings: dict[int, Strings] = field(default_factory=dict)
     present: dict[int, ndarray] = field(default_factory=dict)
+    frozen: Sequence[int] = ()
+
+    def learns(self, number: int) -> bool:
+        """Whether a field's ids without a row read as their first values."""
+        return self.training and number not in self.frozen
 
     def span(self, number: int) -> slice:
         """Where a field is in ``ids``."""
@@ -119,7 +125,7 @@ class Batch:
         ids, starts, inverse = self.distinct_ids(threads)
         bags, offsets = (len(ids), NO_OFFSETS) if self.fields == 1 else (1, starts)
         own = Batch(ids, self.fields, bags, (bags,), self.training, offsets, NO_FACTORS)
-        own.strings = self.strings
+        own.strings, own.frozen = self.strings, self.frozen
         return own, inverse
 
     def keys(self, number: int, which: ndarray | slice = slice(None)) -> ndarray:
@@ -139,6 +145,7 @@ class Batch:
             renumbered(self.strings, fields),
             renumbered(self.present, fields),
         )
+        own.frozen = [new for new, old in enumerate(fields) if old in self.frozen]
         return own
 
 

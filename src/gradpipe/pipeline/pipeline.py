@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..stores import freezing
 from ..stores.protocol import Store
 from .backend import Backend, Memory, Parameter, Tensor, Workers
 from .context import TRACES
@@ -16,7 +17,7 @@ from .history import Trace
 from .ledger import TRANSIENT, Ledger
 from .numpy_backend import NumpyBackend
 from .processor import GradientProcessor
-from .stages import Stage, check_processors, stages_of, warn_of_order, window_counts
+from .stages import Stage, check_processors, stages_of, window_counts
 from .validation import check_state
 from .window import merge_piles
 
@@ -28,7 +29,6 @@ class Pipeline:
 
     def __init__(self, processors: Iterable[GradientProcessor], memory: Memory) -> None:
         self.processors = check_processors(processors)
-        warn_of_order(self.processors)
         self._start(memory, Ledger(memory), {})
 
     def _start(self, memory: Memory, ledger: Ledger, traces: dict[str, Trace]) -> None:
@@ -40,7 +40,6 @@ class Pipeline:
         self.warned: set[str] = set()
         self._stores: list[Store] = []
         self._bound: tuple[object, ...] | None = None
-        self._ordered = list(self.processors)
 
     def __getstate__(self) -> dict[str, object]:
         self.ledger.settle()
@@ -61,8 +60,6 @@ class Pipeline:
         if self._bound == (self.processors, parameters, implicit):
             return
         processors = check_processors(self.processors)
-        if processors != self._ordered:
-            warn_of_order(processors)
         for processor in processors:
             processor.check_names(names)
         stages = stages_of(processors, implicit)
@@ -71,10 +68,16 @@ class Pipeline:
                 "Accumulate was removed while it held gradients, which would be lost. "
                 "Put it back and call flush() first."
             )
-        self.stages, self.parameters, self._ordered = stages, parameters, processors
+        self.stages, self.parameters = stages, parameters
         self.window_counts, self.roles = window_counts(stages), {p.role for p in processors}
         self._stores = [p.store for p in parameters if p.store is not None]
         self._bound = (processors, parameters, implicit)
+        for parameter in parameters:
+            if parameter.store is not None:
+                freezing.note_processors(parameter.store, self, parameter.name)
+
+    def freezes(self, name: str) -> bool:
+        return any(processor.freezes(name) for processor in self.processors)
 
     def _holding(self, counts: Iterable[str]) -> bool:
         return any(self.memory.peek(key, 0) > 0 for key in counts)

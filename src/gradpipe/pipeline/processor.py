@@ -20,7 +20,8 @@ class GradientProcessor:
     Attributes:
         role: What the pipeline must know of it, if anything. A ``"window"`` holds gradients back,
             counts them in its state ``count``, and lets them go when ``context.flushing``.
-            A ``"reduce"`` combines the workers' gradients. A ``"clip"`` follows a ``"check"``.
+            A ``"reduce"`` combines the workers' gradients. A ``"check"`` looks for numbers
+            that are not finite.
 
     Example:
         >>> class SkipLarge(gp.GradientProcessor):
@@ -43,6 +44,10 @@ class GradientProcessor:
 
     def check_names(self, names: Sequence[str]) -> None:
         """Check the settings against all parameter names, whenever those or the list change."""
+
+    def freezes(self, name: str) -> bool:
+        """Whether it always drops this parameter's gradient, so that a table cannot learn."""
+        return False
 
     def on_continue(self, grads: Gradients, context: Context) -> Gradients:
         """Follows `process`, with its result, unless that has held or skipped the step."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -82,17 +81,6 @@ def check_processors(processors: Iterable[GradientProcessor]) -> list[GradientPr
     if sum(item.role == "reduce" for item in listed) > 1:
         raise ValueError("AllReduce is listed twice, which would reduce twice. List it once.")
     return listed
-
-
-def warn_of_order(processors: Sequence[GradientProcessor]) -> None:
-    check = next((i for i, p in enumerate(processors) if p.role == "check"), 0)
-    for clip in (p for p in processors[:check] if p.role == "clip"):
-        clip_name, check_name = type(clip).__name__, type(processors[check]).__name__
-        warnings.warn(
-            f"{clip_name} is listed before {check_name}, and a clip can hide an infinity. "
-            f"List {check_name} first.",
-            stacklevel=4,
-        )
 
 
 def _after_last(processors: Sequence[GradientProcessor], *roles: str) -> int:

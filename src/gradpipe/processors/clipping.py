@@ -17,10 +17,6 @@ from ..pipeline.processor import GradientProcessor
 from .patterns import EVERYTHING, RegexProcessor
 
 
-class _Clip(GradientProcessor):
-    role = "clip"
-
-
 def _over(ops: Ops, norm: Tensor, limit: Tensor) -> Tensor:
     """A gradient that is not finite is left alone, so that a check can still name it."""
     return (norm > limit) & ops.isfinite(norm)
@@ -43,7 +39,7 @@ def _clip_together(grads: Gradients, context: Context, norm: Tensor, limit: Tens
 
 @register
 @dataclass(frozen=True)
-class ValueClip(RegexProcessor, _Clip):
+class ValueClip(RegexProcessor):
     """Clamp each element to ``[-limit, limit]``.
 
     Args:
@@ -72,7 +68,7 @@ class ValueClip(RegexProcessor, _Clip):
 
 @register
 @dataclass(frozen=True)
-class NormClip(RegexProcessor, _Clip):
+class NormClip(RegexProcessor):
     """Limit each gradient's L2 norm: ``g * min(1, max_norm / norm(g))``.
 
     Args:
@@ -102,7 +98,7 @@ class NormClip(RegexProcessor, _Clip):
 
 @register
 @dataclass(frozen=True)
-class GlobalNormClip(_Clip):
+class GlobalNormClip(GradientProcessor):
     """Limit the L2 norm of all gradients together: ``g * min(1, global_norm / norm(all))``.
 
     Unlike `NormClip`, it keeps the direction of the update (Pascanu et al., 2013). Gradients under
@@ -127,7 +123,7 @@ class GlobalNormClip(_Clip):
 
 @register
 @dataclass(frozen=True)
-class AdaptiveClip(RegexProcessor, _Clip):
+class AdaptiveClip(RegexProcessor):
     """Limit each unit's gradient by its weights: ``g * min(1, ratio * max(|w|, eps) / |g|)``.
 
     A unit is an output of a layer or a row of an embedding, and a vector is one unit. ``|w|`` and
@@ -170,7 +166,7 @@ class AdaptiveClip(RegexProcessor, _Clip):
 
 @register
 @dataclass(frozen=True)
-class AutoClip(_Clip):
+class AutoClip(GradientProcessor):
     """`GlobalNormClip` whose limit is a percentile of recent norms, so that it needs no tuning.
 
     The present norm is among them. Norms are recorded before clipping, if they are finite

@@ -1,10 +1,9 @@
-"""Choosing gradients by a regex, and telling the user of one that matches nothing."""
+"""Choosing gradients by a regex, and refusing one that matches nothing."""
 
 from __future__ import annotations
 
 import difflib
 import re
-import warnings
 from collections.abc import Sequence
 
 from ..pipeline.gradients import Gradients
@@ -24,10 +23,8 @@ def check_regex(owner: str, pattern: object) -> None:
         ) from None
 
 
-def check_matches(
-    owner: str, shown: str, pattern: str, names: Sequence[str], *, required: bool = False
-) -> None:
-    """Warn of a pattern that matches nothing, or with ``required`` raise."""
+def check_matches(owner: str, shown: str, pattern: str, names: Sequence[str]) -> None:
+    """Refuse a pattern that matches nothing, or a name that several parameters have."""
     if pattern == EVERYTHING:
         return
     matched = [name for name in names if re.fullmatch(pattern, name)]
@@ -38,10 +35,10 @@ def check_matches(
         )
     if not matched:
         near = sorted(names, key=lambda name: -difflib.SequenceMatcher(None, shown, name).ratio())
-        message = f'{owner}("{shown}") matches no parameter. Nearest: {", ".join(near[:3])}.'
-        if required:
-            raise ValueError(message)
-        warnings.warn(f"{message} A regex must match the whole name.", stacklevel=2)
+        raise ValueError(
+            f'{owner}("{shown}") matches no parameter, so it would do nothing. A regex must match '
+            f"the whole name. Nearest: {', '.join(near[:3])}."
+        )
 
 
 class RegexProcessor(GradientProcessor):

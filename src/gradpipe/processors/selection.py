@@ -101,6 +101,9 @@ class ScaleGradient(GradientProcessor):
     def _factor(self, name: str) -> float:
         return next((f for pattern, f in self._pairs if re.fullmatch(pattern, name)), 1.0)
 
+    def freezes(self, name: str) -> bool:
+        return self._factor(name) == 0
+
     def check_names(self, names: Sequence[str]) -> None:
         for pattern, _ in self._pairs:
             check_matches("ScaleGradient", pattern, pattern, names)
@@ -129,7 +132,7 @@ class _Scoped(GradientProcessor):
 
     def check_names(self, names: Sequence[str]) -> None:
         for scope in self.scopes:
-            check_matches(type(self).__name__, scope, self._regex([scope]), names, required=True)
+            check_matches(type(self).__name__, scope, self._regex([scope]), names)
 
 
 @register
@@ -149,6 +152,9 @@ class TrainOnly(_Scoped):
     def process(self, grads: Gradients, context: Context) -> Gradients:
         return grads.select(self._regex(self.scopes))
 
+    def freezes(self, name: str) -> bool:
+        return not re.fullmatch(self._regex(self.scopes), name)
+
 
 @register
 @dataclass(frozen=True)
@@ -167,3 +173,6 @@ class Freeze(_Scoped):
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         return grads.drop(self._regex(self.scopes))
+
+    def freezes(self, name: str) -> bool:
+        return bool(re.fullmatch(self._regex(self.scopes), name))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ from ..update.formulas import Formula
 from ..update.gradients import RowGradients, merge_batch
 from ..update.matrix import Matrix
 from ..update.plan import Transaction
+from . import freezing
 from .contents import Contents
 from .devices import Device, update_for
 from .local_tables import LocalTables, gather_rows
@@ -67,6 +68,18 @@ class Plan:
     handles: ndarray | None = None
     present: list[ndarray] | None = None
 
+    def bags_of_absent_ids(self, number: int) -> ndarray:
+        """After `StoreGroup.gather`, give the bag of each of a field's ids that has no row."""
+        batch = self.batch
+        span = batch.span(number)
+        absent = self.positions[span] < 0
+        if self.present is not None and batch.training:
+            absent = ~self.present[number][self.positions[span]]
+        if not len(batch.offsets):
+            return np.flatnonzero(absent)
+        ends = batch.offsets[number * batch.bags + 1 : (number + 1) * batch.bags + 1]
+        return np.searchsorted(ends, span.start + np.flatnonzero(absent), side="right")
+
 
 class StoreGroup:
     """A store for each field. Tables in this process take one kernel call for each phase, and
@@ -104,6 +117,7 @@ class StoreGroup:
     # Reading
 
     def plan(self, batch: Batch, threads: Threads) -> Plan:
+        self._note_frozen(batch)
         if self._direct is not None and not (self._movable and self._direct.places()):
             if not batch.strings:
                 return Plan(batch, *self._direct.plan(batch, threads))
@@ -116,6 +130,10 @@ class StoreGroup:
             if number in batch.strings:
                 requests[number] = batch.strings[number][requests[number]].keys()
         return Plan(batch, positions, np.full(batch.fields, STALE), requests)
+
+    def _note_frozen(self, batch: Batch) -> None:
+        if by_processors := freezing.frozen_fields(self.stores):
+            batch.frozen = sorted({*batch.frozen, *by_processors})
 
     def kinds(self) -> dict[object, tuple[int, ...]] | None:
         """If any tables are read on a device, the fields of each `Contents.kind`.
@@ -136,6 +154,7 @@ class StoreGroup:
     def locate(self, batch: Batch, threads: Threads) -> Plan:
         """A plan whose positions are the tables' own, for whoever can read those. Hold `locks`."""
         assert self._local is not None
+        self._note_frozen(batch)
         if batch.strings and (plan := self._resolved(batch, threads)):
             return plan
         handles = batch.ids.copy()
@@ -166,7 +185,10 @@ class StoreGroup:
         if plan.requests is None:
             assert self._direct is not None
             batch = batch if plan.handles is None else replace(batch, ids=plan.handles)
-            return self._direct.gather(batch, plan.positions, plan.epochs, threads)
+            sums = self._direct.gather(batch, plan.positions, plan.epochs, threads)
+            if batch.training and batch.frozen:
+                self._gather_frozen_again(plan, sums, threads)
+            return sums
         matrices, found = [], self._read(plan.requests, batch.training, threads)
         plan.present = [present for _, present in found]
         for number, (rows, present) in enumerate(found):
@@ -174,26 +196,62 @@ class StoreGroup:
             if not batch.training:
                 positions = plan.positions[batch.span(number)]
                 positions[~present[positions]] = -1
+            elif number in batch.frozen:
+                rows[~present] = 0
         cells = np.array([matrix.cell for matrix in matrices])
         out = gather_rows(cells, self.widths, batch, plan.positions, plan.epochs, threads)
         assert out is not None
         return out
 
+    def _gather_frozen_again(self, plan: Plan, out: ndarray, threads: Threads) -> None:
+        """Read as in evaluation the frozen fields in which the kernel has met an absent id."""
+        batch, columns = plan.batch, self.widths.columns
+        for number in batch.frozen:
+            if (plan.positions[batch.span(number)] < 0).any():
+                group, field = self.subset((number,)), batch.select([number])
+                field.training = False
+                rows = group.gather(group.plan(field, threads), threads)
+                out[:, columns[number] : columns[number + 1]] = rows
+
+    def untaught(
+        self,
+        plan: Plan,
+        grads: ndarray | None,
+        fields: Iterable[int] | None = None,
+        defaults: Container[int] = (),
+    ) -> list[int]:
+        """Find the fields in which an id without a row got a gradient, outside training.
+
+        It was read as zeros, and `gradients` leaves it out, so a step would never teach it: see
+        `cannot_teach`. ``grads`` is the gradient of what `gather` returned. Without that, and in
+        the fields that have ``defaults``, their default rows, every such id counts.
+        """
+        batch, columns = plan.batch, self.widths.columns
+        if batch.training or not (plan.positions < 0).any():
+            return []
+        found = []
+        for number in range(batch.fields) if fields is None else fields:
+            bags = plan.bags_of_absent_ids(number)
+            if not len(bags) or number in batch.frozen:
+                continue
+            span = slice(columns[number], columns[number + 1])
+            if (
+                grads is None
+                or number in defaults
+                or grads.reshape(batch.bags, -1)[bags, span].any()
+            ):
+                found.append(number)
+        return found
+
     def unmatched(self, plan: Plan, fields: Iterable[int]) -> ndarray:
         """After `gather`, which of ``[bags, fields]`` read a default row, in these ``fields``.
 
-        Those are of missing values, and of ids without a row unless training is about to add it.
+        Those are of missing values, and of ids without a row.
         """
         batch = plan.batch
         unmatched = np.zeros((batch.fields, batch.bags), bool)
         for number in fields:
-            if not batch.training or self.stores[number].options.min_count > 1:
-                positions = plan.positions[batch.span(number)]
-                absent = positions < 0
-                if plan.present is not None and batch.training:
-                    absent = ~plan.present[number][positions]
-                offsets = batch.offsets[number * batch.bags : (number + 1) * batch.bags + 1]
-                unmatched[number][np.diff(offsets) > 0 if len(offsets) else slice(None)] = absent
+            unmatched[number][plan.bags_of_absent_ids(number)] = True
             if number in batch.present:
                 unmatched[number] |= ~batch.present[number]
         return unmatched.T
@@ -326,6 +384,15 @@ class StoreGroup:
             assert given is not None
             return given
         return formula_of(rule, lambda: self.stores[number].steps_for(slots_of(rule)))
+
+
+def cannot_teach(table: str, remedy: str) -> RuntimeError:
+    """Make the error for a step whose gradient is of ids that `StoreGroup.untaught` has found."""
+    return RuntimeError(
+        f"The table {table} was read in evaluation mode, where an id without a row reads as zeros, "
+        f"and such ids got a gradient. No step could teach them, so this one changed nothing. "
+        f"{remedy}"
+    )
 
 
 def has_kernel(store: Store, formula: object) -> bool:

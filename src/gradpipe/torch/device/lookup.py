@@ -24,7 +24,10 @@ def rows_of(group: StoreGroup, plan: Plan) -> Tensor:
     if batch.training and (plan.positions < 0).any():
         pairs = enumerate(zip(tables, positions, strict=True))
         first = np.concatenate(
-            [table.first_rows(batch.keys(n, own < 0)) for n, (table, own) in pairs]
+            [
+                table.first_rows(batch.keys(n, own < 0)) * batch.learns(n)
+                for n, (table, own) in pairs
+            ]
         )
     return Records(tables, positions, first).weights
 
