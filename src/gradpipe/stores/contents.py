@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import os
 import secrets
@@ -31,6 +32,7 @@ from .eviction import Eviction
 from .index import Index, owners
 from .locks import new_lock
 from .options import OnDisk, Options
+from .ownership import Owner, OwnerReference
 from .rows import HostRows, Rows
 
 Shard = tuple[int, int]  # Its number, and how many there are.
@@ -65,6 +67,8 @@ class Contents:
         history: With ``catch_up``, what brings a stored record up to date.
         reference: If it has only the rows of a table that had a history, that one's `reference`.
         scalars: The state of an optimizer without a kernel that is not per row.
+        owner: The optimizer that made the state. With None, any may go on with it.
+        claimant: The optimizer that is making an update, or that made the last.
     """
 
     def __init__(
@@ -91,6 +95,8 @@ class Contents:
         self.changes = Changes(head)
         self.edits = 0
         self.scalars: Json = {}
+        self.owner: OwnerReference | None = None
+        self.claimant: OwnerReference | None = None
         self.history: History | None = None
         self.reference: Reference | None = None
         if options.catch_up:
@@ -104,10 +110,14 @@ class Contents:
     def adopt(self, other: Contents) -> None:
         """Become the other, but stay what layers and graphs refer to."""
         self.preserve(None)
+        before = copy.copy(self)
+        before.space = copy.copy(self.space)
         self.space.adopt(other.space)
         kept = {name: vars(self)[name] for name in ("lock", "space", "cell", "_cell")}
         vars(self).update(vars(other) | kept)
         self._cell.value = ctypes.addressof(self.head)
+        if owner := before.living_owner():
+            owner.note_load(self, before)
 
     def set_seed(self, seed: int | None) -> None:
         self.seed, self.head.seed = seed, seed or 0
@@ -152,7 +162,8 @@ class Contents:
         if self.rows.device is None:
             return None
         form = self.history and self.history.form
-        return self.place, self.dim, self.options.half, *shapes(self.rows.slots), form
+        layout = self.place, self.dim, self.options.half, *shapes(self.rows.slots)
+        return *layout, form, self.state_is_foreign
 
     # Reading
 
@@ -273,11 +284,31 @@ class Contents:
             "Set max_rows, call restrict(), or shard the table."
         )
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self.rows.slots or any(self.scalars.values()))
+
+    def step_counter(self) -> ndarray:
+        """Give a view of the optimizer's step count, which holds until the table is loaded."""
+        return np.frombuffer(self.head, np.int64, 1, Head.steps.offset).reshape(())
+
+    def living_owner(self) -> Owner | None:
+        return None if self.owner is None else self.owner()
+
+    @property
+    def state_is_foreign(self) -> bool:
+        """Whether the state is another optimizer's than the one that is making an update."""
+        return None not in (self.owner, self.claimant) and self.owner is not self.claimant
+
     def _suits(self, slots: Slots) -> bool:
+        if self.state_is_foreign:  # One that needs no state leaves it for an owner that is alive.
+            return not slots and self.living_owner() is not None
         return shapes(self.rows.slots)[: len(slots)] == shapes(slots)
 
     def starts_afresh(self, slots: Slots) -> bool:
         """Whether an optimizer that keeps ``slots`` shares no state with the last one."""
+        if self.state_is_foreign:
+            return True
         return not self._suits(slots) and not set(shapes(self.rows.slots)) & set(shapes(slots))
 
     def storage_for(self, slots: Slots) -> Rows | None:
@@ -285,7 +316,7 @@ class Contents:
         if self._suits(slots):
             return None
         lost = [name for name, kind in shapes(self.rows.slots) if (name, kind) not in shapes(slots)]
-        if lost and self.head.count:
+        if lost and self.head.count and not self.state_is_foreign:
             warnings.warn(
                 f"A table holds another optimizer's state ({', '.join(lost)}), which this one "
                 "does not use and now replaces. The rows are kept. To resume instead, train with "
@@ -334,7 +365,7 @@ class Contents:
             self._settle_all()
         if storage is not None:
             storage.reserve(self.rows.capacity, 0)
-            self.rows.copy_to(storage, self.head.extent)
+            self.rows.copy_to(storage, self.head.extent, with_state=not self.state_is_foreign)
             storage.copied_at = self.head.epoch, self.head.revision
 
     def use_slots(self, slots: Slots, storage: Rows | None = None) -> None:
@@ -349,10 +380,11 @@ class Contents:
             storage = storage or self.new_rows(slots)
             if storage.copied_at != (head.epoch, head.revision):
                 storage.reserve(self.rows.capacity, 0)
-                self.rows.copy_to(storage, head.extent, for_good=True)
+                with_state = not self.state_is_foreign
+                self.rows.copy_to(storage, head.extent, for_good=True, with_state=with_state)
             if self.starts_afresh(slots):
                 head.steps, self.scalars = 0, {}
-            self.rows = storage
+            self.rows, self.owner = storage, self.claimant
         if restarts and self.history:
             self.history.restart(form_of(slots), self.history.kept)
             self.rows.stamps[: head.extent] = 0

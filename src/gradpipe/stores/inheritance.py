@@ -12,6 +12,7 @@ import numpy as np
 
 from ..update.slots import Slots
 from .contents import Contents
+from .ownership import unknown_optimizer
 
 FROM_TFRA = "tfra"  # A key of a table's scalars, until that has happened.
 _BLOCK = 65536
@@ -94,6 +95,8 @@ def inherit(table: Contents, slots: Slots, kind: str | None, rate: float | None)
 
     No row changes, and the optimizer that left the state can still go on with it.
     """
+    if table.state_is_foreign:
+        return
     if FROM_TFRA in table.scalars and slots:
         _translate(table, slots, kind, rate)
     owner = next(iter(table.scalars), None)
@@ -108,6 +111,23 @@ def inherit(table: Contents, slots: Slots, kind: str | None, rate: float | None)
                 table.before_changing_all()
                 table.rows.rename({old: new})
                 table.set_rows(table.rows)
+
+
+def carry_state(table: Contents, source: Contents) -> None:
+    """Give the table's rows the optimizer state that their ids have in another, or else fresh."""
+    slots, owner = source.rows.slots, table.owner
+    table.owner, table.claimant = unknown_optimizer, source.owner
+    try:
+        table.use_slots(slots, table.storage_for(slots))
+    finally:
+        table.owner, table.claimant = owner, None
+    handles, positions = table.index.items()
+    for start in range(0, len(handles), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        keys = table.space.keys(handles[block])
+        records = source.records(source.index.find(source.space.handles(keys)), slots)
+        table.write_state(positions[block], slots, records[:, table.dim :])
+    table.head.steps, table.scalars = source.head.steps, source.scalars
 
 
 def is_ambiguous(slots: Slots) -> bool:

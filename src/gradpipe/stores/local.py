@@ -14,7 +14,7 @@ from ..kernels import memory
 from ..kernels.threads import DEFAULT_THREADS, Threads
 from ..update.gradients import Floats, RowGradients
 from ..update.plan import Transaction
-from ..update.slots import Slots
+from ..update.slots import Slots, fresh_state
 from . import edits, snapshot
 from .contents import Contents, Shard
 from .devices import Device, update_for
@@ -96,6 +96,8 @@ class LocalStore(Store):
             else:
                 records = contents.records(positions, slots)
                 records[new, : self.dim] = first
+                if contents.state_is_foreign:
+                    records[:, self.dim :] = fresh_state(slots, self.dim)
             scalars = {} if contents.starts_afresh(slots) else contents.scalars
             return Fetched(handles, slots, records, ~new, self.steps_for(slots), scalars)
 
@@ -128,11 +130,11 @@ class LocalStore(Store):
     def __deepcopy__(self, memo: dict[int, object]) -> LocalStore:
         copy = LocalStore(self.options, None, self.contents.shard)
         copy.contents.move(self.contents.place)
-        copy.restore(self.snapshot())
+        copy.restore(snapshot.for_a_copy(self.snapshot(), self.contents))
         return copy
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.options, None), self.snapshot()
+        return type(self), (self.options, None), snapshot.for_a_copy(self.snapshot(), self.contents)
 
     def __setstate__(self, arrays: Arrays) -> None:
         self.restore(arrays)

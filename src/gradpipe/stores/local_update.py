@@ -14,7 +14,7 @@ from ..kernels.machine import address_of
 from ..kernels.threads import Threads
 from ..update.gradients import Floats, RowGradients
 from ..update.slots import token_of
-from .contents import WATCHED
+from .contents import WATCHED, Contents
 from .inheritance import inherit, is_ambiguous
 from .local_tables import LocalTables, Method
 from .rows import Rows
@@ -47,6 +47,7 @@ class LocalUpdate:
         self._notes = np.empty((3, len(local.tables) + 1), np.int64)
         self._storages: dict[int, Rows | None] = {}
         self._first_rows: dict[int, ndarray] = {}
+        self._unready: set[int] = set()
         local.locks.run(self._prepare)
 
     def _prepare(self) -> None:
@@ -58,6 +59,7 @@ class LocalUpdate:
         absent, ready = kernels.prepare(*self._where, notes)
         for number in () if ready else np.flatnonzero(notes[kernels.READY, :-1] == 0).tolist():
             table, slots = tables[number], self._slots[number % len(self._slots)]
+            self._unready.add(number)
             with held:
                 table.ensure_seed()
                 if self._written is None and table.head.state_token != token_of(slots):
@@ -134,6 +136,8 @@ class LocalUpdate:
             if self._make_change():
                 break
             self._prepare()  # Another thread, or a hook, has changed a table meanwhile.
+        for number in self._unready:
+            self._leave_foreign_state(tables[number])
         if self._written:
             tables[0].scalars = self._written[1] or tables[0].scalars
             if is_ambiguous(self._slots[0]):
@@ -143,6 +147,16 @@ class LocalUpdate:
         for number in self._of_strings:
             tables[number].note_departures()
             tables[number].space.tick()
+
+    def _leave_foreign_state(self, table: Contents) -> None:
+        """Keep an update by an optimizer without state from counting as one of the owner's."""
+        if not table.state_is_foreign:
+            return
+        if self._written:  # Its scalars are about to replace the owner's.
+            table.owner, table.head.steps = table.claimant, 1
+        else:
+            table.head.steps -= 1
+            table.head.state_token = 0  # So the next update comes here too.
 
     def _make_change(self) -> bool:
         """False, with nothing changed, if it must be prepared again."""

@@ -108,13 +108,15 @@ class Rows(ABC):
         fresh = slot_module.fresh_state((slot,), self.dim)
         self.write(positions, np.broadcast_to(fresh, (len(positions), len(fresh))), slot.name)
 
-    def copy_to(self, other: Rows, in_use: int, *, for_good: bool = False) -> None:
+    def copy_to(
+        self, other: Rows, in_use: int, *, for_good: bool = False, with_state: bool = True
+    ) -> None:
         """Copy records to a storage with room for them. ``for_good`` frees what has been copied.
 
-        Slots that both have are kept, and the others start fresh.
+        ``with_state``, the slots that both have are kept, and the others start fresh.
         """
         other._small[:in_use, : self._marks] = self._small[:in_use, : self._marks]
-        held = slot_module.shapes(self.slots)
+        held = slot_module.shapes(self.slots) if with_state else []
         for start in range(0, in_use, self.block):
             positions = np.arange(start, min(start + self.block, in_use), dtype=np.int32)
             self._copy_column(other, positions, None)

@@ -35,6 +35,8 @@ from ..update.slots import Slot, Slots
 from .admission import NO_COUNTERS, Moment, Sightings
 from .contents import Contents
 from .index import MAX_ROWS
+from .inheritance import carry_state
+from .ownership import unknown_optimizer
 
 NAMES = (
     *("header", "ids", "text", "rows", "state", "used", "scores"),
@@ -42,6 +44,7 @@ NAMES = (
     *("stamps", "history"),
 )
 _COUNTS = ("steps", "clock", "admissions", "evictions", "floor")
+_OWNED = "owned"  # In a header: only an optimizer that is loaded too goes on with the state.
 
 
 def _tallies(table: Contents) -> Sightings | None:
@@ -128,8 +131,27 @@ def seen_arrays(table: Contents, since: Moment = (-1, 0)) -> Arrays:
 
 
 def take(table: Contents) -> Arrays:
+    """Copy the table as part of a model's weights, with the state of the optimizer that owns it."""
+    owner = table.living_owner()
+    displaced = owner and owner.displaced(table)
+    if not displaced:
+        return _arrays_of(table)
+    merged = table.blank()
+    fill(merged, [_arrays_of(table)])
+    carry_state(merged, displaced)
+    return _arrays_of(merged)
+
+
+def for_a_copy(arrays: Arrays, table: Contents | None) -> Arrays:
+    """Mark what `take` gave, so that any optimizer may go on with the state if any may now."""
+    if table is None or table.owner is not None:
+        return arrays
+    return {**arrays, "header": encode_json({**decode_json(arrays["header"]), _OWNED: False})}
+
+
+def _arrays_of(table: Contents) -> Arrays:
     return {
-        "header": encode_json({**header(table), "shard": table.shard}),
+        "header": encode_json({**header(table), "shard": table.shard, _OWNED: True}),
         **row_arrays(table, table.sorted_handles()),
         **count_arrays(table),
         **seen_arrays(table),
@@ -162,6 +184,7 @@ def fill(table: Contents, parts: Sequence[Arrays]) -> None:
             if "generation" in (saved["sketch"] or ()):
                 add_seen(table, saved, arrays)
         end(table, rows, same_split)
+        table.owner = unknown_optimizer if headers[0].get(_OWNED) else None
 
 
 def take_counters(table: Contents, headers: Sequence[Json], same_split: bool) -> None:

@@ -29,10 +29,11 @@ from . import optimizer_state
 from .anchor import WRAPPERS
 from .backend import OPS, several_ranks
 from .model import SyncWatch
-from .optimizer_state import KEY
+from .optimizer_state import KEY, TABLE_STEPS
 from .parameters import Parameters
 from .saved import Origin, Parts
 from .sharded import follow_group
+from .table_steps import tables_of
 from .updater import Updater, expose
 from .workers import TorchWorkers, ranks_of
 from .wrapping import Wrapper
@@ -159,6 +160,7 @@ class Optimizer(Wrapper):
                 parameter.native.window_ranks = weakref.WeakMethod(self._window_ranks)
             apart = [p.store for p in known.tables if p.store and not p.store.replicated]
             needed = any(store.peers is not None or known.view.under_ddp for store in apart)
+            self._updater.table_steps.follow(self.inner_optimizer)
             self._known, self._implicit = known, _SHARD_EXCHANGE if needed else None
         self._pipeline.bind(known.all, known.names, self._implicit)
         return known
@@ -329,11 +331,14 @@ class Optimizer(Wrapper):
         origin = Origin(weakref.ref(self), Optimizer._load_processors)
         if isinstance(ranks, TorchWorkers):
             origin.ranks, origin.partial = ranks_of(self._group), pipeline.holding
-        own = Parts.of(optimizer_state.packed(pipeline.state(OPS, ranks)), origin)
+        counts = np.array(self._updater.table_steps.counts(self.inner_optimizer), np.int64)
+        values = {**pipeline.state(OPS, ranks), TABLE_STEPS: counts}
+        own = Parts.of(optimizer_state.packed(values), origin)
         state = {**self.inner_optimizer.state_dict(), KEY: own}
         if called_from(_DISTRIBUTED_CHECKPOINT):
             self.param_groups[0].setdefault(KEY, None)  # It loads only the keys that it finds here.
-            state = optimizer_state.for_distributed_checkpoint(state, own.to(self._device()))
+            tables, entry = tables_of(self), own.to(self._device())
+            state = optimizer_state.for_distributed_checkpoint(state, entry, tables)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state = post_hook(self, state) or state
         return state
@@ -347,11 +352,13 @@ class Optimizer(Wrapper):
     def _load_processors(self, entry: object, inner: dict[str, Any] | None = None) -> None:
         """With the wrapped optimizer's state, if that is given: both, or neither."""
         values = optimizer_state.unpacked(entry, self._rank(), self._device())
-        self._follow_parameters()
+        counts = optimizer_state.checked_counts(values, len(self._follow_parameters().tables))
         self._pipeline.check_saved(values, self._rank(), OPS)
         with held:
             if inner is not None:
                 self.inner_optimizer.load_state_dict(inner)
+            if entry is not None:
+                self._updater.table_steps.resume(self.inner_optimizer, counts)
             self._memory.values = self._pipeline.load_host_state(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

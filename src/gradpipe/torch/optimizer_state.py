@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from .backend import as_numpy, dtype_name, on_host
 from .saved import parts_in
 
 KEY = "gradpipe"
+TABLE_STEPS = "table steps"  # Among the processors' values: see `gradpipe.torch.table_steps`.
 _SOURCE = "the optimizer's state"
 State = dict[str, Any]
 
@@ -58,12 +59,28 @@ def unpacked(entry: Any, workers: Workers, device: torch.device) -> dict[str, An
     return values
 
 
-def for_distributed_checkpoint(state: State, entry: Tensor) -> State:
+def checked_counts(values: dict[str, Any], tables: int) -> list[int] | None:
+    """Take the tables' step counts out of what `unpacked` gave. Older states have none."""
+    counts = values.pop(TABLE_STEPS, None)
+    with _saved.reading(_SOURCE):
+        if counts is not None and (counts.dtype != np.int64 or counts.shape != (tables,)):
+            raise ValueError(
+                f"it is of an optimizer with {counts.size} tables, but this one has {tables}. "
+                "Load it into an optimizer of the same parameters"
+            )
+    return None if counts is None else counts.tolist()
+
+
+def for_distributed_checkpoint(state: State, entry: Tensor, tables: Container[int]) -> State:
     """``get_optimizer_state_dict`` keeps only the groups and the parameters' states, and
-    ``set_optimizer_state_dict`` wants a state for every parameter if any has one."""
+    ``set_optimizer_state_dict`` wants a state for every parameter if any has one.
+
+    The keys must not depend on what was trained, so the ``tables`` have theirs in ``entry`` alone.
+    """
     first, *others = groups = state["param_groups"]
     every = {number: {} for group in groups for number in group["params"]}  # type: ignore[var-annotated]
-    own = every | state["state"] if state["state"] else {}
+    stock = {number: own for number, own in state["state"].items() if number not in tables}
+    own = every | stock if stock else {}
     return {**state, "state": own, "param_groups": [{**first, KEY: entry}, *others]}
 
 

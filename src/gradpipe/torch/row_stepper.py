@@ -12,7 +12,6 @@ import torch
 from numpy import ndarray
 from torch import Tensor, optim
 
-from .._callers import warn
 from ..stores import edits
 from ..stores.protocol import Fetched, Store
 from ..update import slots as slot_module
@@ -85,21 +84,38 @@ def _where(mask: Tensor, device: torch.device) -> Tensor:
     return transfer.send(device, on_host(mask).nonzero()[0])[0].long() if mask.is_cpu else mask
 
 
+def first_state_in(state: State) -> State:
+    """Reduce the state that a constructor made for a table's placeholder to that of a new row."""
+    if not any(map(_per_row, state.values())):
+        return {}
+    first_state = {
+        key: _Filled(float(value)) if _per_row(value) else value for key, value in state.items()
+    }
+    return first_state | {key: torch.zeros((), device="cpu") for key in state.keys() & {"step"}}
+
+
+class _Filled(NamedTuple):
+    """Stands for a matrix of any size with this number in every place."""
+
+    number: float
+
+
 class RowStepper:
     """One optimizer on the rows of one parameter.
 
     Attributes:
         shapes: For each per-row state, its shape after the rows' axis, with -1 for the width.
+        scalars: Examples of the state that it keeps beside those.
         refusal: Why the optimizer cannot work on rows, if it cannot.
     """
 
-    def __init__(self, optimizer: optim.Optimizer, group: Group, anchor: Tensor | None) -> None:
+    def __init__(self, optimizer: optim.Optimizer, group: Group, first_state: State | None) -> None:
         self.optimizer = optimizer
-        # State that the constructor has made, as Adagrad's does, is how new rows must start.
-        self._template: State = {} if anchor is None else optimizer.state.get(anchor, {})
+        self._template = first_state or {}
+        self.scalars: State = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.refusal: str | None = None
-        self._of_table = anchor is not None
+        self._of_table = first_state is not None
         try:
             with _host_by_default():
                 self._probe(group)
@@ -123,6 +139,8 @@ class RowStepper:
                 self.shapes[key] = (-1,) if value.shape == rows.shape else tuple(value.shape[1:])
             elif _per_row(value) or not isinstance(value, Tensor | int | float | None):
                 self.refusal = f"its state {key!r} is neither a number nor kept for each row"
+            else:
+                self.scalars[key] = value
         if not torch.allclose(results[0], results[1], rtol=1e-6, atol=1e-8):
             self.refusal = "its update of one row depends on the other rows"
 
@@ -140,9 +158,8 @@ class RowStepper:
         if state is None:
             start = _FirstState(copy.deepcopy(scalars))
             for key, value in self._template.items():
-                start[key] = (
-                    torch.full_like(rows, float(value)) if _per_row(value) else copy.deepcopy(value)
-                )
+                filled = isinstance(value, _Filled)
+                start[key] = torch.full_like(rows, value.number) if filled else copy.deepcopy(value)
         param = torch.nn.Parameter(rows)
         param.grad = grads.to(rows.dtype)
         if isinstance(self.optimizer, optim.SparseAdam):
@@ -226,11 +243,10 @@ class RowStepper:
     def run_on_table(self, group: Group, store: Store, action: Action) -> None:
         """Let a method other than ``step`` change the rows that have state."""
         if (contents := store.contents) is None:
-            warn(
+            raise RuntimeError(
                 f"{type(self.optimizer).__name__} cannot switch the rows of a RedisTable, which "
                 "other workers are training. Give the table its own rule."
             )
-            return
         with store.lock, _host_by_default():
             every = contents.index.items()[0]
             for at in range(0, len(every), 65536):

@@ -16,7 +16,6 @@ from ..pipeline.backend import Parameter
 from ..pipeline.entries import Bundle, Entry, apply_factors, dense_value
 from ..pipeline.gradients import Part
 from ..stores.group import StoreGroup, has_kernel
-from ..stores.trainers import Trainer
 from ..update.formulas import Formula
 from ..update.gradients import Floats, RowGradients
 from ..update.plan import Transaction, run_update
@@ -25,8 +24,9 @@ from .anchor import TableParameter
 from .backend import OPS, THREADS, on_host
 from .formulas import Group
 from .parameters import Parameters
-from .row_stepper import RowStepper
+from .row_stepper import RowStepper, first_state_in
 from .sparse_adam import SparseAdam, step_rows
+from .table_steps import table_steps_of
 
 
 class _Job(NamedTuple):
@@ -61,7 +61,8 @@ class Updater:
         self.optimizer, self._guard = optimizer, _BareStepGuard()
         optimizer.register_step_pre_hook(self._guard)
         self._steppers: dict[Parameter, RowStepper] = {}
-        self._trainer = Trainer()
+        self.table_steps = table_steps_of(optimizer)
+        self._first_states: dict[Tensor, dict[str, object]] = {}
         self._together: StoreGroup | None = None
 
     def _formula(self, group: Group) -> Formula | None:
@@ -71,11 +72,18 @@ class Updater:
 
     def _stepper(self, parameter: Parameter, group: Group) -> RowStepper:
         if parameter not in self._steppers:
-            anchor = parameter.native if parameter.store else None
-            self._steppers[parameter] = stepper = RowStepper(self.optimizer, group, anchor)
+            first_state = self._first_state(parameter.native) if parameter.store else None
+            self._steppers[parameter] = stepper = RowStepper(self.optimizer, group, first_state)
+            self.table_steps.scalars = stepper.scalars
             if group.get("bias_correction") == "per_row":
                 stepper.refusal = "only SparseAdam itself counts each row's steps"
         return self._steppers[parameter]
+
+    def _first_state(self, anchor: Tensor) -> dict[str, object]:
+        """What the optimizer's constructor made for a table, as Adagrad's does, by value."""
+        if anchor not in self._first_states:
+            self._first_states[anchor] = first_state_in(self.optimizer.state.get(anchor, {}))
+        return self._first_states[anchor]
 
     def check_table(self, parameter: Parameter, group: Group) -> None:
         """Refuse an optimizer that cannot train the table."""
@@ -95,7 +103,10 @@ class Updater:
         for parameter in known.tables:
             group = self.optimizer.param_groups[known.group_numbers[parameter.index]]
             assert parameter.store is not None
-            if not has_kernel(parameter.store, self._formula(group)):
+            store = parameter.store
+            trained = store.contents is None or self.table_steps.trainer.steps_on(store)
+            if trained and not has_kernel(store, self._formula(group)):
+                self.table_steps.claim([store])
                 with torch.no_grad():
                     call = operator.methodcaller(mode, *arguments)
                     self._stepper(parameter, group).run_on_table(group, parameter.store, call)
@@ -125,7 +136,9 @@ class Updater:
                 apply_factors([entry], OPS)
                 self._update_embedding(entry, groups[entry.parameter.index])
 
+        self.table_steps.before_update(self.optimizer)
         run_update(self._prepare(tables, groups), step_weights)
+        self.table_steps.after_update(self.optimizer)
 
     def _step_dense(
         self, entries: list[Entry], parameters: Sequence[Parameter], arguments: Sequence[object]
@@ -188,7 +201,7 @@ class Updater:
                 [None] if ruled else list(map(self._formula, own[:1] if own[0] is own[-1] else own))
             )
             if ruled or None not in formulas:
-                self._trainer.claim(part.group.stores)
+                self.table_steps.claim(part.group.stores)
                 yield _Job(part.group, part.gradients, formulas, scale)
             else:
                 for entry in part.entries(OPS):
@@ -196,7 +209,7 @@ class Updater:
             return
         parameter, store = part.parameter, part.parameter.store
         assert store is not None
-        self._trainer.claim([store])
+        self.table_steps.claim([store])
         group, ids = groups[parameter.index], on_host(part.ids)
         formula = self._formula(group)
         if has_kernel(store, formula):

@@ -20,6 +20,7 @@ from .._signals import PATIENCE, deliver
 from ..pipeline.backend import Parameter, Workers
 from ..pipeline.entries import wide
 from ..pipeline.reduction import COMPRESSED, buckets
+from ..stores import snapshot
 from ..stores.protocol import Store
 from ..stores.sharded import ShardedStore
 from .anchor import TableParameter
@@ -250,7 +251,7 @@ class TorchWorkers(Workers):
                 self._copy_table(store)
 
     def _copy_table(self, store: Store) -> None:
-        arrays = store.snapshot()
+        arrays = snapshot.for_a_copy(store.snapshot(), store.contents)
         shapes = _saved.encode_json({name: array.shape for name, array in arrays.items()})
         for name, shape in _saved.decode_json(
             on_host(self.broadcast(torch.from_numpy(shapes)))

@@ -64,11 +64,12 @@ class Records:
         if history:
             self._catch_up(tables, positions, history.form, state)
         spans, count = state_columns(held, rows.dim), len(self.weights)
+        held = () if tables[0].state_is_foreign else held
         self.columns = [
             state[:, spans[slot.name]] if slot in held else _fresh(slot, count, absent)
             for slot in slots
         ]
-        self._whole = state if slots == held else None
+        self._whole = state if held and slots == held else None
 
     @property
     def state(self) -> Tensor:
