@@ -16,7 +16,6 @@ from gradpipe.tensorflow import DynamicEmbedding, DynamicEmbeddingCollection, Op
 IDS = np.random.default_rng(0).permutation(20) % 8
 TARGETS = np.sin(IDS)[:, None]
 FIT = {"batch_size": 4, "shuffle": False, "verbose": 0}
-pytestmark = pytest.mark.filterwarnings("ignore:Training ended part")
 
 
 def build(processors=None, stock=False, rate=0.1, optimizer="Adam", table=None, **options):
@@ -90,13 +89,14 @@ def test_a_sequential_model_needs_no_input_layer():
     same(model.layers[0].table.keys(), np.unique(IDS) + 2**53)
 
 
-def test_accumulation_in_fit_counts_schedules_by_updates_and_warns_at_the_end():
+def test_accumulation_in_fit_counts_schedules_by_updates_and_keeps_the_rest():
     schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
     ours, stock = (
         build([gp.Accumulate(2)], rate=schedule, optimizer="SGD"),
         build(None, True, schedule, "SGD"),
     )
-    with pytest.warns(UserWarning, match=r"flush\(\)"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
         ours.fit(IDS, TARGETS, **FIT)
     ours.optimizer.flush()
     stock.fit(IDS, TARGETS, **{**FIT, "batch_size": 8})
@@ -196,18 +196,14 @@ def test_repeated_paths_keep_their_own_state_and_refuse_patterns():
 def test_what_would_be_silently_wrong_raises():
     adam = keras.optimizers.Adam
     with pytest.raises(
-        ValueError, match=r"stock optimizer cannot train.*gradpipe.tensorflow.Optimizer"
+        RuntimeError, match=r"stock optimizer cannot train.*gradpipe.tensorflow.Optimizer"
     ):
         build().fit(IDS, TARGETS, **FIT)
-    with pytest.raises(ValueError, match=r"gp.GlobalNormClip\(1.0\)"):
-        Optimizer(adam(global_clipnorm=1.0))
-    with pytest.raises(ValueError, match=r"gp.Accumulate\(2\)"):
-        Optimizer(adam(gradient_accumulation_steps=2))
-    with pytest.raises(ValueError, match="use_ema"):
+    with pytest.raises(RuntimeError, match="use_ema"):
         Optimizer(adam(use_ema=True)).build(DynamicEmbedding(2).weights)
     with pytest.raises(ValueError, match="LossScaleOptimizer inside"):
         keras.optimizers.LossScaleOptimizer(Optimizer(adam()))
-    with pytest.raises(ValueError, match="made dense"):
+    with pytest.raises(RuntimeError, match="made dense"):
         Optimizer(adam()).apply([tf.zeros((1, 2))], DynamicEmbedding(2).weights)
     with pytest.raises(TypeError, match="dtype='int64'"):
         DynamicEmbedding(2)(keras.Input(()))

@@ -146,7 +146,7 @@ LOUD = [
     "kept = model.get_weights(); train(model); model.set_weights([*map(np.array, kept)])",
     *("model.save(to / 'm.h5')", "model.export(to / 'm', verbose=False)", "rows.quantize('int8')"),
     "model.compile(optimizers.SGD(), 'mse')",
-    "model.optimizer.clipnorm = 1.0",
+    "model.optimizer.gradient_accumulation_steps = 2",
 ]
 
 

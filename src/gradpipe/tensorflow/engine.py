@@ -29,7 +29,8 @@ from .graph import Effects, Variable, outside, whole_step
 from .loss_scale import LossScale
 from .memory import VariableMemory
 from .pairs import describe, path_of, to_gradients
-from .updater import Updater
+from .stock_settings import refuse_own_stages
+from .updater import Updater, members_of
 from .workers import StrategyWorkers, once_per_process
 
 _IMPLICIT = AllReduce()
@@ -127,6 +128,7 @@ class Engine:
         self._loaded: list[Any] | None = None  # The wrapped optimizer's state, until it is built.
         self._loaded_tables: dict[str, str] = {}
         self.set_processors(self.pipeline.processors)
+        self._check_inner()
 
     # The list of processors
 
@@ -195,12 +197,19 @@ class Engine:
     def _workers(self) -> Workers:
         return ALONE if self.strategy is None else StrategyWorkers(self.strategy)
 
+    def _check_inner(self) -> None:
+        replicated = self.strategy is not None and self.strategy.num_replicas_in_sync > 1
+        if self.pipeline.processors or replicated:
+            for member in members_of(self.optimizer):
+                refuse_own_stages(member, "several replicas" if replicated else "processors")
+
     def _start(self) -> tuple[Run, TensorFlowBackend]:
         if self.strategy is None and tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise RuntimeError(
                 "The optimizer was created outside the strategy that runs it. "
                 "Create it, and the model, under strategy.scope()."
             )
+        self._check_inner()
         self.pipeline.bind(self.parameters, self._all_names, _IMPLICIT)
         ops = TensorFlowBackend()
         self.memory.effects = ops.effects

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,15 +20,14 @@ from .engine import Engine
 from .fitting import running_step
 from .graph import Variable, in_xla, plain_python
 from .saving import Saved, supplied
+from .stock_settings import CLIPS
 from .updater import members_of
 
-_REPLACEMENTS = {
-    "clipnorm": "gp.NormClip({})",
-    "global_clipnorm": "gp.GlobalNormClip({})",
-    "clipvalue": "gp.ValueClip({})",
-    "gradient_accumulation_steps": "gp.Accumulate({})",
-}
-_SETTINGS = "weight_decay", "use_ema", "ema_momentum", "ema_overwrite_frequency"
+_SETTINGS = (
+    *("weight_decay", "use_ema", "ema_momentum", "ema_overwrite_frequency"),
+    *("gradient_accumulation_steps", *CLIPS),
+)
+_FIXED = "model", "lazy", "loss_scaling", "initial_scale", "dynamic_growth_steps"
 
 
 class _Unstated(int):
@@ -45,19 +42,6 @@ def _check_inner(optimizer: keras.optimizers.Optimizer) -> None:
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}. Pass a Keras optimizer that is not "
             "wrapped yet, such as keras.optimizers.Adam()."
-        )
-    for member, (name, processor) in itertools.product(
-        members_of(optimizer), _REPLACEMENTS.items()
-    ):
-        if value := getattr(member, name):
-            raise ValueError(
-                f"The wrapped optimizer has {name}={value}, which would miss tables and repeated "
-                f"ids. Remove it, and list {processor.format(value)} among the processors."
-            )
-    if optimizer.loss_scale_factor:
-        raise ValueError(
-            "The wrapped optimizer has a loss_scale_factor, so processors would see scaled "
-            "gradients. Remove it, and pass loss_scaling=True."
         )
 
 
@@ -137,8 +121,11 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Any = None
     ) -> None:
-        for member in members_of(self.inner_optimizer):
+        for member in self._members():
             member.exclude_from_weight_decay(var_list, var_names)
+
+    def _members(self) -> list[keras.optimizers.Optimizer]:
+        return members_of(self.inner_optimizer)
 
     def _lends(self, name: str) -> bool:
         own = name.startswith("_") or "_engine" not in vars(self) or hasattr(type(self), name)
@@ -156,10 +143,14 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
                 "gradpipe's Optimizer must be the outermost, since it scales the loss itself and "
                 "must see all gradients. Put the MultiOptimizer or LossScaleOptimizer inside it."
             )
-        if ready and value and name in _REPLACEMENTS:
-            raise ValueError(
-                f"{name} would miss tables and repeated ids. Add "
-                f"{_REPLACEMENTS[name].format(value)} to optimizer.processors."
+        if ready and name in _FIXED:
+            raise AttributeError(
+                f"{name} is fixed when the optimizer is created, so assigning it would change "
+                "nothing. Make a new Optimizer around optimizer.inner_optimizer."
+            )
+        if ready and name in _SETTINGS and self.inner_optimizer not in self._members():
+            raise AttributeError(
+                f"A MultiOptimizer ignores its own {name}. Set it on each of optimizer.optimizers."
             )
         if self._lends(name):
             setattr(self.inner_optimizer, name, value)
@@ -183,6 +174,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     @plain_python
     def scale_loss(self, loss: Tensor) -> Any:
         """Multiply the loss by the loss scale. In a custom loop, call it inside the tape."""
+        loss = self.inner_optimizer.scale_loss(loss)
         if not self._scales():
             return loss
         self._engine.loss_scale.used = True
@@ -269,13 +261,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         self._engine.flush()
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """End ``fit``. A partly filled window waits for the next, as Keras's own does."""
         self._engine.raise_kept()
-        if self._engine.pipeline.holding:
-            warnings.warn(
-                "Training ended part of the way through an accumulation window. Its gradients "
-                "are kept for the next fit(); call model.optimizer.flush() to apply them now.",
-                stacklevel=2,
-            )
         self.inner_optimizer.finalize_variable_values(var_list)
 
     # Saving

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from ..pipeline.backend import Backend, Parameter, Tensor, Workers
@@ -14,7 +13,6 @@ from ..pipeline.gradients import ALONE, Gradients, entries_of, missing_of
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.reduction import check_towers, combine_towers
 from ..pipeline.standalone import process_without_state
-from ..processors.clipping import GlobalNormClip, NormClip, ValueClip
 from .anchor import store_behind
 from .backend import (
     Distinct,
@@ -147,13 +145,6 @@ def process_pairs(
         with tf.control_dependencies(ops.effects.pending):
             grads = grads.with_values(map(tf.identity, grads.values))
     return to_pairs(grads)
-
-
-def clips_of(optimizer: keras.optimizers.Optimizer) -> list[GradientProcessor]:
-    """A Keras optimizer's clipping options, as processors."""
-    kinds = {"clipnorm": NormClip, "global_clipnorm": GlobalNormClip, "clipvalue": ValueClip}
-    limits = {name: getattr(optimizer, name, None) for name in kinds}
-    return [kinds[name](limit) for name, limit in limits.items() if limit and limit > 0]
 
 
 @plain_python

@@ -13,9 +13,24 @@ import tensorflow as tf
 
 from ..pipeline.backend import Tensor
 from .graph import outside
+from .stock_settings import CLIPS
 
 _SCRATCH = "gradpipe_rows"
 _BLOCK_FLOATS = 2**16
+# What the wrapper does for all rows together, or refuses.
+_TURNED_OFF = {
+    **dict.fromkeys([*CLIPS, "gradient_accumulation_steps", "loss_scale_factor"]),
+    "use_ema": False,
+}
+
+
+def _settings(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:
+    """The optimizer's public numbers and flags, which may be assigned between steps."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, int | float) and name[0] != "_" and name not in ("built", *_TURNED_OFF)
+    }
 
 
 class RowStepper:
@@ -32,6 +47,7 @@ class RowStepper:
     ) -> None:
         self._shape, self._dtype = shape, dtype
         self._block = block_rows(shape)
+        self._decay, self._settings = decay, _settings(optimizer)
         self.slots: dict[str, float | None] = {}
         self.scalars: list[float] = []
         self.refusal: str | None = None
@@ -41,7 +57,8 @@ class RowStepper:
             self.refusal = f"a copy of it cannot take a plain step on a matrix ({error})"
 
     def _build(self, optimizer: keras.optimizers.Optimizer, decay: bool) -> None:
-        config = {**optimizer.get_config(), "learning_rate": 0.1, "use_ema": False}
+        config = {name: _TURNED_OFF.get(name, x) for name, x in optimizer.get_config().items()}
+        config["learning_rate"] = 0.1
         self._clone = clone = type(optimizer).from_config(config)
         if not decay:
             clone.weight_decay = None
@@ -66,6 +83,21 @@ class RowStepper:
                 self._scalars.append(variable)
         if self.refusal is None and self._couples_rows(random):
             self.refusal = "its update of one row depends on the other rows"
+        if self.refusal is None:
+            self._trace()
+
+    def follow(self, optimizer: keras.optimizers.Optimizer) -> None:
+        """Take over the settings that have been assigned to the optimizer since the last step."""
+        settings = _settings(optimizer)
+        if settings == self._settings:
+            return
+        for name, value in settings.items():
+            if name != "weight_decay" or self._decay:
+                setattr(self._clone, name, value)
+        outside(self._trace)
+        self._settings = settings
+
+    def _trace(self) -> None:
         rows = tf.TensorSpec([None, *self._shape], self._dtype)
         signature = [
             [rows] * (1 + len(self._slots)),
@@ -73,8 +105,7 @@ class RowStepper:
             tf.TensorSpec([len(self.scalars)], tf.float64),
             tf.TensorSpec([], tf.float32),
         ]
-        if self.refusal is None:
-            self.step = tf.function(self._step, autograph=False).get_concrete_function(*signature)
+        self.step = tf.function(self._step, autograph=False).get_concrete_function(*signature)
 
     def _couples_rows(self, random: np.random.Generator) -> bool:
         """Take a few steps twice, with all rows but the first different, and compare that one."""

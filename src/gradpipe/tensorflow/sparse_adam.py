@@ -19,7 +19,8 @@ from ..processors.selection import ScaleGradient
 from .backend import get_rows, known_distinct, merge_natively, raw, set_rows
 from .graph import Variable, plain_python, whole_step
 from .memory import as_tensor
-from .pairs import clips_of, is_embedding, path_of, process_pairs
+from .pairs import is_embedding, path_of, process_pairs
+from .stock_settings import clips_of
 
 _SETTINGS = ("learning_rate", "beta_1", "beta_2")
 

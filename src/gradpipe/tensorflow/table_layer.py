@@ -31,6 +31,7 @@ STOCK_SETTINGS = (
     *("input_dim", "mask_zero", "enable_lora", "lora_rank"),
     *("embeddings_initializer", "embeddings_regularizer", "embeddings_constraint"),
 )
+_FIXED = "dim", "output_dim", "embeddings", "default_row"
 
 
 class LayerOptions(TableOptions, total=False):
@@ -59,6 +60,11 @@ class IdLayer(keras.layers.Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         check_setting(self, name, self._no_settings)
+        if name in _FIXED and getattr(self, name, value) is not value:
+            raise AttributeError(
+                f"{name} is fixed when {self.name} is created, so assigning it would change "
+                "nothing. Make a new layer. To share a table, pass it table=other.table."
+            )
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -116,15 +122,16 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         self.embeddings = anchor
         anchor.trainable = trainable and self.trainable
         self.table_state = anchor.link.state
-        self.mask_padding, self.default_row = bool(mask_padding), None
+        self.mask_padding, row = bool(mask_padding), None
         if default_row:
-            self.default_row = self.add_weight(
+            row = self.add_weight(
                 shape=(dim,),
                 initializer="zeros",
                 dtype="float32",
                 autocast=False,
                 name="default_row",
             )
+        self.default_row = row
         self.loads_into: Callable[[Any], None] | None = None  # Set by its parent, for one load.
         self._reader = Reader([self])
         self.static_rows: Any = None  # Set by to_static.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,7 +13,8 @@ import tensorflow as tf
 
 from ..pipeline.backend import Parameter, Tensor
 from ..pipeline.entries import Entry, apply_factors
-from ..pipeline.gradients import Gradients, entries_of, missing_of
+from ..pipeline.gradients import Gradients, entries_of, missing_of, rebuilt
+from ..pipeline.standalone import process_without_state
 from ..stores.group import has_kernel
 from ..stores.trainers import Trainer
 from ..update import formulas
@@ -23,6 +25,7 @@ from .pairs import is_embedding, native, path_of
 from .placeholder import Refused, readable
 from .row_stepper import RowStepper
 from .sparse_adam import SparseAdam, present_value, refuse_constraint, warn_dense
+from .stock_settings import clips_of, refuse_own_stages, without_clips
 from .workers import on_each_replica
 
 _ADAM_SLOTS = {"momentum": "m", "velocity": "v", "velocity_hat": "v_max"}
@@ -70,6 +73,15 @@ def members_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.O
     return optimizer.optimizers if several else [optimizer]
 
 
+def _check_for_table(optimizer: keras.optimizers.Optimizer, table: Parameter) -> None:
+    refuse_own_stages(optimizer, f"the table {table.name}")
+    if optimizer.use_ema:
+        raise Refused(
+            f"use_ema keeps no average of the table {table.name}, so the averaged model would mix "
+            "two states. Turn use_ema off."
+        )
+
+
 class Updater:
     """For the wrapped optimizer, or for each member of a ``MultiOptimizer``."""
 
@@ -86,11 +98,8 @@ class Updater:
         with readable(), tf.init_scope():
             chosen = [choose(parameter.native) for parameter in parameters]
             for parameter, member in zip(parameters, chosen, strict=True):
-                if parameter.store is not None and member.use_ema:
-                    raise Refused(
-                        f"use_ema keeps no average of the table {parameter.name}, so the averaged "
-                        "model would mix two states. Turn use_ema off."
-                    )
+                if parameter.store is not None:
+                    _check_for_table(member, parameter)
             if not optimizer.built:
                 optimizer.build([parameter.native for parameter in parameters])
         self._shares = [
@@ -104,8 +113,7 @@ class Updater:
         ]
 
     def apply(self, grads: Gradients, ops: TensorFlowBackend) -> None:
-        entries = [entry for entry in entries_of(grads) if entry.present is not False]
-        steps = [share.prepare(entries, missing_of(grads), ops) for share in self._shares]
+        steps = [share.prepare(grads, ops) for share in self._shares]
         updates = [update for own, _ in steps for update in own]
         tables.apply(updates, ops, self.write_back, self._trainer)  # It alone can still fail.
         with tf.control_dependencies(ops.effects.pending if updates else []):
@@ -123,6 +131,8 @@ class _Share:
     ) -> None:
         self.optimizer, self.lazy = optimizer, lazy
         self._parameters = parameters
+        self._table = next((p for p in parameters if p.store is not None), None)
+        self._by_rows = lazy or self._table is not None
         self._steppers: dict[tuple[Any, ...], RowStepper] = {}
         formula = _formula(optimizer, 0)
         with tf.init_scope():
@@ -147,6 +157,7 @@ class _Share:
                 f"{type(self.optimizer).__name__} cannot update only the touched rows of "
                 f"{parameter.name}: {refusal}. {remedy}"
             )
+        self._steppers[key].follow(self.optimizer)
         return self._steppers[key]
 
     def _slots(self, parameter: Parameter) -> list[Any]:
@@ -166,20 +177,37 @@ class _Share:
         shared = [v for v in self.optimizer.variables if not len(v.shape) and id(v) not in slots]
         return [variable for variable in shared if variable.name != "learning_rate"]
 
-    def prepare(
-        self, entries: Sequence[Entry], missing: Sequence[Parameter], ops: TensorFlowBackend
-    ) -> tuple[list[tables.Update], Callable[[], None]]:
-        """The updates of its tables, and a function that updates its other weights."""
+    def _own_entries(self, grads: Gradients, ops: TensorFlowBackend) -> list[Entry]:
+        """Its parameters' gradients, clipped if the optimizer cannot do that itself."""
         own = set(self._parameters)
-        entries, missing = (
-            [e for e in entries if e.parameter in own],
-            [p for p in missing if p in own],
-        )
-        stock = [entry for entry in entries if entry.parameter.store is None]
-        lazy = [entry for entry in stock if self._is_lazy(entry)]
+        entries = [e for e in entries_of(grads) if e.parameter in own and e.present is not False]
+        for clip in clips_of(self.optimizer) if self._by_rows and entries else ():
+            chosen = rebuilt(grads, entries, [])
+            entries = entries_of(process_without_state(clip, chosen, self._parameters, ops, 0))
+        return entries
+
+    def _check_lazy(self, lazy: Sequence[Entry], alone: bool) -> None:
+        """Refuse what lazy rows cannot follow. ``alone`` is whether no other weight is updated."""
         for entry in lazy:
             refuse_constraint(entry.parameter.native)
+            refuse_own_stages(self.optimizer, "lazy=True")
             self._stepper(entry.parameter)
+        if lazy and alone and self.optimizer.use_ema:
+            raise Refused(
+                "use_ema keeps no average in a step that updates only lazy rows. Pass lazy=False."
+            )
+
+    def prepare(
+        self, grads: Gradients, ops: TensorFlowBackend
+    ) -> tuple[list[tables.Update], Callable[[], None]]:
+        """The updates of its tables, and a function that updates its other weights."""
+        if self._table is not None:
+            _check_for_table(self.optimizer, self._table)
+        entries = self._own_entries(grads, ops)
+        missing = [parameter for parameter in missing_of(grads) if parameter in self._parameters]
+        stock = [entry for entry in entries if entry.parameter.store is None]
+        lazy = [entry for entry in stock if self._is_lazy(entry)]
+        self._check_lazy(lazy, alone=len(lazy) == len(stock))
         apply_factors(stock, ops)
         rate = tf.cast(self.optimizer.learning_rate, tf.float32)
         updates = list(self._table_updates([e for e in entries if e.parameter.store], ops, rate))
@@ -251,7 +279,7 @@ class _Share:
     ) -> None:
         optimizer = self.optimizer
         if not entries and scalars is None:
-            _assign(optimizer.iterations, raw(optimizer.iterations) + 1)
+            _assign(optimizer._iterations, raw(optimizer._iterations) + 1)
         elif not entries:
             for number, variable in enumerate(self._scalars()):
                 _assign(variable, scalars[number])
@@ -260,7 +288,8 @@ class _Share:
             missing = [p for p in missing if p not in given and p.store is None]
             grads = [*map(native, entries), *[None] * len(missing)]
             variables = [p.native for p in (*(entry.parameter for entry in entries), *missing)]
-            on_each_replica(partial(optimizer.apply, grads, variables))
+            with without_clips(optimizer) if self._by_rows else contextlib.nullcontext():
+                on_each_replica(partial(optimizer.apply, grads, variables))
 
     def _update_unsure(self, sure: Sequence[Entry], unsure: Sequence[Entry]) -> None:
         """Update all, then put back those that turn out to have had no gradient."""

@@ -24,7 +24,7 @@ from ..anchor import link_of
 from ..backend import TensorFlowBackend
 from ..graph import Effects, GraphOptimizer, Variable
 from ..optimizer import Optimizer, set_write_back
-from ..pairs import Pair, clips_of, from_pairs
+from ..pairs import Pair, from_pairs
 from ..row_stepper import block_rows, in_blocks
 from ..workers import Reduced
 from .keras2 import for_keras_2, is_keras_2
@@ -196,17 +196,6 @@ def DynamicEmbeddingOptimizer(
 
 
 def _for_keras(optimizer: GraphOptimizer, write_back: str | None) -> Optimizer:
-    if isinstance(optimizer, Optimizer):
-        wrapper = copy.deepcopy(optimizer)
-    elif clips := clips_of(optimizer):
-        config = {
-            **optimizer.get_config(),
-            "clipnorm": None,
-            "global_clipnorm": None,
-            "clipvalue": None,
-        }
-        wrapper = Optimizer(type(optimizer).from_config(config), clips)
-    else:
-        wrapper = Optimizer(optimizer)
+    wrapper = copy.deepcopy(optimizer) if isinstance(optimizer, Optimizer) else Optimizer(optimizer)
     set_write_back(wrapper, write_back)
     return wrapper

@@ -19,11 +19,10 @@ from .. import tables
 from ..anchor import link_of
 from ..backend import TensorFlowBackend, raw
 from ..graph import GraphOptimizer, Variable, in_session_graph, plain_python, whole_step
-from ..pairs import Pair, clips_of, from_pairs, process_pairs
+from ..pairs import Pair, from_pairs, process_pairs
 from ..row_stepper import RowStepper
+from ..stock_settings import CLIPS, clips_of
 from .slots import TableSlots
-
-_NO_CLIPS = "clipnorm", "global_clipnorm", "clipvalue"
 
 
 def is_keras_2(optimizer: object) -> bool:
@@ -35,7 +34,7 @@ def _is_legacy(optimizer: GraphOptimizer) -> bool:
 
 
 def _unclipped(optimizer: GraphOptimizer) -> Json:
-    return {key: value for key, value in optimizer.get_config().items() if key not in _NO_CLIPS}
+    return {key: value for key, value in optimizer.get_config().items() if key not in CLIPS}
 
 
 class _Held:

@@ -12,7 +12,8 @@ from ...pipeline.reduction import Reduction, across_replicas
 from ...processors.checks import RequireGradients
 from ..backend import TensorFlowBackend, raw
 from ..graph import GraphOptimizer, Variable
-from ..pairs import Pair, clips_of, describe, process_pairs, to_gradients, to_pairs
+from ..pairs import Pair, describe, process_pairs, to_gradients, to_pairs
+from ..stock_settings import clips_of
 from ..workers import Reduced, StrategyWorkers, once_per_process
 from .optimizers import Proxy
 
