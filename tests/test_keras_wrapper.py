@@ -51,6 +51,17 @@ def test_stock_weights_follow_the_stock_optimizers_settings(settings):
     assert int(ours.iterations) == int(stock.iterations)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "eager"),
+    [("Adam", {}, False), ("Adagrad", {}, True), ("SGD", {"clipnorm": 0.5}, True)],
+)
+def test_a_stock_embeddings_repeated_ids_reach_the_optimizer_as_they_came(kind, settings, eager):
+    ours, stock = (getattr(optimizers, kind)(0.1, **settings) for _ in range(2))
+    ids = np.array([1, 1, 1, 4, 4])
+    wrapped = build(gk.Optimizer(ours, loss_scaling=kind == "Adagrad"), eager=eager)
+    close(trained(wrapped, ids), trained(build(stock), ids), atol=1e-5)
+
+
 def test_a_dense_weight_follows_a_loss_scale_factor():
     weight, optimizer = keras.Variable(0.0), gk.Optimizer(optimizers.SGD(1.0, loss_scale_factor=8))
     with tf.GradientTape() as tape:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import tensorflow as tf
 from .. import _checks, _saved
 from .._saved import Json
 from ..pipeline.backend import Parameter, Tensor, Workers
-from ..pipeline.gradients import ALONE
+from ..pipeline.gradients import ALONE, Gradients
 from ..pipeline.numpy_backend import NUMPY
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.processor import GradientProcessor
@@ -28,7 +28,8 @@ from .backend import TensorFlowBackend, raw
 from .graph import Effects, Variable, outside, whole_step
 from .loss_scale import LossScale
 from .memory import VariableMemory
-from .pairs import describe, path_of, to_gradients
+from .pairs import as_given, describe, path_of, to_gradients
+from .sparse_adam import SparseAdam
 from .stock_settings import refuse_own_stages
 from .updater import Updater, members_of
 from .workers import StrategyWorkers, once_per_process
@@ -197,13 +198,28 @@ class Engine:
     def _workers(self) -> Workers:
         return ALONE if self.strategy is None else StrategyWorkers(self.strategy)
 
-    def _check_inner(self) -> None:
-        replicated = self.strategy is not None and self.strategy.num_replicas_in_sync > 1
-        if self.pipeline.processors or replicated:
-            for member in members_of(self.optimizer):
-                refuse_own_stages(member, "several replicas" if replicated else "processors")
+    @property
+    def _replicated(self) -> bool:
+        return self.strategy is not None and self.strategy.num_replicas_in_sync > 1
 
-    def _start(self) -> tuple[Run, TensorFlowBackend]:
+    def _check_inner(self) -> None:
+        if self.pipeline.processors or self._replicated:
+            for member in members_of(self.optimizer):
+                refuse_own_stages(member, "several replicas" if self._replicated else "processors")
+
+    def _needs_summed_ids(self) -> bool:
+        """Whether anything asks for a stock embedding's gradient with each id once.
+
+        If not, the optimizer gets it as it came. Keras's own square each repeat of an id apart.
+        """
+        sparse_adam = any(isinstance(member, SparseAdam) for member in members_of(self.optimizer))
+        return bool(
+            self.pipeline.processors or self._replicated or self.updater.lazy or sparse_adam
+        )
+
+    def _start(
+        self, given: Mapping[Parameter, Tensor] | None = None
+    ) -> tuple[Run, TensorFlowBackend]:
         if self.strategy is None and tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise RuntimeError(
                 "The optimizer was created outside the strategy that runs it. "
@@ -214,7 +230,11 @@ class Engine:
         ops = TensorFlowBackend()
         self.memory.effects = ops.effects
         self._refuse_stale(ops)
-        return Run(self.pipeline, ops, self._workers(), lambda g: self.updater.apply(g, ops)), ops
+
+        def apply(grads: Gradients) -> None:
+            self.updater.apply(grads if given is None else as_given(grads, given), ops)
+
+        return Run(self.pipeline, ops, self._workers(), apply), ops
 
     def step(
         self, grads: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor, relative: bool
@@ -235,7 +255,8 @@ class Engine:
         once_per_process(partial(self._step, relative), (grads, parameters, checked_weight(weight)))
 
     def _step(self, relative: bool, replicas: list[Any]) -> None:
-        run, ops = self._start()
+        given = dict(zip(replicas[0][1], replicas[0][0], strict=True))
+        run, ops = self._start(None if self._needs_summed_ids() else given)
         with whole_step(), tf.control_dependencies(ops.effects.pending):
             if relative:
                 full = self.memory.read("batch_size", np.float64(0))
