@@ -135,10 +135,9 @@ def test_adam_is_stable_with_24_equally_stale_workers(connect):
     assert (state["v"] > 0).all()
 
 
-def test_a_retry_after_a_lost_reply_applies_once(connect, monkeypatch):
-    table = connect()
-    train(table, [1])
-    commit, read, lost = begin(table, [1], [1]), redis.Connection.read_response, []
+def lose_the_next_reply(monkeypatch):
+    """Returns a list, which gets the result of the script whose reply is lost."""
+    read, lost = redis.Connection.read_response, []
 
     def lose_first_reply(connection, *arguments, **options):
         reply = read(connection, *arguments, **options)
@@ -148,8 +147,33 @@ def test_a_retry_after_a_lost_reply_applies_once(connect, monkeypatch):
         return reply
 
     monkeypatch.setattr(redis.Connection, "read_response", lose_first_reply)
+    return lost
+
+
+def test_a_retry_after_a_lost_reply_applies_once(connect, monkeypatch):
+    table = connect()
+    train(table, [1])
+    commit = begin(table, [1], [1])
+    lost = lose_the_next_reply(monkeypatch)
     commit()
     assert (lost, table.lookup([1]), connect()._store.steps_for(())) == ([1], -2, 2)
+
+
+def test_a_retry_after_a_lost_reply_counts_the_removed_rows(connect, monkeypatch):
+    table = connect()
+    train(table, [1, 2, 3])
+    table.remove([3])  # The server now knows the script.
+    lost = lose_the_next_reply(monkeypatch)
+    assert (table.remove([1, 2, 3]), lost) == (2, [2])
+
+
+@pytest.mark.parametrize(("stored", "asked"), [(7, "7"), ("7", 7)])
+def test_a_reader_that_came_first_learns_the_kind_of_id(connect, stored, asked):
+    readers = connect(), connect()
+    connect().upsert([stored], [[1]])
+    for question in (readers[0].lookup, readers[1].__contains__):
+        with pytest.raises(TypeError, match="Convert them"):
+            question(asked)
 
 
 def test_a_large_batch_is_split(connect):

@@ -119,9 +119,10 @@ class RedisStore(Store):
         return self._server.run(lambda: self._send(script, *arguments))
 
     def _send_change(self, script: str, *arguments: object) -> int:
-        """Run a script that returns 0 if it has changed nothing."""
+        """Number the call, so that the server can tell a retry from a new one."""
         with self._writing:
-            result = self._send(script, *arguments)
+            self._calls += 1
+            result = self._send(script, self._calls, *arguments)
             if result:
                 self._own_revision = self._latest.revision
         return result
@@ -146,6 +147,11 @@ class RedisStore(Store):
             fixed = self._claim("kind", kind)
             check_kind(keys, kind, fixed)
             self.space.kind = fixed
+
+    def _check_text_or_numbers(self, keys: ndarray) -> None:
+        strings = keys.dtype == object
+        if len(keys) and strings != (self.space.kind == "string"):
+            check_kind(keys, "string" if strings else "int64", self.space.kind)
 
     def _check_slots(self, held_there: Slots, slots: Slots) -> None:
         names = [[slot.name for slot in side] for side in (held_there, slots)]
@@ -181,6 +187,9 @@ class RedisStore(Store):
         return Found(records, present)
 
     def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
+        if self.space.kind is None:  # Another worker may have fixed it meanwhile.
+            self._sync()
+            self._check_text_or_numbers(keys)
         found = self._records(keys, (), training)
         if training:
             with self.lock:
@@ -214,6 +223,7 @@ class RedisStore(Store):
 
     def get(self, keys: ndarray) -> tuple[Found, Slots]:
         slots = self._sync()[0]
+        self._check_text_or_numbers(keys)
         return self._records(keys, slots, False), slots
 
     def put(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:
@@ -282,16 +292,15 @@ class RedisStore(Store):
         mask: bytes = b"",
         scalars: str = "",
     ) -> None:
-        """Numbered calls, so that the server can tell a retry from a new one."""
+        """Send the records in batches, none of which blocks the server for long."""
         size = max(_BATCH_BYTES // (4 * records.shape[1]), 1)
 
         def write() -> None:
             with self._writing:
                 for at in range(0, max(len(fields), 1), size):
                     part = slice(at, at + size)
-                    self._calls += 1
                     old = before[part].tobytes() if mode == "delta" else b""
-                    arguments = [self._calls, mode, "" if at else scalars, mask, existed[part]]
+                    arguments = [mode, "" if at else scalars, mask, existed[part]]
                     arguments += [records[part].tobytes(), old, *fields[part]]
                     self._send_change(scripts.WRITE, *arguments)
 

@@ -16,8 +16,3 @@ end
 if tonumber(reached or 0) < tonumber(known_revision) then
   return redis.error_reply("TABLEOLDER the table has lost changes")
 end
-
-local function mark_change()
-  local revision = redis.call("HINCRBY", meta, "revision", 1)
-  redis.call("HSET", meta, "lane", own_lane, "lane:" .. own_lane, revision)
-end

@@ -1,15 +1,9 @@
 -- Writes one batch of a table's records atomically. Returns 0 if that changed nothing, or else 1.
--- KEYS: the rows, the metadata, and this writer's last call number.
 -- ARGV: what redis_check.lua needs; the call number; "delta", "overwrite" or "upsert"; scalars as
 --       JSON if this starts an update; a byte for each float, 1 if it is additive; a byte for each
 --       id, 1 if it had a row; the new records; those that they were computed from; then the ids.
-local writer = KEYS[3]
-local call, mode, scalars, mask, existed, new, old = unpack(ARGV, 2, 8)
+local mode, scalars, mask, existed, new, old = unpack(ARGV, 3, 8)
 
-if tonumber(redis.call("GET", writer) or 0) >= tonumber(call) then
-  return 1 -- A retry of a call whose reply was lost.
-end
-redis.call("SET", writer, call, "EX", 86400)
 if scalars ~= "" then
   redis.call("HINCRBY", meta, "steps", 1)
   if scalars ~= "{}" then
@@ -61,8 +55,4 @@ end
 if not filled and redis.call("EXISTS", rows) == 1 then
   redis.call("HSET", meta, "filled", 1)
 end
-if not changed then
-  return 0
-end
-mark_change()
-return 1
+return changed and 1 or 0
