@@ -25,18 +25,19 @@ CHANGES = {
 }
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    with redis_server(tmp_path_factory.mktemp("redis")) as (address, _):
-        yield address
+@pytest.fixture
+def url(tmp_path):
+    """Each test has a server of its own, since some empty it."""
+    with redis_server(tmp_path) as (own_url, _):
+        yield own_url
 
 
 @pytest.fixture
-def connect(url, request):
+def connect(url):
     """Each call gives another worker's table. At first, the id 1 has the row 5."""
 
     def table(**options):
-        return gp.RedisTable(url, request.node.name, 1, initializer=0.0, seed=1, **options)
+        return gp.RedisTable(url, "users", 1, initializer=0.0, seed=1, **options)
 
     table().upsert([1], [[5]])
     return table
