@@ -89,6 +89,10 @@ class BaseCheckpoints(ABC):
         """Check what `_state` gave. Only the optimizer's may still be refused by the change."""
 
     @abstractmethod
+    def _remote_snapshots(self, arrays: Arrays) -> dict[Store, Arrays]:
+        """Find what a model's saved state says about each table whose rows are on a server."""
+
+    @abstractmethod
     def _peers(self) -> Peers | None: ...
 
     @abstractmethod
@@ -183,7 +187,8 @@ class BaseCheckpoints(ABC):
             for _ in range(_TRIES):
                 if (version := self._find(number)) is None:
                     return None
-                if self._restore(version):
+                rollback = number is not None and version != self._find(None)
+                if self._restore(version, rollback):
                     return version.step
         raise TimeoutError(
             f"The versions in {self._catalog.place} expire before they can be read. Raise the "
@@ -195,11 +200,11 @@ class BaseCheckpoints(ABC):
         found = together(peers, lambda: self._catalog.find(step) if first else None)[0]
         return None if found is None else Version(*found)
 
-    def _restore(self, version: Version) -> bool:
-        """False if the version has expired meanwhile."""
+    def _restore(self, version: Version, rollback: bool) -> bool:
+        """False if the version has expired meanwhile. A ``rollback`` passes over a newer one."""
         peers = self._peers()
         try:
-            first, *rest = own_result(peers, lambda: self._stage(version, peers))
+            first, *rest = own_result(peers, lambda: self._stage(version, peers, rollback))
         except (ValueError, FileNotFoundError) as error:
             if not all(together(peers, lambda: version in self._catalog.versions())):
                 return False
@@ -225,14 +230,14 @@ class BaseCheckpoints(ABC):
                 self._staged(OPTIMIZER, before)()
             raise
 
-    def _stage(self, version: Version, peers: Peers | None) -> list[Change]:
+    def _stage(self, version: Version, peers: Peers | None, rollback: bool) -> list[Change]:
         """The optimizer's change, and then the others."""
         source = str(self._catalog.manifests / version.file)
         with self._catalog.opened(version) as manifest:
             ranks = manifest["dense"]
             entries = ranks[peers.rank if peers and peers.size == len(ranks) else 0]
             sections = [s for s in (OPTIMIZER, OTHERS, MODEL) if s in self._sections]
-            changes = [self._stage_dense(section, entries, source) for section in sections]
+            changes = [self._stage_dense(name, entries, source, rollback) for name in sections]
             changes += self._stage_tables(version, manifest["tables"], source)
             if self._resumes:
                 changes.append(self._stage_window(entries, source))
@@ -242,7 +247,9 @@ class BaseCheckpoints(ABC):
         own = [entry for entry in entries if entry["content"] == section]
         return staging.dense_state(self._catalog.chunks, own, present)
 
-    def _stage_dense(self, section: str, entries: list[Json], source: str) -> Change:
+    def _stage_dense(
+        self, section: str, entries: list[Json], source: str, rollback: bool
+    ) -> Change:
         following = section == MODEL and self._last is not None and not self._resumes
         arrays = self._read(section, entries, self._state(section) if following else {})
         if arrays is None and section != MODEL:
@@ -250,7 +257,11 @@ class BaseCheckpoints(ABC):
         if arrays is None and (following or section != MODEL):
             return _nothing
         with reading(source):
-            return self._staged(section, arrays or {})
+            change = self._staged(section, arrays or {})
+            remote = self._remote_snapshots(arrays or {}) if section == MODEL else {}
+        for store, snapshot in remote.items():
+            store.check_snapshot(snapshot, exactly=rollback)
+        return change
 
     def _stage_tables(self, version: Version, saved: Json, source: str) -> list[Change]:
         chunks, changes = self._catalog.chunks, []

@@ -126,6 +126,13 @@ class Checkpoints(BaseCheckpoints):
         stores = {n: own.embeddings.store for n, own in layers if isinstance(own, TableLayer)}
         return {name or "table": s for name, s in stores.items() if s.contents is not None}
 
+    def _remote_snapshots(self, arrays: Arrays) -> dict[Store, Arrays]:
+        return {
+            layer.embeddings.store: {"header": arrays[f"{path}:header"]}
+            for path, layer in self._layers().items()
+            if isinstance(layer, TableLayer) and layer.embeddings.store.contents is None
+        }
+
     def _peers(self) -> Peers | None:
         if (strategy := getattr(self._optimizer, "_distribution_strategy", None)) is not None:
             return peers_of(strategy)

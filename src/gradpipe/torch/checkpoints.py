@@ -21,6 +21,7 @@ from . import table_state, trees
 from .backend import several_ranks
 from .model import plain_prefixes
 from .optimizer import Optimizer, group_of, is_holding
+from .saved import parts_in
 from .table_layer import TableLayer
 from .workers import ranks_of
 
@@ -93,6 +94,16 @@ class Checkpoints(BaseCheckpoints):
         stores = {names[n]: store_of(m.table) for n, m in modules if isinstance(m, TableLayer)}
         return {name or "table": s for name, s in stores.items() if s.contents is not None}
 
+    def _remote_snapshots(self, arrays: Arrays) -> dict[Store, Arrays]:
+        prefixes = plain_prefixes(self._model)
+        remote = {
+            store_of(module.table): f"{prefixes[name]}.".lstrip(".")
+            for name, module in reversed(list(self._model.named_modules()))  # A shared one's first.
+            if isinstance(module, TableLayer) and store_of(module.table).contents is None
+        }
+        saved = trees.rebuilt(arrays) if remote else {}
+        return {store: _snapshot_in(saved, prefix) for store, prefix in remote.items()}
+
     def _peers(self) -> Peers | None:
         if self._optimizer is not None and several_ranks():
             ranks = ranks_of(None if (wrapper := self._wrapper()) is None else group_of(wrapper))
@@ -153,6 +164,13 @@ class Checkpoints(BaseCheckpoints):
             (own.set_state if isinstance(own, torch.Generator) else own.load_state_dict)(
                 saved[name]
             )
+
+
+def _snapshot_in(state: Mapping[str, Any], prefix: str) -> Arrays:
+    """Read a table's entry. A subclass with extra state of its own saves it under another name."""
+    if f"{prefix}table.header" in state:
+        return {"header": state[f"{prefix}table.header"].numpy()}
+    return parts_in(state[prefix + table_state.EXTRA], "a table's saved state")[0]
 
 
 def _shape(name: str, value: Any) -> torch.Size | None:
