@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from .._signals import held
 from ..ids.batch import Batch
 from ..ids.keys import NO_IDS
 from ..kernels import lookup, memory
@@ -105,7 +106,10 @@ class LocalTables:
         self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads
     ) -> ndarray:
         """The bags' sums. If a table has changed since the plan, that is brought up to date."""
-        return self.locks.run(self._gather, batch, positions, epochs, threads)
+        if not self.on_disk:
+            return self.locks.run(self._gather, batch, positions, epochs, threads)
+        with held:  # A handler that reads or saves would put away the records that are held.
+            return self.locks.run(self._gather, batch, positions, epochs, threads)
 
     def _gather(
         self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads
