@@ -296,9 +296,11 @@ def test_rowwise_adagrad_with_a_rate_function(framework):
     close(rig["t"].state(range(ROWS))["row_accumulator"], sums[:, 0])
 
 
-def test_changing_the_optimizer_warns_and_keeps_the_rows():
+def test_a_loaded_state_of_another_kind_is_replaced_with_a_warning(tmp_path):
     table = filled_table()
     make("torch", [], {"t": table}, "Adam", 0.0).step(t=([0], START[:1]))
+    table.save(tmp_path)
+    table = gp.Table.load(tmp_path)
     with pytest.warns(UserWarning, match=r"another optimizer's state \(m, v\)"):
         make("torch", [], {"t": table}, "Adagrad", 0.0).step(t=([0], START[:1]))
     same(table.lookup(range(ROWS)), START)

@@ -123,7 +123,8 @@ def test_freeze_keeps_weights_and_moments_and_leaves_the_norm(front):
     same({name: after[name] for name in ("encoder", "t")}, {n: before[n] for n in ("encoder", "t")})
     assert after["encoder2"] < before["encoder2"]
     kept = [k for k, v in after["optimizer"].items() if v.any() and v == before["optimizer"][k]]
-    assert len(kept) == 3  # Its two moments, and PyTorch's step count or Keras's rate.
+    # Its two moments, and Keras's rate or PyTorch's step counts of it and of the table.
+    assert len(kept) == (4 if front == "torch" else 3)
 
 
 def test_train_only_matches_whole_name_parts(front):
@@ -134,13 +135,12 @@ def test_train_only_matches_whole_name_parts(front):
 
 def test_patterns_that_match_nothing(framework):
     with pytest.raises(
-        ValueError, match=r'Freeze\("encodr"\) matches no parameter. Nearest: encoder'
+        ValueError, match=r'Freeze\("encodr"\) matches no parameter.*Nearest: encoder'
     ):
         make(framework, [gp.Freeze("encodr")], {"decoder": [0], "encoder": [0]}).step(encoder=[1])
-    with pytest.warns(
-        UserWarning, match=r'ValueClip\("w"\) matches no parameter. Nearest: w.weight'
-    ):
-        make(framework, [gp.ValueClip(regex="w")]).step(w=[1])
+    for processor in (gp.ValueClip(regex="w"), gp.ScaleGradient([(".*t", 2), ("w", 0.1)])):
+        with pytest.raises(ValueError, match=r'\("w"\) matches no parameter.*Nearest: w.weight'):
+            make(framework, [processor]).step(w=[1])
 
 
 def test_scale_gradient_first_match_wins_and_zero_drops(front, caplog):

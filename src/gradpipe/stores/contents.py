@@ -35,6 +35,8 @@ from .options import OnDisk, Options
 from .ownership import Owner, OwnerReference
 from .rows import HostRows, Rows
 
+_STEPS_OFFSET = vars(Head)["steps"].offset
+
 Shard = tuple[int, int]  # Its number, and how many there are.
 Place = Callable[[Options, Slots], Rows]
 
@@ -290,7 +292,7 @@ class Contents:
 
     def step_counter(self) -> ndarray:
         """Give a view of the optimizer's step count, which holds until the table is loaded."""
-        return np.frombuffer(self.head, np.int64, 1, Head.steps.offset).reshape(())
+        return np.ctypeslib.as_array(ctypes.c_int64.from_buffer(self.head, _STEPS_OFFSET))
 
     def living_owner(self) -> Owner | None:
         return None if self.owner is None else self.owner()

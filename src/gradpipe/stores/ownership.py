@@ -15,6 +15,8 @@ class Owner(Protocol):
 
     def displaced(self, table: Any) -> Any: ...
 
+    def put_state_back(self, table: Any) -> None: ...
+
 
 OwnerReference = Callable[[], Owner | None]  # It is weak, so the optimizer may be gone.
 

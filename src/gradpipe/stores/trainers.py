@@ -94,9 +94,7 @@ class Trainer:
     def _claim_table(self, table: Contents) -> None:
         if table.options.rule is None:
             self._check_state(table)
-        if table.owner is self._reference and table in self._displaced:
-            carry_state(table, self._displaced[table])
-        self._displaced.pop(table, None)
+        self.put_state_back(table)
         self._expected_steps.pop(table, None)
         if owner := table.living_owner():
             owner.note_rival(table)
@@ -144,6 +142,12 @@ class Trainer:
                 self._displaced.setdefault(table, before)
         else:
             self._displaced.pop(table, None)
+
+    def put_state_back(self, table: Contents) -> None:
+        """Give a table that has taken only weights this optimizer's state again, for good."""
+        if table.owner is self._reference and table in self._displaced:
+            carry_state(table, self._displaced[table])
+        self._displaced.pop(table, None)
 
     def displaced(self, table: Contents) -> Contents | None:
         return self._displaced.get(table)
