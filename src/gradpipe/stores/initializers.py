@@ -19,6 +19,14 @@ from ..kernels.index import owners
 _FRAMEWORKS = "keras", "tf_keras", "tensorflow"
 _DRAWS = 4096
 _TRUNCATED_STD = 0.8796256610342398  # Of a standard normal that is cut at two deviations.
+_SCALES = {"glorot": 1.0, "lecun": 1.0, "he": 2.0}
+_BY_NAME = {
+    **dict.fromkeys(("zeros", "zero"), 0.0),
+    **dict.fromkeys(("ones", "one"), 1.0),
+    **dict.fromkeys(("uniform", "randomuniform"), Uniform(-0.05, 0.05)),
+    **dict.fromkeys(("normal", "randomnormal"), Normal(0.05)),
+    "truncatednormal": TruncatedNormal(0.05),
+}
 
 
 def _is_a_frameworks(initializer: object) -> bool:
@@ -34,11 +42,36 @@ def seed_of(initializer: object) -> int | None:
     return seed if isinstance(seed, int) else None
 
 
+def _variance_scaling(scale: float, distribution: str, dim: int) -> Normal | Uniform:
+    std = math.sqrt(scale / dim)
+    if distribution == "uniform":
+        return Uniform(-math.sqrt(3) * std, math.sqrt(3) * std)
+    whole = distribution == "untruncated_normal"
+    return Normal(std) if whole else TruncatedNormal(std / _TRUNCATED_STD)
+
+
+def _named(name: str, dim: int) -> Any:
+    """Find what one of Keras's names means. The usual ones do not need Keras."""
+    key = name.replace("_", "").lower()
+    if key in _BY_NAME:
+        return _BY_NAME[key]
+    for family, scale in _SCALES.items():
+        if key in (f"{family}uniform", f"{family}normal"):
+            return _variance_scaling(scale, key.removeprefix(family), dim)
+    if "keras" in sys.modules:
+        with contextlib.suppress(ValueError):
+            return adopted(sys.modules["keras"].initializers.get(name), dim)
+    raise TypeError(
+        f"initializer is {name!r}, which is not a known name. Pass one such as 'zeros' or "
+        "'glorot_uniform', a number, gp.init.Normal or a function. For a rarer name of Keras's, "
+        "import keras first."
+    )
+
+
 def adopted(initializer: Any, dim: int) -> Any:
     """Any other is returned as it is. Both fans of a variance-scaling one are ``dim``."""
-    if isinstance(initializer, str) and "keras" in sys.modules:
-        with contextlib.suppress(ValueError):  # The table's own check names the choices.
-            initializer = sys.modules["keras"].initializers.get(initializer)
+    if isinstance(initializer, str):
+        return _named(initializer, dim)
     if not _is_a_frameworks(initializer):
         return initializer
     initializer = initializer() if isinstance(initializer, type) else initializer
@@ -55,11 +88,7 @@ def adopted(initializer: Any, dim: int) -> Any:
         high = 1.0 if initializer.maxval is None else initializer.maxval
         return Uniform(float(initializer.minval), float(high))
     if "VarianceScaling" in names:
-        std = math.sqrt(initializer.scale / dim)
-        if initializer.distribution == "uniform":
-            return Uniform(-math.sqrt(3) * std, math.sqrt(3) * std)
-        whole = initializer.distribution == "untruncated_normal"
-        return Normal(std) if whole else TruncatedNormal(std / _TRUNCATED_STD)
+        return _variance_scaling(initializer.scale, initializer.distribution, dim)
     return _drawn(initializer, dim, "Constant" in names)
 
 
