@@ -207,21 +207,58 @@ def test_a_forgotten_wrapper_raises():
         model(BATCHES[0]).backward()
     optimizer = sgd(model)
     model(BATCHES[0]).backward()
-    with pytest.raises(RuntimeError, match="called on the wrapped SGD"):
+    with pytest.raises(RuntimeError, match="a stock optimizer is stepping it"):
         optimizer.inner_optimizer.step()
     same(model.numbers(), Model().numbers())
 
 
-def test_regularisers_that_miss_or_densify_rows_warn():
-    model = Model()
-    optimizer = sgd(model)
-    with pytest.warns(UserWarning, match="does not reach the rows"):
-        (model(BATCHES[0]) + sum(p.square().sum() for p in model.parameters())).backward()
+def test_a_regulariser_that_densifies_rows_warns():
     layer = nn.EmbeddingBag(3, 2, sparse=True)
     optimizer = Optimizer(torch.optim.Adam(layer.parameters()), model=layer)
     (layer(torch.tensor([[1]])).sum() + layer.weight.square().sum()).backward()
     with pytest.warns(UserWarning, match="sparse=True but a dense gradient"):
         optimizer.step()
+
+
+class DecayingSums(torch.optim.Optimizer):
+    """Takes sparse gradients itself, and moves the rows that are not in them too."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for param in group["params"]:
+            total = self.state[param].setdefault("total", torch.zeros_like(param))
+            param.sub_(total.mul_(0.5).add_(param.grad), alpha=group["lr"])
+
+
+@pytest.mark.filterwarnings("error::UserWarning:gradpipe")
+@pytest.mark.parametrize("processors", [[], [gp.GlobalNormClip(0.5)]])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((torch.optim.SGD, {"momentum": 0.9}), (torch.optim.SGD, {}), (DecayingSums, {})),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
+        *((torch.optim.Adagrad, {"lr_decay": 0.1}), (torch.optim.SparseAdam, {})),
+    ],
+)
+def test_the_wrapper_keeps_what_an_optimizer_does_with_sparse_gradients(kind, options, processors):
+    results = []
+    for wrapped in (True, False):
+        layer = nn.Embedding.from_pretrained(torch.tensor(START), freeze=False, sparse=True)
+        optimizer = kind(layer.parameters(), 0.1, **options)
+        optimizer = Optimizer(optimizer, processors, model=layer) if wrapped else optimizer
+        for ids in BATCHES * 2:
+            optimizer.zero_grad()
+            layer(ids).sin().sum().backward()
+            if processors and not wrapped:
+                layer.weight.grad *= min(0.5 / layer.weight.grad.to_dense().norm(), 1)
+            optimizer.step()
+        results.append(layer.weight.detach())
+    close(*results)
 
 
 def test_a_sparse_embedding_bag_is_lazy():
@@ -306,7 +343,7 @@ def test_dtensor_parameters_are_refused():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_forked_data_loaders_can_read_after_threads_have_run():
-    layer = DynamicEmbeddingBag(64, initializer=1.0).requires_grad_(False)
+    layer = DynamicEmbeddingBag.from_pretrained(torch.ones(40_000, 64))
     ids = torch.arange(40_000).reshape(-1, 4)
     layer(ids)
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
@@ -393,15 +430,17 @@ def test_a_collection_off_its_usual_path(twist):
     tables = dict.fromkeys("ab", zeros_table()) if twist == "shared" else {}
     layer = DynamicEmbeddingCollection(list("abc"), 1, tables=tables, initializer=0.0)
     optimizer, calls = Optimizer(torch.optim.SGD(layer.parameters(), 1), model=layer), []
+    layer.tables["b"].upsert([7], [[0]])
     for _ in range(2):  # The second step finds the layer's anchors cached.
         layer.b.requires_grad_(twist != "frozen").train(twist != "own mode")
         if twist == "hook" and not calls:
-            layer.b.weight.register_post_accumulate_grad_hook(lambda p: calls.append(float(p.grad)))
+            layer.b.weight.register_post_accumulate_grad_hook(lambda p: calls.append(p.grad.sum()))
         loss = (layer(ids := torch.full((1, 3), 7))[0, :, 0] * torch.tensor([1, 2, 4])).sum()
         ids += twist == "ids change"
         loss.backward(inputs=[layer.a.weight, layer.c.weight] if twist == "inputs" else None)
         optimizer.step()
-    b = 0 if twist in ("inputs", "frozen", "own mode") else -4
+        optimizer.zero_grad()
+    b = 0 if twist in ("inputs", "frozen") else -4
     expected = [-6, -6, -8] if twist == "shared" else [-2, b, -8]
     assert [table.lookup(7).item() for table in layer.tables.values()] == expected
     assert calls == [2, 2] * (twist == "hook")

@@ -1,5 +1,6 @@
 """A table through the tools that save PyTorch models. Those of several ranks are in programs/."""
 
+import contextlib
 import copy
 import io
 import os
@@ -15,8 +16,7 @@ from torch.distributed.checkpoint import format_utils
 from torch.distributed.checkpoint import state_dict as dsd
 
 import gradpipe as gp
-from gradpipe.torch import DynamicEmbedding, DynamicEmbeddingCollection, Optimizer
-from gradpipe.torch.table_state import as_separate_arrays
+from gradpipe.torch import DynamicEmbedding, DynamicEmbeddingCollection, DynamicFeatures, Optimizer
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 pytestmark = pytest.mark.filterwarnings("error:.*table", "ignore:torch.distributed is disabled")
@@ -101,8 +101,8 @@ def test_the_first_releases_safetensors_with_a_shared_table_open(tmp_path):
     state = {k: v.clone() for k, v in model.state_dict().items() if k.startswith("head")}
     state |= {f"fields.{name}.weight": torch.full((1,), 2.0**-14) for name in "ab"}
     for name in ("query", "fields.a", "fields.b"):
-        arrays = as_separate_arrays(model.get_submodule(name).weight)
-        state |= {f"{name}.{key}": value for key, value in arrays.items()}
+        arrays = contents(model.get_submodule(name).table)
+        state |= {f"{name}.table.{key}": torch.tensor(value) for key, value in arrays.items()}
     safetensors.torch.save_file(state, tmp_path / "saved")
     safetensors.torch.load_model(loaded, tmp_path / "saved")
     agree(loaded, model)
@@ -218,19 +218,42 @@ def test_lightning_averages_and_resumes_a_table(tmp_path):
     close(*results)
 
 
-@pytest.mark.parametrize("how", ["by shape", "no rows", "averaged", "cast"])
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("kind", ["collection", "features", "shared", "dict"])
+def test_fields_in_another_order_are_refused(kind):
+    def build(names):
+        if kind == "collection":
+            return nn.Sequential(DynamicEmbeddingCollection(names, 2))
+        fields = {n: gp.Field(share="a") if kind == "shared" and n != "a" else 2 for n in names}
+        return nn.Sequential(DynamicFeatures(fields, output="dict" if kind == "dict" else "concat"))
+
+    saved, swapped, alike = build(["a", "b", "c"]), build(["a", "c", "b"]), build(["a", "b", "c"])
+    saved[0].tables["b"].upsert([1], [[1, 2]])
+    state = dict(sorted(through_a_file(saved.state_dict()).items()))
+    with contextlib.nullcontext() if kind == "dict" else pytest.raises(RuntimeError, match="order"):
+        swapped.load_state_dict(state)
+    alike.load_state_dict(state)
+    assert [len(model[0].tables["b"]) for model in (swapped, alike)] == [kind == "dict", 1]
+
+
+@pytest.mark.parametrize("how", ["by shape", "no rows", "averaged", "soup", "cast"])
 def test_a_state_that_has_lost_its_rows_says_so(how):
-    saved, model = trained()[0].state_dict(), Towers()
+    (saved, other), model = (through_a_file(trained()[0].state_dict()) for _ in range(2)), Towers()
     own = model.state_dict()
     state = {
         "by shape": lambda: own | {k: v for k, v in saved.items() if v.shape == own[k].shape},
         "no rows": lambda: {k: v for k, v in saved.items() if v.shape == own[k].shape},
         "averaged": lambda: {k: (v + v) / 2 for k, v in saved.items()},
+        "soup": lambda: {
+            k: (v + other[k]) / 2 if v.is_floating_point() else v for k, v in saved.items()
+        },
         "cast": lambda: {k: v.half() for k, v in saved.items()},
     }[how]()
-    with pytest.raises(
-        (RuntimeError, UserWarning), match=r"different states|not loaded|cast or av"
-    ):
+    with pytest.raises(RuntimeError, match=r"different states|Load both|cast or av"):
         model.load_state_dict(state, strict=False)
     halved = {k: v.half() if v.is_floating_point() else v for k, v in saved.items()}
     model.load_state_dict(halved)
@@ -259,6 +282,7 @@ def test_a_subclass_keeps_its_own_extra_state():
 
     saved, loaded = Counting.from_pretrained([[1.0]], ["a"]), Counting(1)
     saved.calls = 5
+    assert sorted(saved.state_dict()) == ["_extra_state", "table", "weight"]
     loaded.load_state_dict(saved.state_dict())
     assert (loaded.calls, loaded.table.lookup("a")) == (5, 1)
 

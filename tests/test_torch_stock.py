@@ -1,15 +1,14 @@
-"""Code that was written for nn.Embedding, on a table: it gives the stock result, or says so."""
+"""Code that was written for nn.Embedding, on a table: it gives the stock result, or raises."""
 
 import copy
 import io
 import pickle  # noqa: F401
 import re
-import warnings
 
 import numpy as np
 import pytest
 import torch
-from rig import close, same
+from rig import close, contents, same
 from schedulefree import AdamWScheduleFree
 from torch import nn, optim
 from torch.nn import functional, utils  # noqa: F401
@@ -57,9 +56,9 @@ class Job(nn.Module):
         return torch.stack([first, self.rows(EVERY).detach()]).double()
 
 
-def run(code, stock):
+def run(code, stock, job=None):
     """``code`` runs after one backward pass. Its last expression is its result."""
-    job = Job(stock)
+    job = job or Job(stock)
     job.gradient(A)
     names = {**globals(), "job": job, "rows": job.rows, "w": job.w, "g": job.g, "stock": stock}
     *statements, last = code.split("; ")
@@ -132,6 +131,7 @@ STOCK = [
     "other = copy.deepcopy(rows); other.weight = w; job.outcome(); job.zero_grad(); other(A)",
     # The weight
     "[w.is_leaf, w.is_cpu, w.requires_grad, w.dtype == torch.float32, w.is_sparse]",
+    "[w.dim(), w.ndim, w.shape[1], w.size(-1), g.dim(), g.shape[1], w.data.size(1)]",
     *("w.data.norm()", "w.detach().abs().max()", "w.detach().pow(2).sum()", "w.data.std()"),
     "w.data.copy_(torch.ones(5, 3)) is None",
     "w.data = torch.ones(5, 3)",
@@ -155,6 +155,12 @@ STOCK = [
     *(f"utils.clip_grad_norm_(job.parameters(), 0.5, {order})" for order in (2, 1, "torch.inf")),
     *(f"utils.clip_grad_value_(job.parameters(), 0.5, {each})" for each in (None, True)),
     "utils.clip_grad_norm_(job.parameters(), 0.5, foreach=True)",
+    *("g.mul_(0) is None", "g.abs().min()", "job.gradient(EVERY).abs().min()", "(g >= -99).all()"),
+    *("g.half().float().sum()", "w.data.bfloat16().double().sum()", "g.flatten().view_as(w).sum()"),
+    "job.optimizer.step(); w.grad.norm()",
+    "job.optimizer.step(); job(B).backward(); w.grad.abs().sum()",
+    "utils.clip_grad_norm_(job.parameters(), 0.5); job.optimizer.step(); g.norm()",
+    "old = w.detach().clone(); job.outcome(); w.grad = old - w.data",
     *(
         f"f = lambda: utils.clip_grad_{kind}_(job.parameters(), 0.5); "
         "f = torch.compile(f, backend='eager'); f(); job.gradient(B); f()"
@@ -180,7 +186,7 @@ STOCK = [
     "seen = []; w.register_hook(lambda g: seen.append(g.norm())); job(B).backward(); seen[0]",
     "w.register_post_accumulate_grad_hook(lambda p: p.grad.clamp_(0, 1).grad); job(B).backward()",
 ]
-LOUD = [
+REFUSED = [
     *(f"rows.{name}" for name in ("num_embeddings", "padding_idx", "sparse", "norm_type")),
     *("rows.scale_grad_by_freq", "rows.padding_idx = 0", "rows.max_rows = 5"),
     *("rows.table.max_rows = 5", "rows.table.rule = None", "rows.share_memory()"),
@@ -199,16 +205,17 @@ LOUD = [
     "torch.export.export(rows, (A,), strict=True)",
     *(f"nn.init.{name}(w)" for name in ("normal_", "zeros_", "xavier_uniform_", "kaiming_normal_")),
     *("w.data.mul_(0.5)", "w.data[0] = 0", "w.data.add_(1)", "w.data.clamp_(-1, 1)"),
-    *(
-        "w[A]",
-        "w.T",
-        "w.t()",
-        "w.size(0)",
-        "w.size(1)",
-        "len(w)",
-        "w.detach().numpy()",
-        "w.tolist()",
-    ),
+    *("w[A]", "w[0]", "w.T", "w.t()", "w.detach().numpy()", "w.tolist()", "list(w)"),
+    *("w.data[0].zero_()", "w.data.round_()", "w.data.clamp_(-2, 1)", "w.data.normal_()"),
+    *("w.data = functional.normalize(w.data, dim=-1)", "w.data.copy_(torch.ones(1, 3))"),
+    *("w.data = torch.randn(w.shape)", "w.data.view(torch.int32)", "w.data.share_memory_()"),
+    *("w.norm()", "w.clone().sum()", "torch.inner(w.data, w.data)", "w.data.sum(axis=0)"),
+    *("float(g)", "g.item()", "(g >= 0).sum()", "g.norm(keepdim=True)", "g.add_(w.data)"),
+    *("w.grad = torch.ones_like(w)", "w.grad = torch.ones(1)", "w.grad = w.data"),
+    *("job(B).backward(create_graph=True)", "rows.weight = nn.Parameter(torch.ones(1))"),
+    "rows.state_dict()['weight'].sum()",
+    "[v.lerp_(v, 0.5) for v in copy.deepcopy(rows.state_dict()).values() if v.is_floating_point()]",
+    "rows.load_state_dict({'weight': rows.state_dict()['weight']}, strict=False)",
     *(
         "torch.ones(2, 3) @ w.T",
         "functional.linear(torch.ones(3), w)",
@@ -223,33 +230,54 @@ LOUD = [
     "job.zero_grad(); w.grad = torch.ones(1)",
     "torch.zeros(1).add_(g)",
     "torch.autograd.grad(job(B), w, create_graph=True)",
-    "other = Optimizer(optim.Adam(job.parameters()), model=job); "
-    "[(job.gradient(A), o.step()) for o in (other, job.optimizer, other)]",
 ]
 
 
 @pytest.mark.filterwarnings("error::UserWarning", "ignore:Full backward hook is firing")
-@pytest.mark.parametrize(("code", "stock"), [(c, c in STOCK) for c in STOCK + LOUD])
-def test_the_stock_result_or_a_message(code, stock):
-    if stock:
-        (ours, job), (expected, reference) = run(code, False), run(code, True)
-        if expected is None:
-            assert ours is None
-        else:
-            close(*(torch.as_tensor(x).detach().double() for x in (ours, expected)), atol=1e-5)
-        close(job.outcome(), reference.outcome(), atol=1e-5)
-        return
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            run(code, False)
-        except Exception as error:
-            caught.append(warnings.WarningMessage(error, None, "", 0))
-    assert any(re.search(SAYS_SO, str(each.message)) for each in caught), [*map(str, caught)]
+@pytest.mark.parametrize("code", STOCK)
+def test_the_stock_result(code):
+    (ours, job), (expected, reference) = run(code, False), run(code, True)
+    if expected is None:
+        assert ours is None
+    else:
+        close(*(torch.as_tensor(x).detach().double() for x in (ours, expected)), atol=1e-5)
+    close(job.outcome(), reference.outcome(), atol=1e-5)
+
+
+@pytest.mark.parametrize("code", REFUSED)
+def test_an_error_that_leaves_the_table_as_it_was(code):
+    job = Job(False)
+    table = job.rows.table
+    before = contents(table), dict(table.options)
+    with pytest.raises(Exception, match=SAYS_SO):
+        run(code, False, job)
+    same(contents(table), before[0])
+    assert dict(table.options) == before[1]
+
+
+def test_the_weight_has_no_rows_for_any_caller():
+    weight = Job(False).w
+    assert (weight.shape, weight.size(0), len(weight), weight.numel()) == ((0, 3), 0, 0, 0)
+    with pytest.raises(RuntimeError, match="random_ expects"):
+        torch.randint(weight.shape[0], (4,))
+
+
+def test_decay_groups_by_dim_take_the_table_for_a_matrix():
+    def groups(parameters, lr):
+        listed = list(parameters)
+        matrices = {"params": [p for p in listed if p.dim() >= 2], "weight_decay": 0.5}
+        others = {"params": [p for p in listed if p.dim() < 2], "weight_decay": 0}
+        return optim.AdamW([matrices, others], lr)
+
+    jobs = Job(False, groups), Job(True, groups)
+    for job in jobs:
+        job.gradient(EVERY)
+        job.optimizer.step()
+    close(*(job.rows(EVERY).detach() for job in jobs))
 
 
 def test_every_public_method_has_been_tried():
-    tried = " ".join(STOCK + LOUD)
+    tried = " ".join(STOCK + REFUSED)
     elsewhere = {"reset_parameters", "get_extra_state", "set_extra_state"}
     devices, deprecated = {"cuda", "ipu", "xpu", "mtia"}, {"register_backward_hook"}
     methods = {n for n in dir(nn.Embedding) if n[0] != "_" and callable(getattr(nn.Embedding, n))}
@@ -260,17 +288,14 @@ def test_every_public_method_has_been_tried():
 @pytest.mark.parametrize("part", ["weight", "gradient"])
 def test_no_method_of_a_parameter_is_silently_wrong(part):
     """Each that needs no argument: a number agrees with the stock one, and so do the rows."""
-    sizes = {"numel", "nelement", "dim", "ndimension", "dense_dim", "data_ptr", "const_data_ptr"}
-    norms = {"item"} if part == "gradient" else set()
     quiet = 0
-    for name in sorted({name for name in dir(nn.Parameter) if name[0] != "_"} - sizes - norms):
+    for name in sorted({name for name in dir(nn.Parameter) if name[0] != "_"}):
         if not callable(getattr(torch.Tensor, name, None)) or name == "backward":
             continue
         results = []
         for job in (Job(False), Job(True)):
             job.gradient(A)
-            with warnings.catch_warnings(), torch.no_grad():
-                warnings.simplefilter("error")
+            with torch.no_grad():
                 try:
                     result = getattr(job.w if part == "weight" else job.g, name)()
                 except Exception:
@@ -303,6 +328,33 @@ def test_a_new_table_takes_the_distribution_that_its_weight_is_given(code, mean,
     for each in (layer, copy.deepcopy(layer)):
         rows = each(torch.arange(2000)).detach()
         close([(rows.mean() - mean) / deviation, rows.std() / deviation], [0, 1], atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("code", "number"),
+    [
+        *(("nn.init.zeros_(w)", 0), ("nn.init.ones_(w)", 1), ("nn.init.constant_(w, 0.5)", 0.5)),
+        *(("w.data.zero_()", 0), ("w.data.fill_(2)", 2), ("nn.init.constant_(w, val=3)", 3)),
+    ],
+)
+def test_a_new_table_takes_the_number_that_its_weight_is_given(code, number):
+    layer = DynamicEmbedding(2)
+    eval(code, {"nn": nn, "w": layer.weight})
+    same(layer([7, 2**60]).detach(), np.full((2, 2), number))
+
+
+SHAPED = ["xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_"]
+SHAPED += ["trunc_normal_", "orthogonal_", "eye_"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [*SHAPED, "sparse_"])
+def test_an_initializer_that_needs_a_matrix_is_refused(name):
+    layer = DynamicEmbedding(2)
+    before = layer(A).detach()
+    with pytest.raises(RuntimeError, match=rf"{name} cannot.*initializer="):
+        getattr(nn.init, name)(layer.weight, *[0.5] * (name == "sparse_"))
+    same(layer(A).detach(), before)
 
 
 @pytest.mark.parametrize("seed", [None, 1])
@@ -369,16 +421,48 @@ def test_gradients_of_strings_outlive_zero_grad():
     same(layer.table.lookup(["a", "b", "c"]), [[-1], [-2], [-1]])
 
 
-@pytest.mark.parametrize("options", [{}, {"max_rows": 99}])
-def test_an_average_that_missed_its_updates_never_replaces_the_rows(options):
+@pytest.mark.parametrize("options", [{"max_rows": 99}, {"ttl": 99}])
+def test_a_bounded_table_cannot_be_averaged(options):
     live = DynamicEmbedding.from_pretrained(START, **options)
-    average = copy.deepcopy(live)
-    live.table.upsert([0], [[7, 7, 7]])
-    with pytest.warns(UserWarning, match="does not reach the rows"):
-        average.weight.data.mul_(0.5).add_(live.weight.data, alpha=0.5)
-    with pytest.warns(UserWarning, match="does not reach the rows"):
-        live.weight.data.copy_(average.weight.data)
-    same(live.table.lookup(0), [7, 7, 7])
+    close(live.weight.norm(), np.linalg.norm(START))
+    with pytest.raises(RuntimeError, match="would evict others"):
+        swa_utils.AveragedModel(live).update_parameters(live)
+
+
+def test_an_update_by_hand_admits_no_id_before_min_count():
+    layer = DynamicEmbedding(1, min_count=2)
+    optimizer = Optimizer(optim.SGD(layer.parameters(), 1), model=layer)
+    layer(A).sum().backward()
+    with pytest.raises(RuntimeError, match="only an optimizer's step can admit"):
+        layer.weight.data -= 0.1 * layer.weight.grad
+    optimizer.step()
+    assert len(layer.table) == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_clipping_a_gradient_that_the_scaler_discards():
+    job, scaler = Job(False), torch.amp.GradScaler("cpu")
+    scaler.scale(job(A) * 1e38).backward()
+    scaler.unscale_(job.optimizer)
+    utils.clip_grad_norm_(job.parameters(), 1)
+    utils.clip_grad_value_(job.parameters(), 1)
+    scaler.step(job.optimizer)
+    assert job.optimizer.last_step.reason == "overflow"
+    same(job.rows(EVERY).detach(), START)
+
+
+@pytest.mark.parametrize("clip", [gp.GlobalNormClip(1), gp.ScaleGradient((".*", 0.25))])
+@pytest.mark.parametrize("ids", [[[1, 2], [1, 3]], [["a", "b"], ["a", "c"]]])
+def test_after_a_step_the_gradient_is_scaled_as_a_dense_one_is(clip, ids):
+    layer = DynamicEmbeddingCollection(["a", "b"], 1, min_count=9)
+    model = nn.ModuleDict({"layer": layer, "dense": nn.ParameterList([torch.ones(())])})
+    optimizer = Optimizer(optim.SGD(model.parameters(), 1), [clip], model=model)
+    scaler = torch.amp.GradScaler("cpu", 8)
+    scaler.scale(layer(np.array(ids)).sum() + model.dense[0]).backward()
+    scaler.step(optimizer)
+    factor = model.dense[0].grad
+    close(factor, 0.25 if isinstance(clip, gp.ScaleGradient) else 7**-0.5)
+    close([layer.a.weight.grad.norm(), layer.b.weight.grad.sum()], [2 * factor, 2 * factor])
 
 
 def test_an_average_starts_a_new_id_from_its_first_value():

@@ -41,7 +41,7 @@ TORCH = (
     "one_ranks_full_disk_fails_the_save_on_all",
 )
 TOOLS = (
-    "a_state_is_whole_on_every_rank_or_says_so",
+    "a_state_is_whole_on_every_rank_or_refused",
     "distributed_checkpoint_in_a_window",
     "lightning_and_accelerate_save_all_shards",
     "beside_fsdp2",

@@ -110,12 +110,12 @@ def distributed_checkpoint_in_a_window(folder):
         assert sizes["model.b._extra_state"].size == (0, 0)
 
 
-def a_state_is_whole_on_every_rank_or_says_so(folder):
+def a_state_is_whole_on_every_rank_or_refused(folder):
     model, optimizer = job(ShardedTable)
     train(model, optimizer, range(4))
     rows, table_state.MEETING_SECONDS = model.a.table.lookup(WORDS), 0.5
     if RANK == 0:
-        with pytest.warns(UserWarning, match="only this rank's part.*did not call it"):
+        with pytest.raises(RuntimeError, match=r"only this rank's part.*did not call it"):
             model.state_dict()
     dist.barrier()
     table_state.MEETING_SECONDS = 60

@@ -37,8 +37,13 @@ class Run:
         own = pipeline.traces, pipeline.warned
         self.shared = Shared(ops, workers, self.memory, self.parameters, *own)
 
-    def step(self, replicas: Sequence[MicroBatch], overflow: Tensor = None) -> None:
-        """``overflow`` is given under loss scaling: whether any gradient is not finite."""
+    def step(
+        self, replicas: Sequence[MicroBatch], overflow: Tensor = None, forget_strings: bool = True
+    ) -> None:
+        """``overflow`` is given under loss scaling: whether any gradient is not finite.
+
+        A front end whose gradients outlast the step calls `forget_strings` when they go.
+        """
         ops = self.ops
         if overflow is not None:
             blamed = self.memory.read(OVERFLOWED, np.float64(NO_OVERFLOW))
@@ -53,7 +58,8 @@ class Run:
                 useless = overflow | useless
             lanes.append(MicroBatch(self._discard(grads, useless), weight))
         self._run(0, lanes)
-        self.forget_strings()
+        if forget_strings:
+            self.forget_strings()
 
     def _held(self) -> Tensor:
         """How many calls the windows hold."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -33,7 +33,7 @@ from . import freezing
 from .contents import Contents
 from .devices import Device, update_for
 from .local_tables import LocalTables, gather_rows
-from .local_update import LocalUpdate
+from .local_update import LocalUpdate, NormLimits, shrinkage
 from .locks import Locks
 from .protocol import Found, Store
 
@@ -304,11 +304,13 @@ class StoreGroup:
         scales: ndarray,
         threads: Threads,
         write_back: str | None = None,
+        max_norms: Mapping[Store, NormLimits] | None = None,
     ) -> Iterator[Transaction]:
         """Get ready to update distinct tables with ``scales`` times their gradients.
 
         A table follows its own rule, or else its formula. ``formulas`` and ``scales`` are one for
         all tables, or one for each. A sharded table's gradient is of the ids that it owns.
+        In a table that has one of ``max_norms``, those ids' rows are first scaled down to those.
         """
         if gradients.dims != self.widths.dims or len(self.fields_of) < len(self.stores):
             raise ValueError(
@@ -321,13 +323,20 @@ class StoreGroup:
                 theirs = [chosen[number % len(chosen)] for number in fields]
                 group, factors = self.subset(fields), scales[np.array(fields) % len(scales)]
                 yield from group.prepare(
-                    group._joined(gradients, fields), theirs, factors, threads, write_back
+                    group._joined(gradients, fields),
+                    theirs,
+                    factors,
+                    threads,
+                    write_back,
+                    max_norms,
                 )
             return
+        limits = self._limits(gradients, max_norms) if max_norms else None
         if self._local is not None:
             update = update_for(self._local.tables[0]) if self._movable else LocalUpdate
             method = self._local.method_for(chosen, len(gradients.values))
-            yield Transaction(update(self._local, gradients, method, threads, scales).commit)
+            prepared = update(self._local, gradients, method, threads, scales, max_norms=limits)
+            yield Transaction(prepared.commit)
             return
         for number, store in enumerate(self.stores):
             own, formula = gradients.field(number), chosen[number % len(chosen)]
@@ -336,6 +345,12 @@ class StoreGroup:
                 fetched.records.copy(),
                 slot_module.columns(formula.slots, store.dim).values(),
             )
+            if limits is not None:
+                rows, span = (
+                    records[:, : store.dim],
+                    slice(*gradients.starts[0, number : number + 2]),
+                )
+                rows *= shrinkage(rows, limits[span])
             Matrix(records, store.dim).step(
                 formula,
                 [4 * span.start for span in spans],
@@ -346,6 +361,19 @@ class StoreGroup:
                 threads,
             )
             yield store.prepare_write(fetched, records, {}, write_back)
+
+    def _limits(
+        self, gradients: RowGradients, max_norms: Mapping[Store, NormLimits]
+    ) -> ndarray | None:
+        """Give each id the greatest norm of its row, unless none of these tables has a limit."""
+        if max_norms.keys().isdisjoint(self.stores):
+            return None
+        limits = np.full(len(gradients.ids), np.inf)
+        for number, store in enumerate(self.stores):
+            if store in max_norms:
+                span = slice(*gradients.starts[0, number : number + 2])
+                limits[span] = max_norms[store](gradients.ids[span])
+        return limits
 
     def _apart(self, formulas: Sequence[Formula]) -> list[tuple[int, ...]]:
         """The fields that can be updated together, unless all can."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy import ndarray
 
@@ -22,11 +24,27 @@ from .rows import Rows
 _ONE = np.ones(1)
 
 
+NormLimits = Callable[[ndarray], ndarray]  # From ids' handles to their rows' greatest L2 norms.
+
+
+def shrinkage(rows: ndarray, max_norms: ndarray) -> ndarray:
+    """Give a column of the factors that scale each row to its limit, which may be infinite."""
+    norms = np.linalg.norm(rows.astype(np.float64), axis=1)
+    return (1 / np.fmax(norms / max_norms, 1)).astype(np.float32)[:, None]
+
+
+def _limit_rows(table: Contents, positions: ndarray, max_norms: ndarray) -> None:
+    table.settle(positions)
+    rows = table.rows.read(positions, np.empty((len(positions), table.dim), np.float32))
+    table.rows.write(positions, rows * shrinkage(rows, max_norms))
+
+
 class LocalUpdate:
     """Making one does all that can fail, and changes nothing. `commit` makes the change.
 
     It applies ``scales`` times the gradients, one scale for all tables or one for each. Or it
-    writes the records and scalars that an optimizer has computed for one table.
+    writes the records and scalars that an optimizer has computed for one table. With
+    ``max_norms``, each id's row is first scaled down to the norm that is given for it.
     """
 
     def __init__(
@@ -37,7 +55,9 @@ class LocalUpdate:
         threads: Threads,
         scales: ndarray = _ONE,
         written: tuple[Floats, Json] | None = None,
+        max_norms: ndarray | None = None,
     ) -> None:
+        self._max_norms = max_norms
         self._local, self._gradients, self._method = local, gradients, method
         self._slots, self._scales, self._written = method.slots, scales, written
         self._threads, self._places = threads, local.movable and local.places()
@@ -160,7 +180,7 @@ class LocalUpdate:
 
     def _make_change(self) -> bool:
         """False, with nothing changed, if it must be prepared again."""
-        if not (self._first_rows or self._written):
+        if not (self._first_rows or self._written) and self._max_norms is None:
             return self._run(kernels.WHOLE)
         tables, gradients = self._local.tables, self._gradients
         new = gradients.positions < 0
@@ -169,7 +189,13 @@ class LocalUpdate:
             return False
         for number, (table, rows) in enumerate(zip(tables, first_rows, strict=True)):
             span = slice(*gradients.starts[0, number : number + 2])
-            table.rows.write(gradients.positions[span][new[span]], rows)
+            positions = gradients.positions[span]
+            if self._max_norms is not None:
+                limits, kept = self._max_norms[span], table.history.kept if table.history else 1
+                rows = rows * shrinkage(rows * kept, limits[new[span]])
+                limited = ~new[span] & np.isfinite(limits)
+                _limit_rows(table, positions[limited], limits[limited])
+            table.rows.write(positions[new[span]], rows)
         self._run(kernels.STEP)
         if self._written:
             (table,), records = tables, self._written[0]

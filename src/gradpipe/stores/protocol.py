@@ -89,7 +89,7 @@ class Store(ABC):
         if self.contents is not None:
             self.contents.ensure_seed(draw)
 
-    def set_initializer(self, initializer: Normal | Uniform) -> None:
+    def set_initializer(self, initializer: float | Normal | Uniform) -> None:
         """For a table in this process, whose initializer is no function."""
         contents = self.contents
         assert contents is not None

@@ -1,60 +1,54 @@
-"""The one-element parameter that stands for a table in ``model.parameters()``."""
+"""The parameter of no elements that stands for a table in ``model.parameters()``."""
 
 from __future__ import annotations
 
 import collections
 import copy
 import itertools
-import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._callers import frames, module_of, warn
 from ..base_table import BaseTable, store_of
+from ..ids.keys import NO_IDS
 from ..stores.group import StoreGroup
+from ..stores.protocol import Store
 from ..update.gradients import RowGradients, is_worth_merging
-from .backend import OPS, is_distributed, merged_gradient, several_ranks, take_norms
+from . import operations, quirks
+from .backend import OPS, is_distributed, merged_gradient, several_ranks
 from .device.placement import follow
 from .stand_in import StandIn, gradient_for, observed, unobserved
-from .values import Rows, Value
-from .wrapping import Wrapper
+from .values import Value
 
 WRAPPERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-
-_BETWEEN = __name__, "torch._dynamo"
-_COMPREHENSIONS = "<listcomp>", "<genexpr>"
 _NATIVE_GRAD: Any = Tensor.grad
 _WRAPPER, _HOOKED = operator.attrgetter("wrapper"), operator.attrgetter("hooked")
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _anchors: weakref.WeakValueDictionary[int, TableParameter] = weakref.WeakValueDictionary()
 _exhaust = collections.deque[object](maxlen=0).extend
 
 
-def _is_stepped_unwrapped() -> bool:
-    """Whether ``grad`` is read by the step of an optimizer that neither is nor holds a wrapper."""
-    outside = (frame for frame in frames() if not module_of(frame).startswith(_BETWEEN))
-    caller = next(frame for frame in outside if frame.f_code.co_name not in _COMPREHENSIONS)
-    if caller.f_code.co_name not in ("step", "_init_group"):
-        return False
-    optimizer = caller.f_locals.get("self")
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return False
-    return not any(isinstance(x, Wrapper) for x in (optimizer, *vars(optimizer).values()))
-
-
 @dataclass(eq=False, slots=True)
 class Delivery:
-    """The gradients of one layer call. It lies in the inbox of each of its tables."""
+    """The gradients of one layer call. It lies in the inbox of each of its tables.
+
+    Attributes:
+        untaught: The tables whose gradients lack some ids: see `StoreGroup.untaught`.
+        factors: Once a step has used it, what the processors multiplied each field by.
+    """
 
     group: StoreGroup
     gradients: RowGradients
+    untaught: Container[Store] = ()
+    factors: ndarray | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -67,6 +61,14 @@ class _Shown:
     def value(self) -> Value:
         assert self.tensor.value is not None
         return self.tensor.value
+
+
+class TableGradient(NamedTuple):
+    """A table's merged gradient, and the factor that stock tools have applied to it."""
+
+    rows: RowGradients
+    factor: float
+    untaught: bool
 
 
 Inbox = list[Delivery | _Shown]
@@ -89,9 +91,8 @@ class TableParameter(StandIn, nn.Parameter):
                 "A table's parameter cannot be made from a tensor, as offloading does. Load the "
                 "model with load_state_dict(), and leave the layer out of the device map."
             )
-        data = torch.full((1,), 2.0**-14) if data is None else data
-        if data.is_meta:  # A table is never on that device, and its placeholder takes no room.
-            data = torch.zeros(1, dtype=data.dtype, device="cpu")
+        like = torch.empty(0) if data is None else data
+        data = _no_rows(table, like)
         return Tensor._make_subclass(cls, data, True)
 
     def __init__(
@@ -102,9 +103,14 @@ class TableParameter(StandIn, nn.Parameter):
         self.inbox: Inbox = []
         self.wrapper: Callable[[], object] = type(None)  # A weak reference, once one is found.
         self.hooked = False  # By a user.
+        self.under_ddp = False  # Whether a lookup has run inside of it.
+        self.notes_limits = True  # With the ids that follow: see `gradpipe.torch.max_norm`.
+        self.limited_ids: dict[float, ndarray] = {}
         self.loaded_by: tuple[object, int] = None, 0  # The last load: its call, and its entry.
         # A weak method: the ranks that each hold gradients of their own for it, if any do.
         self.window_ranks: Callable[[], Callable[[], Any] | None] = type(None)
+        # Another: lets the table forget the strings of a cleared gradient, unless a window has it.
+        self.forget_strings: Callable[[], Callable[[Store], None] | None] = type(None)
         self.loaded_stamp: float | None = None
         self._hooks: dict[int, Callable[[Tensor], Tensor | None]] = collections.OrderedDict()
         self._unmerged = 0
@@ -128,7 +134,7 @@ class TableParameter(StandIn, nn.Parameter):
         """Itself with another type or device, or its successor where PyTorch cannot do that."""
         current = _anchors.get(id(self.table), self)  # Another layer may have moved it already.
         with unobserved():
-            data = torch.zeros(1, dtype=like.dtype, device="cpu" if like.is_meta else like.device)
+            data = _no_rows(self.table, like)
             if not torch._has_compatible_shallow_copy_type(current, data):
                 return TableParameter(self.table, data, self.requires_grad)
             if (current.dtype, current.device) != (data.dtype, data.device):
@@ -149,9 +155,16 @@ class TableParameter(StandIn, nn.Parameter):
 
     # The gradient
 
-    @property
     def _shown(self) -> _Shown | None:
-        return self.inbox[0] if self.inbox and isinstance(self.inbox[0], _Shown) else None
+        """Find the ``grad`` that was handed out. What a step has used becomes one."""
+        first = self.inbox[0] if self.inbox else None
+        if isinstance(first, Delivery) and first.factors is not None:
+            (field,) = first.group.fields_of[self.store]
+            value = Value.of_gradients(self.store, first.gradients.field(field), False)
+            value.factor, value.origin, value.known_norm = first.factors[field].item(), None, None
+            value.edited = True
+            self.inbox[0] = first = _Shown(gradient_for(value, self))
+        return first if isinstance(first, _Shown) else None
 
     def _native_grad(self) -> Tensor | None:
         with unobserved():
@@ -160,114 +173,124 @@ class TableParameter(StandIn, nn.Parameter):
     @property
     @torch.compiler.disable
     def grad(self) -> Tensor | None:
-        native = self._native_grad() if several_ranks() else None
-        if native is None and not self.inbox:
+        if not self.inbox and not (several_ranks() and self._native_grad() is not None):
             return None
-        if self.inbox and _is_stepped_unwrapped():
-            raise self._no_wrapper("a stock optimizer is stepping it")
-        if (shown := self._shown) is None:
-            merged = self._merged()
-            value = Value.of_gradients(self.store, merged) if merged else Value.zeros(self.store)
-            if native is not None:  # DDP has averaged it, so all ranks see the same.
-                value.shown = float(native)
+        if (shown := self._shown()) is None:
+            if found := self.gradient():
+                value = Value.of_gradients(self.store, found.rows, found.untaught)
+            else:  # Another rank has one.
+                value = Value.zeros(self.store)
             self.inbox[:] = [shown := _Shown(gradient_for(value, self))]
+        if self.under_ddp and several_ranks():
+            shown.value.made_from = shown.value.made_from._replace(one_rank=True)
         return shown.tensor
 
     @grad.setter
     @torch.compiler.disable
     def grad(self, given: Tensor | None) -> None:
-        shown = self._shown
         if given is None:
+            if self.inbox and (forget_strings := self.forget_strings()) is not None:
+                forget_strings(self.store)
             clear_gradients([self], [self.inbox])
-        elif shown is None or given is not shown.tensor:
-            value = self._assigned(given, getattr(self.grad, "value", None))
+        elif (shown := self._shown()) is None or given is not shown.tensor:
+            value = self._assigned(given)
             if value.rows is not None and len(value.rows.keys):
                 self._require_wrapper()
             self.inbox[:] = [_Shown(gradient_for(value, self))]
 
-    def _assigned(self, given: Tensor, old: Value | None) -> Value:
-        """The gradient that a user or a hook means, in place of the ``old`` one."""
+    def _assigned(self, given: Tensor) -> Value:
+        """Take the gradient that a user or a hook gives."""
         store, value = self.store, getattr(given, "value", None)
-        if isinstance(value, Value) and value.gradient and value.store.dim == store.dim:
-            if value.store is not store:
+        if isinstance(value, Value) and value.store.dim == store.dim:
+            if value.store is store and value.gradient:
+                return value
+            if value.rows is not None and not value.rows.base:
                 store.space.kind = store.space.kind or value.store.space.kind
-                return replace(value.copy(), store=store)
-            return value
-        with unobserved():
-            if given.dim() == 2 and given.shape[1] == store.dim:
-                rows = Rows.of_matrix(given, 0.0)
-                store.space.accept(rows.keys, fix_kind=True)
-                return Value(store, rows, True)
-            number = float(given) if given.shape == (1,) and value is None else None
-        if number == 0:
-            return Value.zeros(store)
-        why = (
-            f"The gradient given to {self.table!r} has none of the table's rows. Compute it from "
-            "the table's own gradients, by sums, factors and clamps: joining them into one vector "
-            "loses the rows. Or list a processor, such as gp.MapGradient."
-        )
-        if number is None or old is None or not old.norm:
-            raise RuntimeError(why)
-        warn(f"{why} It is taken for the norm that the present gradient should have.")
-        return replace(old, factor=old.factor * number / old.norm)
+                return replace(value.copy(), store=store, gradient=True)
+        try:
+            with unobserved():
+                return operations.value_of_matrix(Value.zeros(store), given)
+        except operations.Refusal as refusal:
+            raise RuntimeError(
+                f"The gradient given to {self.table!r} has none of the table's rows: "
+                f"{refusal.why}. Compute it from the table's own gradients, by sums, factors and "
+                "clamps. Or list a processor, such as gp.MapGradient."
+            ) from None
 
-    def _own(self, delivery: Delivery) -> list[RowGradients]:
+    def _fields_in(self, delivery: Delivery) -> list[RowGradients]:
         return [delivery.gradients.field(n) for n in delivery.group.fields_of[self.store]]
 
-    def _sum(self, deliveries: Iterable[Delivery]) -> RowGradients | None:
-        parts = [part for delivery in deliveries for part in self._own(delivery)]
-        if len(parts) < 2:
-            return parts[0] if parts else None
-        rows = OPS.concat([OPS.from_host(part.rows) for part in parts])
-        return merged_gradient(np.concatenate([part.ids for part in parts]), rows)
+    def _sum(self, deliveries: Sequence[Delivery]) -> Delivery:
+        parts = [part for delivery in deliveries for part in self._fields_in(delivery)]
+        total = parts[0]
+        if len(parts) > 1:
+            rows = OPS.concat([OPS.from_host(part.rows) for part in parts])
+            total = merged_gradient(np.concatenate([part.ids for part in parts]), rows)
+        untaught = any(self.store in delivery.untaught for delivery in deliveries)
+        return Delivery(self.group, total, [self.store] * untaught)
 
-    def _merged(self) -> RowGradients | None:
-        merged = self._sum(item for item in self.inbox if isinstance(item, Delivery))
-        self.inbox[:] = [Delivery(self.group, merged)] if merged else []
-        return merged
+    def _value_of(self, deliveries: Sequence[Delivery]) -> Value:
+        total = self._sum(deliveries)
+        return Value.of_gradients(self.store, total.gradients, self.store in total.untaught)
 
-    def gradient(self) -> tuple[RowGradients, float] | None:
-        """The merged gradient, and the factor that stock tools have applied to it."""
-        if (shown := self._shown) is None:
-            return None if (merged := self._merged()) is None else (merged, 1.0)
-        value = shown.value
-        rescaled = value.factor and math.frexp(value.factor)[0] != 0.5  # A loss scale is exact.
-        if (rescaled or value.edited) and several_ranks():
-            warn(
-                "A table's gradient was rescaled or clipped before the workers' gradients were "
-                "combined, so the stock tool did not see its true values. List gp.GlobalNormClip "
-                "or gp.ValueClip after gp.AllReduce instead."
+    def gradient(self) -> TableGradient | None:
+        if (shown := self._shown()) is not None:
+            value, rows = shown.value, shown.value.for_update()
+            return (
+                None if rows is None else TableGradient(rows, value.factor, value.sources.untaught)
             )
-        return value.for_update()
+        if not self.inbox:
+            return None
+        total = self._sum([item for item in self.inbox if isinstance(item, Delivery)])
+        self.inbox[:] = [total]
+        return TableGradient(total.gradients, 1.0, self.store in total.untaught)
+
+    def note_step(self, factor: float) -> None:
+        """Let the gradient show what a step has done to it in place, as a dense one does."""
+        first = self.inbox[0] if self.inbox else None
+        if isinstance(first, _Shown):
+            value = first.value
+            value.factor, value.origin, value.known_norm = factor, None, None
+        elif first is not None and first.factors is not None:
+            first.factors[first.group.fields_of[self.store][0]] = factor
+
+    def holds(self, rows: Tensor) -> bool:
+        """Say whether these rows of a step are still the memory of the gradient itself."""
+        first = self.inbox[0] if self.inbox else None
+        if isinstance(first, Delivery):
+            held = OPS.from_host(self._fields_in(first)[0].values)
+            return held.data_ptr() == rows.data_ptr()
+        return first is not None
+
+    def overflow_flag(self) -> Tensor | None:
+        """Find the tensor by which a ``GradScaler`` will decide whether to lower its scale."""
+        first = self.inbox[0] if self.inbox else None
+        return first.value.overflow_flag if isinstance(first, _Shown) else None
 
     def _as_delivery(self, value: Value) -> list[Delivery]:
-        if (found := value.for_update()) is None:
+        if (rows := value.for_update()) is None:
             return []
-        held, factor = found
-        if factor != 1:
-            held = replace(held, values=held.values * factor, norms=held.norms * abs(factor))
-        return [Delivery(self.group, held)]
+        if value.factor != 1:
+            factor = value.factor
+            rows = replace(rows, values=rows.values * factor, norms=rows.norms * abs(factor))
+        return [Delivery(self.group, rows, [self.store] * value.sources.untaught)]
 
     def receive(self, delivery: Delivery) -> None:
         """Add to the gradient that is there. Merging waits, or many passes would cost n**2."""
         self._require_wrapper()
-        if (shown := self._shown) is not None:
-            earlier = self._as_delivery(shown.value)
-            if not several_ranks():  # Whoever holds that ``grad`` sees the sum.
-                total = self._sum([*earlier, delivery])
-                assert total is not None
-                shown.value.become(Value.of_gradients(self.store, total))
-                return
-            self.inbox[:] = earlier
-            if not earlier and (native := self._native_grad()) is not None:
-                native.zero_()  # It was cleared by zeroing.
+        if (shown := self._shown()) is not None:  # Whoever holds that ``grad`` sees the sum.
+            one_rank = shown.value.sources.one_rank
+            total = self._value_of([*self._as_delivery(shown.value), delivery])
+            total.made_from = total.made_from._replace(one_rank=one_rank)
+            shown.value.become(total)
+            return
         self.inbox.append(delivery)
         before = self._unmerged if len(self.inbox) > 2 else 0
-        self._unmerged = before + sum(len(part.ids) for part in self._own(delivery))
+        self._unmerged = before + sum(len(part.ids) for part in self._fields_in(delivery))
         first = self.inbox[0]
         assert isinstance(first, Delivery)
-        if is_worth_merging(self._unmerged, len(self._own(first)[0].ids)):
-            self._merged()
+        if is_worth_merging(self._unmerged, len(self._fields_in(first)[0].ids)):
+            self.gradient()
 
     def _require_wrapper(self) -> None:
         if self.wrapper() is not None:
@@ -276,21 +299,14 @@ class TableParameter(StandIn, nn.Parameter):
             if any(p is self for group in wrapper.param_groups for p in group["params"]):
                 self.wrapper = weakref.ref(wrapper)
                 return
-        raise self._no_wrapper("no gradpipe optimizer has its parameter")
+        raise self.not_trained("no gradpipe optimizer has its parameter")
 
-    def _no_wrapper(self, why: str) -> RuntimeError:
+    def not_trained(self, why: str) -> RuntimeError:
         return RuntimeError(
             f"{self.table!r} got a gradient, but {why}, so the table would never be trained. "
             "Before backward(), create gradpipe.torch.Optimizer(optimizer, model=model) over all "
             "of model.parameters() and step that, or freeze the layer with requires_grad_(False)."
         )
-
-    def native_gradient(self, norm: float) -> Tensor:
-        """What autograd, and so DDP, sees. It carries an overflow to the other ranks."""
-        with unobserved():
-            if not several_ranks():
-                return self.new_zeros(1)
-            return self.new_full((1,), min(norm, torch.finfo(self.dtype).max / 2) + 0 * norm)
 
     # Hooks, and autograd.grad
 
@@ -325,13 +341,13 @@ class TableParameter(StandIn, nn.Parameter):
     def _arrived(self, native: Tensor) -> Tensor | None:
         """The whole of this pass's gradient, which is also what ``autograd.grad`` returns."""
         staged = self._staged_now()
-        if (total := self._sum(staged)) is None:
+        if not staged:
             return None
-        value = Value.of_gradients(self.store, total)
+        value = self._value_of(staged)
         for hook in list(self._hooks.values()):
             with observed():
                 changed = hook(gradient_for(value, self))
-            value = value if changed is None else self._assigned(changed, value)
+            value = value if changed is None else self._assigned(changed)
         staged[:] = self._as_delivery(value)
         return gradient_for(value, self)
 
@@ -341,10 +357,21 @@ class TableParameter(StandIn, nn.Parameter):
             self.receive(staged.pop())
 
 
+def _no_rows(table: BaseTable, like: Tensor) -> Tensor:
+    """A table is never on the meta device, and its placeholder takes no room."""
+    device = "cpu" if like.is_meta else like.device
+    return torch.empty((0, table.dim), dtype=like.dtype, device=device)
+
+
 def clear_gradients(anchors: Iterable[TableParameter], inboxes: Iterable[Inbox]) -> None:
     _exhaust(map(list.clear, inboxes))
     with unobserved():
         _exhaust(map(_NATIVE_GRAD.__set__, anchors, itertools.repeat(None)))
+
+
+def restore_gradients(inboxes: Sequence[Inbox], contents: Sequence[Inbox]) -> None:
+    _exhaust(map(list.clear, inboxes))
+    _exhaust(map(list.extend, inboxes, contents))
 
 
 class Anchors:
@@ -354,6 +381,7 @@ class Anchors:
         self.parameters = tuple(parameters)
         alone = len(parameters) == 1
         self.group = parameters[0].group if alone else StoreGroup([p.store for p in parameters])
+        self.max_norms: Sequence[float | None] = ()  # Of the fields' layers, if any has one.
         self._inboxes = [parameter.inbox for parameter in parameters]
         self._subsets: dict[tuple[int, ...], Anchors] = {}
         self._distinct = len(self.group.fields_of) == len(parameters)
@@ -361,25 +389,50 @@ class Anchors:
     def subset(self, fields: tuple[int, ...]) -> Anchors:
         if fields not in self._subsets:
             self._subsets[fields] = Anchors([self.parameters[number] for number in fields])
-        return self._subsets[fields]
+        subset = self._subsets[fields]
+        subset.max_norms = [self.max_norms[number] for number in fields] if self.max_norms else ()
+        return subset
 
     def are(self, parameters: Sequence[object]) -> bool:
         same = all(map(operator.is_, self.parameters, parameters))
         return same and len(parameters) == len(self.parameters)
 
+    def frozen_fields(self) -> Sequence[int]:
+        """Give the numbers of those that need no gradient. Call it under `unobserved`."""
+        if all(map(_REQUIRES_GRAD, self.parameters)):
+            return ()
+        return [n for n, parameter in enumerate(self.parameters) if not parameter.requires_grad]
+
+    def _note_limited(self, gradients: RowGradients, numbers: Iterable[int]) -> None:
+        for place, number in enumerate(numbers):
+            parameter, limit = self.parameters[number], self.max_norms[number]
+            if limit is not None and parameter.notes_limits:
+                earlier = parameter.limited_ids.get(float(limit), NO_IDS)
+                parameter.limited_ids[float(limit)] = np.union1d(
+                    earlier, gradients.field(place).ids
+                )
+
+    def note_ddp(self) -> None:
+        if quirks.is_inside_ddp():
+            for parameter in self.parameters:
+                parameter.under_ddp = True
+
     def deliver(
-        self, gradients: RowGradients, fields: tuple[int, ...] | None
+        self, gradients: RowGradients, fields: tuple[int, ...] | None, untaught: Sequence[int]
     ) -> list[Tensor | None]:
         """In a backward pass, hand the tables their gradients. Returns what autograd passes on.
 
         That is nothing, unless something is waiting for it: DDP, a hook, or ``autograd.grad``.
         """
         anchors = self.parameters
-        delivery = Delivery(self.group if fields is None else self.group.subset(fields), gradients)
+        group = self.group if fields is None else self.group.subset(fields)
+        delivery = Delivery(group, gradients, [anchors[number].store for number in untaught])
         accumulates = torch.autograd._is_checkpoint_valid()  # Into every parameter, that is.
         direct = accumulates and not any(map(_HOOKED, anchors))
         usual = direct and fields is None and self._distinct and not any(self._inboxes)
         numbers = range(len(anchors)) if fields is None else fields
+        if self.max_norms:
+            self._note_limited(gradients, numbers)
         if usual and None not in map(operator.call, map(_WRAPPER, anchors)):
             _exhaust(map(list.append, self._inboxes, itertools.repeat(delivery)))
         else:
@@ -387,8 +440,7 @@ class Anchors:
                 (anchor.receive if direct else anchor.stage)(delivery)
         natives: list[Tensor | None] = [None] * len(anchors)
         if not direct or is_distributed():
-            if several_ranks():
-                take_norms(gradients)
-            for number, norm in zip(numbers, gradients.norms.tolist(), strict=True):
-                natives[number] = anchors[number].native_gradient(norm)
+            with unobserved():
+                for number in numbers:
+                    natives[number] = torch.empty_like(anchors[number])
         return natives

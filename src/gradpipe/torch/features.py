@@ -51,6 +51,33 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
         """`DynamicEmbedding.all_rows`, of one field."""
         return dict(zip(self.fields, self._layers(), strict=True))[field].all_rows()
 
+    def _joins_fields(self) -> bool:
+        return vars(self).get("output") != "dict"
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        places: dict[int, dict[str, int]] = {}
+        for number, (name, layer) in enumerate(zip(self.fields, self._layers(), strict=True)):
+            layer.field_places = places.setdefault(id(layer.table), {})
+            if self._joins_fields():
+                layer.field_places[name] = number
+        super()._save_to_state_dict(*arguments)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Refuse fields in another order, whose columns the next layer would take for others."""
+        _, _, missing_keys, *_ = rest  # One list serves a whole load.
+        places: dict[str, int] = {}
+        for name, layer in zip(self.fields, self._layers(), strict=True):
+            places |= layer.saved_places(state, f"{prefix}{name}.", missing_keys)
+        listed = [name for name in self.fields if name in places]
+        saved = sorted(listed, key=places.__getitem__)
+        if self._joins_fields() and listed != saved:
+            raise RuntimeError(
+                f"Cannot load {prefix[:-1] or type(self).__name__}: its fields were saved in the "
+                f"order {saved}, but this layer has {listed}, so its output's columns would be "
+                "swapped. List the fields in the saved order."
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def reset_parameters(self) -> None:
         """Empty every field's table."""
         for layer in self._layers():

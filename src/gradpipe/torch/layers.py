@@ -48,9 +48,10 @@ class DynamicEmbedding(_TableLayer[AnyTable]):
         dim: The width of a row.
         table: The table to use, which other layers may share. By default, a new `gradpipe.Table`.
         padding_id: An id that reads as zeros and never gets a row.
-        max_norm: Scale what is read to at most this L2 norm. The stored row does not change.
+        max_norm: Scale what is read to at most this L2 norm, as ``nn.Embedding`` does. The stored
+            row is scaled too, but only by an update of it.
         default_row: Train one more row, which missing values and ids without a row read in place
-            of zeros. In training, those are the ids that still wait for ``min_count``.
+            of zeros, in training too.
         **table_options: Arguments for the new `gradpipe.Table`.
 
     Example:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import operator
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from .._callers import warn
 from ..ids.batch import Batch, renumbered
 from ..ids.keys import NO_IDS
 from ..stores.group import Plan
@@ -22,50 +20,73 @@ from .backend import THREADS, on_host
 from .device import lookup as on_device
 from .stand_in import unobserved
 
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+class _Read(NamedTuple):
+    """What a lookup's backward pass needs.
+
+    Attributes:
+        shape: That of the kernels' output. With None, the rows are read on a device.
+        defaults: The fields that have default rows.
+    """
+
+    anchors: Anchors
+    plan: Plan
+    shape: Sequence[int] | None
+    defaults: Container[int]
 
 
 class _Lookup(torch.autograd.Function):
     """Its rows are the kernels', or on a device those of the plan's distinct ids."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Anchors, Plan, Sequence[int] | None], *_: Tensor) -> Tensor:
-        ctx.call = call
-        return _gather(*call)
+    def forward(ctx: Any, read: _Read, *_: Tensor) -> Tensor:
+        ctx.read = read
+        return _gather(read)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            warn(
+            raise RuntimeError(
                 "A table's gradient cannot be differentiated again, so a penalty or a second-order "
-                "term leaves its rows out. Take create_graph=True with respect to the layer's "
+                "term would leave its rows out. Take create_graph=True with respect to the layer's "
                 "output instead."
             )
-        (anchors, plan, shape), needed = ctx.call, ctx.needs_input_grad[1:]
+        anchors, plan, shape, defaults = ctx.read
+        group, needed = anchors.group, ctx.needs_input_grad[1:]
         fields = None if all(needed) else tuple(itertools.compress(itertools.count(), needed))
         if shape is None:
-            gradients = on_device.gradients(anchors.group, plan, grads[0].detach(), fields)
+            gradients = on_device.gradients(group, plan, grads[0].detach(), fields)
+            untaught = group.untaught(plan, None, fields)
         else:
-            gradients = anchors.group.gradients(plan, on_host(grads[0]), THREADS, fields)
-        return None, *anchors.deliver(gradients, fields)
+            output_gradient = on_host(grads[0])
+            gradients = group.gradients(plan, output_gradient, THREADS, fields)
+            untaught = group.untaught(plan, output_gradient, fields, defaults)
+        return None, *anchors.deliver(gradients, fields, untaught)
 
 
 # Without the Python around it, which goes through every argument for `torch.func`'s sake.
 _apply = super(torch.autograd.Function, _Lookup).apply
 
 
-def _gather(anchors: Anchors, plan: Plan, shape: Sequence[int] | None) -> Tensor:
-    if shape is None:
-        return on_device.rows_of(anchors.group, plan)
-    return torch.from_numpy(anchors.group.gather(plan, THREADS).reshape(shape))
+def _gather(read: _Read) -> Tensor:
+    group = read.anchors.group
+    if read.shape is None:
+        return on_device.rows_of(group, read.plan)
+    return torch.from_numpy(group.gather(read.plan, THREADS).reshape(read.shape))
 
 
-def _read(anchors: Anchors, plan: Plan, shape: Sequence[int] | None) -> Tensor:
+def _read(
+    anchors: Anchors, plan: Plan, shape: Sequence[int] | None, defaults: Container[int] = ()
+) -> Tensor:
     """float32: from the kernels in this shape, or with none, from the device."""
-    if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, anchors.parameters)):
-        apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply
-        return apply((anchors, plan, shape), *anchors.parameters)
-    return _gather(anchors, plan, shape)
+    read, frozen = _Read(anchors, plan, shape, defaults), anchors.frozen_fields()
+    if frozen:
+        plan.batch.frozen = sorted({*plan.batch.frozen, *frozen})
+    if not torch.is_grad_enabled() or len(frozen) == len(anchors.parameters):
+        return _gather(read)
+    anchors.note_ddp()
+    apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply
+    return apply(read, *anchors.parameters)
 
 
 def _distinct_rows(anchors: Anchors, batch: Batch) -> tuple[Tensor, ndarray, Plan]:
@@ -120,7 +141,7 @@ def look_up(
     with unobserved():
         if kinds is None:
             plan = group.plan(batch, THREADS)
-            rows = _read(anchors, plan, shape)
+            rows = _read(anchors, plan, shape, defaults)
             if like.is_cpu and not defaults:
                 return rows if like.dtype == torch.float32 else rows.to(like.dtype)
         elif len(kinds) == 1:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .table_layer import TableLayer
+
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -54,12 +56,16 @@ class ModelView:
         self.names: dict[int, str] = {}
         self.under_ddp: set[int] = set()
         self.meant_sparse: set[int] = set()
+        self.layers_of: dict[int, list[Any]] = {}  # For each table.
         for name, param, module, under_ddp in _walk(model, "", False):
             self.names.setdefault(id(param), name)
             if under_ddp:
                 self.under_ddp.add(id(param))
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
                 self.meant_sparse.add(id(param))
+            if isinstance(module, TableLayer) and param is module.weight:
+                self.layers_of.setdefault(id(param), []).append(module)
+        self.table_layers = [layer for layers in self.layers_of.values() for layer in layers]
 
 
 class SyncWatch:

@@ -25,7 +25,8 @@ from ..pipeline.pipeline import Pipeline
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import MicroBatch, Run
 from ..pipeline.stages import ShardExchange, check_processors
-from . import optimizer_state
+from ..stores.protocol import Store
+from . import max_norm, optimizer_state
 from .anchor import WRAPPERS
 from .backend import OPS, several_ranks
 from .model import SyncWatch
@@ -113,8 +114,12 @@ class Optimizer(Wrapper):
             self.inner_optimizer.zero_grad()
             return
         self._known.clear_stock()
-        if self._known.clear_tables():  # No step has used them.
+        if self._known.clear_tables() and self._pipeline.string_tables():
             self._run(self._known).forget_strings()
+
+    def _forget_strings(self, store: Store) -> None:
+        if store.space.kind == "string" and not self._pipeline.holding:
+            store.forget_unused()
 
     def _switch(self, mode: str, *arguments: object) -> object:
         with held:
@@ -157,6 +162,8 @@ class Optimizer(Wrapper):
             for parameter in known.tables:
                 self._updater.check_table(parameter, groups[known.group_numbers[parameter.index]])
                 follow_group(parameter, self._group)
+                parameter.native.under_ddp |= id(parameter.native) in known.view.under_ddp
+                parameter.native.forget_strings = weakref.WeakMethod(self._forget_strings)
                 parameter.native.window_ranks = weakref.WeakMethod(self._window_ranks)
             apart = [p.store for p in known.tables if p.store and not p.store.replicated]
             needed = any(store.peers is not None or known.view.under_ddp for store in apart)
@@ -254,9 +261,10 @@ class Optimizer(Wrapper):
                 return loss
             with torch.set_grad_enabled(False):
                 self._process(known, float(weight), arguments)
-            known.clear_tables()
             if "window" in self._pipeline.roles:  # It has a copy, so none can count twice.
+                known.clear_tables()
                 known.clear_stock()
+                self._run(known).forget_strings()
         return loss
 
     def _has_nothing_to_do(self, known: Parameters) -> bool:
@@ -272,7 +280,17 @@ class Optimizer(Wrapper):
             grads = grads if factor == 1 else grads.scaled(factor)
             unseen = [p for p in parts_of(grads) if not isinstance(p, Entry) or p.ids is not None]
             overflow = found | ~OPS.isfinite(rebuilt(grads, unseen).global_norm())
-        run.step([MicroBatch(grads, weight)], overflow)
+            if known.tables and self._workers.size > 1:
+                overflow = self._share_overflow(known, overflow)
+        run.step([MicroBatch(grads, weight)], overflow, forget_strings=False)
+
+    def _share_overflow(self, known: Parameters, overflow: np.bool_) -> np.bool_:
+        """Let every rank's scaler see an overflow in one rank's rows, since DDP carries none."""
+        overflow = np.bool_(self._workers.highest(float(overflow)) > 0)
+        for parameter in known.tables if overflow else ():
+            if (flag := parameter.native.overflow_flag()) is not None:
+                flag.fill_(1)
+        return overflow
 
     def flush(self) -> None:
         """Apply a partly filled accumulation window. All workers call it together."""
@@ -326,13 +344,14 @@ class Optimizer(Wrapper):
         """
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        self._follow_parameters()
+        known = self._follow_parameters()
         ranks, pipeline = self._rank(), self._pipeline
         origin = Origin(weakref.ref(self), Optimizer._load_processors)
         if isinstance(ranks, TorchWorkers):
             origin.ranks, origin.partial = ranks_of(self._group), pipeline.holding
         counts = np.array(self._updater.table_steps.counts(self.inner_optimizer), np.int64)
         values = {**pipeline.state(OPS, ranks), TABLE_STEPS: counts}
+        values |= max_norm.noted_values(known) if pipeline.holding else {}
         own = Parts.of(optimizer_state.packed(values), origin)
         state = {**self.inner_optimizer.state_dict(), KEY: own}
         if called_from(_DISTRIBUTED_CHECKPOINT):
@@ -352,20 +371,23 @@ class Optimizer(Wrapper):
     def _load_processors(self, entry: object, inner: dict[str, Any] | None = None) -> None:
         """With the wrapped optimizer's state, if that is given: both, or neither."""
         values = optimizer_state.unpacked(entry, self._rank(), self._device())
-        counts = optimizer_state.checked_counts(values, len(self._follow_parameters().tables))
+        known, counts = self._follow_parameters(), values.pop(TABLE_STEPS, None)
+        limited_ids = max_norm.take_noted(values, len(known.tables))
         self._pipeline.check_saved(values, self._rank(), OPS)
+        counts = optimizer_state.checked_counts(counts, len(known.tables))
         with held:
             if inner is not None:
                 self.inner_optimizer.load_state_dict(inner)
             if entry is not None:
                 self._updater.table_steps.resume(self.inner_optimizer, counts)
+            max_norm.set_noted(known, limited_ids)
             self._memory.values = self._pipeline.load_host_state(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what `state_dict` gave, or the state of the wrapped optimizer alone."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        inner, own = optimizer_state.split(state_dict)
+        inner, own = optimizer_state.split(state_dict, tables_of(self))
         self._load_processors(own, inner)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

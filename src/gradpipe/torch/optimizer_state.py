@@ -59,9 +59,8 @@ def unpacked(entry: Any, workers: Workers, device: torch.device) -> dict[str, An
     return values
 
 
-def checked_counts(values: dict[str, Any], tables: int) -> list[int] | None:
-    """Take the tables' step counts out of what `unpacked` gave. Older states have none."""
-    counts = values.pop(TABLE_STEPS, None)
+def checked_counts(counts: Any, tables: int) -> list[int] | None:
+    """Check the tables' step counts that `unpacked` gave. Older states have none."""
     with _saved.reading(_SOURCE):
         if counts is not None and (counts.dtype != np.int64 or counts.shape != (tables,)):
             raise ValueError(
@@ -84,11 +83,14 @@ def for_distributed_checkpoint(state: State, entry: Tensor, tables: Container[in
     return {**state, "state": own, "param_groups": [{**first, KEY: entry}, *others]}
 
 
-def split(state: State) -> tuple[State, Any]:
+def split(state: State, tables: Container[int]) -> tuple[State, Any]:
     """The wrapped optimizer's state, and the processors'."""
     inner = {key: value for key, value in state.items() if key != KEY}
     groups = state.get("param_groups") or [{}]
     if KEY in groups[0]:
         inner["param_groups"] = [{**groups[0], KEY: None}, *groups[1:]]
-        inner["state"] = {key: own for key, own in state.get("state", {}).items() if own}
+        keys = [key for group in groups for key in group["params"]]
+        stock = {key for number, key in enumerate(keys) if number not in tables}
+        entries = state.get("state", {}).items()
+        inner["state"] = {key: entry for key, entry in entries if entry and key in stock}
     return inner, state.get(KEY, groups[0].get(KEY))

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..pipeline.backend import Parameter, Workers
 from ..pipeline.entries import Bundle
 from ..pipeline.gradients import Gradients, Part
-from .anchor import Delivery, TableParameter, clear_gradients
+from ..stores import freezing
+from ..stores.group import cannot_teach
+from .anchor import Delivery, TableParameter, clear_gradients, restore_gradients
 from .backend import OPS, describe, entry_of
 from .formulas import Group
 from .model import ModelView, sharded_error
@@ -31,6 +35,7 @@ class Parameters:
     Attributes:
         all: In the groups' order.
         stock: Those that are not tables.
+        unnamed_tables: The tables that are not part of the model.
         group_numbers: For each of ``all``.
         names: Of all the model's parameters, and of the optimizer's.
     """
@@ -50,12 +55,23 @@ class Parameters:
         self.stock = [parameter for parameter in self.all if parameter.store is None]
         self.tables = [parameter for parameter in self.all if parameter.store is not None]
         self._anchors = [parameter.native for parameter in self.tables]
+        self.unnamed_tables = [p for p in self.tables if id(p.native) not in self.view.names]
         self._inboxes = [anchor.inbox for anchor in self._anchors]
         self._stores = [parameter.store for parameter in self.all]
         self._inbox_of = [p.native.inbox if p.store else None for p in self.all]
 
     def match(self, groups: Sequence[Group]) -> bool:
         return _layout(groups) == self._layout
+
+    @contextlib.contextmanager
+    def hiding_tables(self) -> Iterator[None]:
+        """Meanwhile the tables have no gradients, so that a stock optimizer passes over them."""
+        hidden = list(map(list.copy, self._inboxes))
+        self.clear_tables()
+        try:
+            yield
+        finally:
+            restore_gradients(self._inboxes, hidden)
 
     def clear_tables(self) -> bool:
         """Says whether any had a gradient."""
@@ -86,16 +102,28 @@ class Parameters:
 
     def _table_part(self, index: int) -> Bundle | None:
         """A whole layer call's gradients, if that call is all that its tables have had."""
-        anchor: TableParameter = self.all[index].native
+        parameter = self.all[index]
+        anchor: TableParameter = parameter.native
         if len(anchor.inbox) == 1 and isinstance(delivery := anchor.inbox[0], Delivery):
             stores = delivery.group.stores
             span = slice(index, index + len(stores))
-            if self._stores[span] == stores and self._inbox_of[span] == [[delivery]] * len(stores):
+            whole = self._stores[span] == stores and self._inbox_of[span] == [[delivery]] * len(
+                stores
+            )
+            if whole and delivery.factors is None and not delivery.untaught:
+                delivery.factors = np.ones(len(stores))
                 return Bundle(self.all[span], delivery.group, delivery.gradients)
         if (found := anchor.gradient()) is None:
             return None
+        if found.untaught and not freezing.is_frozen(anchor.store):
+            raise cannot_teach(
+                parameter.name,
+                "Call model.train() first, or freeze the layer with requires_grad_(False).",
+            )
+        if isinstance(delivery := anchor.inbox[0], Delivery):
+            delivery.factors = np.ones(1)
         return Bundle(
-            [self.all[index]], anchor.group, found[0], None if found[1] == 1 else found[1]
+            [parameter], anchor.group, found.rows, None if found.factor == 1 else found.factor
         )
 
     def _entry(self, parameter: Parameter, warn: Callable[[str], None]) -> Part | None:

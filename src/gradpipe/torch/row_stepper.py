@@ -20,6 +20,8 @@ from ..update.slots import Slot
 from . import transfer
 from .backend import OPS, dtype_name, on_host
 from .formulas import STATE_KEYS, Group
+from .pooling import limit_in_place
+from .stand_in import StandIn
 
 State = dict[str, Any]
 Action = Callable[[optim.Optimizer], object]
@@ -89,9 +91,17 @@ def first_state_in(state: State) -> State:
     if not any(map(_per_row, state.values())):
         return {}
     first_state = {
-        key: _Filled(float(value)) if _per_row(value) else value for key, value in state.items()
+        key: _Filled(_number_in(value)) if _per_row(value) else value
+        for key, value in state.items()
     }
     return first_state | {key: torch.zeros((), device="cpu") for key in state.keys() & {"step"}}
+
+
+def _number_in(state: Tensor) -> float:
+    """Find what ``full_like`` or ``zeros_like`` filled a placeholder's state with."""
+    if isinstance(state, StandIn):
+        return 0.0
+    return float(state) if state.numel() == 1 else getattr(state, "filled_with", 0.0)
 
 
 class _Filled(NamedTuple):
@@ -144,6 +154,18 @@ class RowStepper:
         if not torch.allclose(results[0], results[1], rtol=1e-6, atol=1e-8):
             self.refusal = "its update of one row depends on the other rows"
 
+    def takes_sparse(self, group: Group) -> bool:
+        """Try whether the optimizer itself can step by a sparse gradient."""
+        state, grads = None, torch.eye(_PROBE_ROWS, _PROBE_DIM, device="cpu").to_sparse(1)
+        try:
+            with _host_by_default(), torch.random.fork_rng([]):
+                for _ in range(2):
+                    rows = torch.ones(grads.shape)
+                    state = self._step(group, rows, grads.clone(), state, {}, _trial_step)
+        except Exception:
+            return False
+        return True
+
     def _step(
         self,
         group: Group,
@@ -162,7 +184,7 @@ class RowStepper:
                 start[key] = torch.full_like(rows, value.number) if filled else copy.deepcopy(value)
         param = torch.nn.Parameter(rows)
         param.grad = grads.to(rows.dtype)
-        if isinstance(self.optimizer, optim.SparseAdam):
+        if isinstance(self.optimizer, optim.SparseAdam) and not grads.is_sparse:
             every = torch.arange(len(rows), device=rows.device)[None]
             param.grad = torch.sparse_coo_tensor(every, param.grad, check_invariants=False)
         own = {**group, "params": [param]}
@@ -260,10 +282,14 @@ class RowStepper:
                 if not torch.equal(rows, before):
                     edits.rewrite(contents, fetched.handles[on_host(~new)], on_host(rows))
 
-    def prepare_table(self, group: Group, store: Store, ids: ndarray, grads: Tensor) -> Transaction:
+    def prepare_table(
+        self, group: Group, store: Store, ids: ndarray, grads: Tensor, max_norms: ndarray | None
+    ) -> Transaction:
         with _host_by_default():
             fetched, records, state, new, scalars = self._fetch(group, store, ids)
             rows, grads = records[:, : store.dim], grads.to(records.device)
+            if max_norms is not None:
+                limit_in_place(rows, max_norms)
             scalars = self.step(group, rows, grads, state, new, scalars)
         if fetched.slots:
             records[:, -1] = 1

@@ -17,14 +17,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._callers import called_from, warn
+from .._callers import called_from
 from .._saved import Arrays, reading
 from ..io.packing import unpack
 from .backend import as_numpy
-from .stand_in import unobserved
+from .operations import Call, names
+from .stand_in import BOOKKEEPING, CONVERSIONS, unobserved
 from .workers import TorchWorkers
 
 _KEPT = frozenset(("data", "detach", "clone", "contiguous", "cpu", "to", "new_empty"))
+_HARMLESS = names("requires_grad_ share_memory_ detach_")
+_SAME_NUMBER = CONVERSIONS | {"getitem"}
+_CARRYING = (
+    BOOKKEEPING
+    | _SAME_NUMBER
+    | names("""
+    get set repr format array numpy pin_memory eq ne equal isclose allclose isfinite isnan isinf
+    broadcast zeros_like
+""")
+)
 
 
 @dataclass(eq=False)
@@ -36,7 +47,6 @@ class Origin:
         load: Loads a new content into the owner, as changing a stock entry in place would.
         ranks: Those that each have a part.
         partial: Whether the entry has only this rank's.
-        alone: Whether that is because the others did not ask for theirs.
         copies: Whether each part is a whole table, which needs all of a sharded one's.
         keys: Its names in a model's state.
     """
@@ -45,7 +55,6 @@ class Origin:
     load: Callable[[Any, Tensor], None]
     ranks: TorchWorkers | None = None
     partial: bool = False
-    alone: bool = False
     copies: bool = False
     keys: list[str] = field(default_factory=list)
     # Of torch.distributed.checkpoint's present save or load:
@@ -107,7 +116,7 @@ class Entry(Tensor):
         name, first = getattr(func, "__name__", ""), args[0] if args else None
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
         with unobserved():
-            if name.startswith("__i") or (name[-1:] == "_" != name[-2:-1]):
+            if Call(func, name, args, {}).in_place:
                 return _changed(func, name, args, kwargs or {})
             result = func(*args, **kwargs or {})
             kept = name in _KEPT and result is not first
@@ -147,19 +156,40 @@ def _changed(func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any
     if name == "copy_" and isinstance(args[0], Entry):
         args[0].replace_content(args[1].detach().clone())
         return args[0]
-    live = any(isinstance(entry, Entry) and entry.origin.owner() is not None for entry in targets)
-    if live and name not in ("requires_grad_", "share_memory_", "__int__", "__index__", "__iter__"):
-        warn(
-            f"{name}() on an entry of state_dict() does not reach a table's rows. To average "
-            "weights, use lerp_() on the parameters, or torch.optim.swa_utils."
-        )
+    if name not in _HARMLESS and any(isinstance(target, Entry) for target in targets):
+        raise _refusal(name)
     return func(*args, **kwargs)
+
+
+def _refusal(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} cannot be used on a table's entry in a state_dict(), which does not hold its rows "
+        "as a matrix. To read them, use layer.all_rows(). To average models, use lerp_() on their "
+        "parameters, or torch.optim.swa_utils."
+    )
+
+
+class Stamp(Entry):
+    """A table's ``weight``. It can be moved, cast and compared, but not computed with."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        call = Call(func, name, args, kwargs or {})
+        if not (call.in_place or call.bare in _CARRYING or name in _CARRYING):
+            raise _refusal(name)
+        result = super().__torch_function__(func, types, args, kwargs)
+        if type(result) is Tensor and call.bare in _SAME_NUMBER and isinstance(args[0], Stamp):
+            return Stamp.of(result, args[0].origin.__deepcopy__())
+        return result
 
 
 class Parts(Entry):
     """uint8 ``[parts, bytes]``."""
 
-    stamp: Entry  # A table's other entry.
+    stamp: Stamp  # A table's other entry.
 
     def size(self, *axis: Any, **named: Any) -> Any:
         if not (axis or named) and called_from("checkpoint.default_planner", 3):

@@ -30,10 +30,7 @@ _LAYERS = tuple(_FROZEN)
 
 
 def _of_frozen(name: str) -> property:
-    return property(
-        lambda self: getattr(self.frozen, name),
-        lambda self, value: setattr(self.frozen, name, value),
-    )
+    return property(lambda self: getattr(self.frozen, name))
 
 
 class _Delegate:

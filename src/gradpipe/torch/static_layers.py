@@ -41,7 +41,6 @@ class StaticEmbedding(nn.Module):
 
     padding_id: Id | None = None
     _padded: tuple[object, dict[Any, int]] | None = None  # The table's vocabulary, and this one.
-    _assigned: dict[Any, int] | None = None
 
     def __init__(self, layer: DynamicEmbedding | DynamicEmbeddingBag, table: StaticRows) -> None:
         super().__init__()
@@ -68,18 +67,12 @@ class StaticEmbedding(nn.Module):
         For export, look strings up in it first, with -1 for an unknown one. The padding string
         is -2.
         """
-        if self._assigned is not None:
-            return self._assigned
         known = self.table.vocabulary
         if not isinstance(self.padding_id, str | bytes):
             return known
         if self._padded is None or self._padded[0] is not known:
             self._padded = known, {**(known or {}), self.padding_id: -2}
         return self._padded[1]
-
-    @vocabulary.setter
-    def vocabulary(self, numbers: dict[Any, int] | None) -> None:
-        self._assigned = numbers
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_padded": None}
@@ -207,11 +200,6 @@ class _StaticFields(nn.Module):
     def vocabularies(self) -> dict[str, dict[Any, int] | None]:
         """Each field's `StaticEmbedding.vocabulary`."""
         return {name: layer.vocabulary for name, layer in self._by_name().items()}
-
-    @vocabularies.setter
-    def vocabularies(self, by_field: Mapping[str, dict[Any, int] | None] | None) -> None:
-        for name, layer in self._by_name().items():
-            layer.vocabulary = (by_field or {}).get(name)
 
     def _by_name(self) -> dict[str, Any]:
         return dict(zip(self.fields, self.layers, strict=True))

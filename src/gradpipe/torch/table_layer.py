@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, Unpack, cast
 
 import torch
@@ -12,7 +12,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .._callers import called_from, warn
+from .._callers import called_from
 from ..base_table import TableOptions, check_setting, no_such_setting, store_of
 from ..fields import check_layer, pretrained, resolve
 from ..ids.keys import Id, Ids
@@ -23,6 +23,7 @@ from . import pooling, table_state
 from .anchor import Anchors, TableParameter
 from .backend import on_host, several_ranks
 from .older import is_exporting
+from .stand_in import StandIn
 from .table_state import EXTRA
 
 _PARAMETERS, _WEIGHT = operator.attrgetter("_parameters"), operator.itemgetter("weight")
@@ -34,6 +35,7 @@ _STOCK_SETTINGS = (
     "sparse",
     "mode",
 )
+_MAX_NORM = operator.attrgetter("max_norm")
 _LOADED = object()
 _DEFAULT_ROW = operator.methodcaller("get", "default_row")
 
@@ -66,6 +68,8 @@ class IdLayer(nn.Module):
         weights = list(map(_WEIGHT, map(_PARAMETERS, layers)))
         if self._known is None or not self._known.are(weights):
             self._known = Anchors(list(map(_anchor_of, layers)))
+        max_norms = list(map(_MAX_NORM, layers))
+        self._known.max_norms = max_norms if any(max_norms) else ()
         return self._known
 
     def _check_live(self, ids: object) -> None:
@@ -120,6 +124,8 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     weight: TableParameter
     default_row: nn.Parameter | None
     _drawn = False  # Whether the layer drew its table's seed.
+    # In a layer that joins its fields: the number of each one that uses this table.
+    field_places: Mapping[str, int] | None = None
     # Lets transformers save a shared table once.
     _tied_weights_keys: ClassVar[dict[str, str]] = {"weight": "weight", EXTRA: EXTRA}
 
@@ -172,10 +178,10 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     def reset_parameters(self) -> None:
         """Empty the table. Unless it was given a seed, its first values are drawn anew."""
         anchor = _anchor_of(self)
+        anchor.store.reset(draw_seed() if self._drawn and not several_ranks() else None)
         anchor.grad = None
         for row in default_rows([self]).values():
             nn.init.zeros_(row)
-        anchor.store.reset(draw_seed() if self._drawn and not several_ranks() else None)
 
     def extra_repr(self) -> str:
         options = {
@@ -189,11 +195,11 @@ class TableLayer(IdLayer, Generic[AnyTable]):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         anchor = _anchor_of(self)
-        like = fn(anchor.element().clone())
+        like = fn(anchor.element().new_zeros(1))
         if like.is_cpu and like.is_shared() and anchor.requires_grad and anchor.store.contents:
-            warn(
-                "share_memory() does not reach a table's rows, so what one process "
-                "trains is lost to the others. Use a gp.RedisTable, or gp.AllReduce."
+            raise RuntimeError(
+                "share_memory() cannot reach a table's rows, so what one process trains would be "
+                "lost to the others. Use a gp.RedisTable or gp.AllReduce, or freeze the layer."
             )
         moved, self._parameters["weight"] = anchor.moved(like), None
         try:
@@ -205,14 +211,17 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and not isinstance(param, TableParameter):
             anchor = _anchor_of(self)
-            if param is None or param.shape != (1,) or hasattr(param, "device_mesh"):
+            if param is None or isinstance(param, StandIn) or hasattr(param, "device_mesh"):
                 raise _replaced(self)
             if getattr(param, "_is_hf_initialized", False) and anchor.loaded_stamp is None:
                 raise RuntimeError(
                     f"The files have a table's weight, but not its {EXTRA}. If an earlier gradpipe "
                     "wrote them, build the model and call load_state_dict() on their tensors."
                 )
-            param = anchor.moved(param)  # It is a saved stamp, which loaders assign.
+            # Loaders assign a saved stamp, or for a missing one an empty tensor like the weight.
+            if param.shape != (0, self.dim) and not table_state.is_loaded_stamp(anchor, param):
+                raise _replaced(self)
+            param = anchor.moved(param)
         elif name == "weight" and isinstance(param, TableParameter):
             resolve(self.dim, param.table, {})
         super().register_parameter(name, param)
@@ -230,17 +239,26 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     def _has_own_extra_state(self) -> bool:
         return type(self).get_extra_state is not TableLayer.get_extra_state
 
+    def _table_entry(self) -> str:
+        """Name the entry with the table. A subclass may have taken the usual one for itself."""
+        return "table" if self._has_own_extra_state() else EXTRA
+
+    def saved_places(self, state: Mapping[str, Any], prefix: str, load: object) -> dict[str, int]:
+        """Find the `field_places` in a state, unless this ``load`` has taken the table already."""
+        entry = state.get(prefix + self._table_entry())
+        taken = _anchor_of(self).loaded_by[0] is load
+        return {} if entry is None or taken else table_state.places_in(entry)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         anchor = _anchor_of(self)
         own: dict[str, Any]
         if table_state.is_left_out(anchor):
             own = {EXTRA: self.get_extra_state()} if self._has_own_extra_state() else {}
-        elif self._has_own_extra_state():
-            own = {"weight": anchor.element(), EXTRA: self.get_extra_state()}
-            own |= table_state.as_separate_arrays(anchor)
         else:
-            entries = table_state.entries(anchor, prefix + EXTRA, destination)
-            own = dict(zip((EXTRA, "weight"), entries, strict=True))
+            name = self._table_entry()
+            entries = table_state.entries(anchor, prefix + name, destination, self.field_places)
+            own = dict(zip((name, "weight"), entries, strict=True))
+            own |= {EXTRA: self.get_extra_state()} if self._has_own_extra_state() else {}
         own |= {"weight": anchor} if keep_vars else {}
         lasting = {
             k: v for k, v in self._buffers.items() if k not in self._non_persistent_buffers_set
@@ -281,7 +299,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             return
         keys = {name: f"{prefix}table.{name}" for name in snapshot.NAMES}
         arrays = {name: on_host(state.pop(key)) for name, key in keys.items() if key in state}
-        entry = None if self._has_own_extra_state() else state.get(key)
+        entry = state.pop(prefix + "table", None) if self._has_own_extra_state() else state.get(key)
         # safetensors saved a shared table's weight once, and expects its other keys to be missing.
         tied = weight is None and (
             entry is None and (not arrays or called_from("safetensors.torch"))
@@ -290,7 +308,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             missing.append(prefix + "weight")
         elif not self._has_own_extra_state() and (arrays or entry is not None):
             state[key] = _LOADED
-        if weight is not None and weight.shape != (1,):
+        if weight is not None and weight.shape != (1,) and not isinstance(weight, StandIn):
             raise ValueError(
                 "its weight is a matrix, but the layer keeps its rows in a table. Take it out of "
                 "the state, and call layer.table.upsert(range(len(matrix)), matrix)."
@@ -306,7 +324,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
                 table_state.load(anchor, entry, weight)
                 anchor.loaded_by = missing, entry.data_ptr()
         elif weight is not None:
-            warn(
-                f"The state has {prefix}weight but not {key}, which holds the table's rows, so the "
-                "table was not loaded. Load both, whatever their shapes."
+            raise ValueError(
+                f"the state has {prefix}weight but not {prefix}{self._table_entry()}, which holds "
+                "the table's rows. Load both, whatever their shapes, or neither."
             )

@@ -1,7 +1,8 @@
 """A table in its layer's ``state_dict``.
 
 ``_extra_state`` holds it whole. ``weight`` holds a stamp of it, by which a load sees that the two
-come from different states, as when only entries of matching shape were taken.
+come from different states, as when only entries of matching shape were taken, or that the
+floating entries were averaged.
 """
 
 from __future__ import annotations
@@ -19,24 +20,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._callers import warn
-from .._saved import Arrays, decode_json, reading
+from .._saved import Arrays, decode_json, encode_json, reading
 from ..io.packing import pack
 from ..kernels import memory
 from ..stores.sharded import ShardedStore
 from .anchor import TableParameter
 from .backend import several_ranks
-from .saved import Entry, Origin, Parts, parts_in
-from .stand_in import StandIn
+from .saved import Origin, Parts, Stamp, parts_in
+from .stand_in import STAMP_SHAPE, StandIn, unobserved
 from .workers import TorchWorkers
 
 EXTRA = "_extra_state"
 MEETING_SECONDS = 20.0
+_SOURCE = "a table's saved state"
 _ALONE = "the other ranks did not call it"
-_REMEDY = (
-    "Call state_dict() on all ranks together, or use torch.distributed.checkpoint or table.save(). "
-    "If each rank saves its own part, create the table with gather=False."
-)
+_NOTES = "entry"  # The array, beside the table's, that has the stamp and the fields' places.
 
 
 _left_out = contextvars.ContextVar("left_out", default=False)
@@ -56,8 +54,13 @@ def is_left_out(anchor: TableParameter) -> bool:
     return _left_out.get() and anchor.store.contents is not None
 
 
-def _stamp(header: Mapping[str, Any]) -> float:
-    """A number that bfloat16 and float16 both hold, and that all shards agree on."""
+def _stamp(clock: int, checksum: int) -> float:
+    """Make a number that differs between states, and is in float16's range."""
+    code = zlib.crc32(str([clock, checksum]).encode()) % 2**26
+    return (1 + code % 2**23 / 2**23) * 2.0 ** (code // 2**23 - 13)
+
+
+def _stamp_of_older_entry(header: Mapping[str, Any]) -> float:
     marks = [header.get("clock", 0), 0 if header.get("shard") else header.get("rows", 0)]
     code = 1 + zlib.crc32(str(marks).encode()) % 1023 if any(marks) else 0
     return (128 + code % 128) * 2.0 ** (code // 128 - 20)
@@ -65,8 +68,10 @@ def _stamp(header: Mapping[str, Any]) -> float:
 
 def gathered(ranks: TorchWorkers, own: Tensor) -> Tensor | str:
     """All shards' parts, or why they cannot be had."""
-    if not ranks.meet(MEETING_SECONDS):
-        return _ALONE
+    return _stacked(ranks, own) if ranks.meet(MEETING_SECONDS) else _ALONE
+
+
+def _stacked(ranks: TorchWorkers, own: Tensor) -> Tensor | str:
     length, neighbours = int(ranks.highest(own.shape[1])), os.environ.get("LOCAL_WORLD_SIZE")
     try:
         memory.require(length * ranks.size * int(neighbours or ranks.size))
@@ -78,72 +83,104 @@ def gathered(ranks: TorchWorkers, own: Tensor) -> Tensor | str:
     )
 
 
+def _not_whole(why: str) -> RuntimeError:
+    return RuntimeError(
+        f"state_dict() would have only this rank's part of a table, since {why}. Call it on all "
+        "ranks together, or use table.save(). For torch.distributed.checkpoint, or if each rank "
+        "saves its own part, create the table with gather=False."
+    )
+
+
 def _window_ranks(anchor: TableParameter) -> TorchWorkers | None:
     method = anchor.window_ranks()
     return None if method is None else method()
 
 
-def entries(anchor: TableParameter, key: str, state: Mapping[str, object]) -> tuple[Parts, Entry]:
-    """Both entries. Layers that share a table get the same ones, as tied weights do."""
-    others = [entry for entry in state.values() if isinstance(entry, Parts)]
-    for entry in others:
+def entries(
+    anchor: TableParameter,
+    key: str,
+    state: Mapping[str, object],
+    places: Mapping[str, int] | None = None,
+) -> tuple[Parts, Stamp]:
+    """Make both entries. Layers that share a table get the same ones, as tied weights do."""
+    for entry in (entry for entry in state.values() if isinstance(entry, Parts)):
         if entry.origin.owner() is anchor and key not in entry.origin.keys:
             entry.origin.keys.append(key)
             return entry, entry.stamp
     store, arrays = anchor.store, anchor.store.snapshot()
-    stamp = anchor.element().new_full((1,), _stamp(decode_json(arrays["header"])))
-    content = torch.from_numpy(pack(arrays))[None]
     origin = Origin(weakref.ref(anchor), load, keys=[key])
+    checksum = zlib.crc32(arrays["rows"].ravel().data) if "rows" in arrays else 0
+    gathers = False
     if isinstance(store, ShardedStore) and store.peers.size > 1:
         assert isinstance(store.peers, TorchWorkers)
-        origin.ranks, origin.partial = store.peers, True
-        if store.gathers:
-            alone = any(entry.origin.alone for entry in others)  # One wait is enough.
-            whole = _ALONE if alone else gathered(store.peers, content)
-            if isinstance(whole, str):
-                origin.alone = whole == _ALONE
-                warn(f"state_dict() has only this rank's part of a table, since {whole}. {_REMEDY}")
-            else:
-                content, origin.partial = whole, False
+        origin.ranks, origin.partial, gathers = store.peers, not store.gathers, store.gathers
+        if gathers and not store.peers.meet(MEETING_SECONDS):
+            raise _not_whole(_ALONE)
+        checksum = int(store.peers.total(np.array([checksum]))[0]) if gathers else 0  # One for all.
     elif store.replicated and store.space.kind == "string" and (ranks := _window_ranks(anchor)):
         # Each knows the strings in its own window.
         origin.ranks, origin.partial, origin.copies = ranks, True, True
+    stamp = _stamp(decode_json(arrays["header"]).get("clock", 0), checksum)
+    notes = encode_json({"stamp": stamp, "places": dict(places or {})})
+    arrays[_NOTES] = notes
+    content = torch.from_numpy(pack(arrays))[None]
+    if gathers and origin.ranks is not None:
+        if isinstance(whole := _stacked(origin.ranks, content), str):
+            raise _not_whole(whole)
+        content = whole
     parts = Parts.of(content, origin)
-    parts.stamp = Entry.of(stamp, Origin(weakref.ref(anchor), _check_copied_stamp))
+    weight = anchor.element().new_full(STAMP_SHAPE, stamp)
+    parts.stamp = Stamp.of(weight, Origin(weakref.ref(anchor), _check_copied_stamp))
     return parts, parts.stamp
 
 
+def is_loaded_stamp(anchor: TableParameter, weight: Tensor) -> bool:
+    return anchor.loaded_stamp is not None and _agrees(weight, anchor.loaded_stamp)
+
+
 def _check_copied_stamp(anchor: TableParameter, weight: Tensor) -> None:
-    if anchor.loaded_stamp is None or not _agrees(weight, anchor.loaded_stamp):
-        warn(
+    if not is_loaded_stamp(anchor, weight):
+        raise RuntimeError(
             f"Copying into the weight of {anchor.table!r} does not reach the table's rows, which "
             f"are in the entry {EXTRA}. Use load_state_dict()."
         )
 
 
 def _agrees(weight: Tensor, stamp: float) -> bool:
-    return weight.shape == (1,) and bool(weight == weight.new_tensor(stamp))
+    """Say whether it is the stamp, which a cast of the whole state may have rounded."""
+    with unobserved():
+        if weight.shape != STAMP_SHAPE:
+            return False
+        exact = torch.tensor(stamp, dtype=torch.float32, device="cpu")
+        casts = [exact, exact.half(), exact.bfloat16()]
+        return any(float(weight) == float(cast.to(weight.dtype)) for cast in casts)
+
+
+def places_in(entry: object) -> dict[str, int]:
+    """Find the fields' places that an entry notes. What is wrong with it, `load` will say."""
+    try:
+        with reading(_SOURCE):
+            places = decode_json(parts_in(entry, _SOURCE)[0][_NOTES])["places"]
+            return {name: int(number) for name, number in places.items()}
+    except ValueError:
+        return {}
 
 
 def load(anchor: TableParameter, entry: object, weight: Tensor | None = None) -> None:
-    parts: list[Arrays] = parts_in(entry, "a table's saved state")
-    with reading("a table's saved state"):
+    parts: list[Arrays] = parts_in(entry, _SOURCE)
+    with reading(_SOURCE):
         if not parts:
             raise ValueError("it was saved under the name of another layer, which shared the table")
         header = decode_json(parts[0]["header"])
         if not header.get("shard") and several_ranks():  # Each rank's copy, or one for all.
             parts = [parts[dist.get_rank() % len(parts)]]
-        stamp = _stamp(header)
+        notes = [part.pop(_NOTES) for part in parts if _NOTES in part]
+        stamp = float(decode_json(notes[0])["stamp"]) if notes else _stamp_of_older_entry(header)
         if not (weight is None or isinstance(weight, StandIn) or _agrees(weight, stamp)):
             raise ValueError(
                 f"its weight and its {EXTRA}, which has the table's rows, come from different "
-                "states. Take both from one, whatever their shapes, and change neither"
+                "states, or the weight was averaged. Take both from one state, whatever their "
+                "shapes. To average models, use lerp_() on their parameters"
             )
     anchor.store.restore(*parts)
     anchor.loaded_stamp = stamp
-
-
-def as_separate_arrays(anchor: TableParameter) -> dict[str, Tensor]:
-    """The first release's entries."""
-    arrays = anchor.store.snapshot()
-    return {f"table.{name}": torch.from_numpy(np.asarray(a)) for name, a in arrays.items()}

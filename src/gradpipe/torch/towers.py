@@ -34,7 +34,7 @@ def average_gradients(towers: Iterable[Iterable[Pair]]) -> list[Pair]:
     check_towers(lists)
     if any(isinstance(p, TableParameter) and g is not None for tower in lists for g, p in tower):
         raise TypeError(
-            "A table's .grad is only its gradient's norm, which cannot be averaged. Call "
+            "A table's .grad has its rows outside the tensor, so it cannot be averaged here. Call "
             "backward() on each tower's share of the loss, or list gp.Accumulate()."
         )
     parameters = [describe(f"parameter {i}", i, p) for i, (_, p) in enumerate(lists[0])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,15 +12,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, optim
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..pipeline.backend import Parameter
 from ..pipeline.entries import Bundle, Entry, apply_factors, dense_value
 from ..pipeline.gradients import Part
 from ..stores.group import StoreGroup, has_kernel
+from ..stores.local_update import NormLimits
+from ..stores.protocol import Store
 from ..update.formulas import Formula
 from ..update.gradients import Floats, RowGradients
 from ..update.plan import Transaction, run_update
-from . import amp, formulas
+from . import amp, formulas, max_norm
 from .anchor import TableParameter
 from .backend import OPS, THREADS, on_host
 from .formulas import Group
@@ -27,6 +31,7 @@ from .parameters import Parameters
 from .row_stepper import RowStepper, first_state_in
 from .sparse_adam import SparseAdam, step_rows
 from .table_steps import table_steps_of
+from .wrapping import Wrapper
 
 
 class _Job(NamedTuple):
@@ -42,24 +47,40 @@ def _join(vectors: Sequence[Floats]) -> Tensor:
     return OPS.concat(list(map(OPS.from_host, vectors)))
 
 
-class _BareStepGuard:
-    """A hook on the wrapped optimizer, which must not step while a table has a gradient."""
+_stepping: set[optim.Optimizer] = set()  # The wrapped ones whose wrappers are stepping them.
 
-    stepping = False  # The wrapper is, so the tables' gradients have been taken.
 
-    def __call__(self, optimizer: optim.Optimizer, *_: object) -> None:
-        for group in () if self.stepping else optimizer.param_groups:
-            if any(type(p) is TableParameter and p.inbox for p in group["params"]):
-                raise RuntimeError(
-                    f"step() was called on the wrapped {type(optimizer).__name__}, which cannot "
-                    "train tables. Call it on the gradpipe.torch.Optimizer."
+def _refuse_stock_step(optimizer: optim.Optimizer, *_: object) -> None:
+    """Keep any optimizer but a wrapper, or one around it, from stepping a table's gradient."""
+    if optimizer in _stepping:
+        return
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if (
+                isinstance(param, TableParameter)
+                and param.inbox
+                and not _holds_a_wrapper(optimizer)
+            ):
+                raise param.not_trained(
+                    f"a stock optimizer is stepping it ({type(optimizer).__name__})"
                 )
+
+
+def _holds_a_wrapper(optimizer: optim.Optimizer) -> bool:
+    return any(isinstance(held, Wrapper) for held in (optimizer, *vars(optimizer).values()))
+
+
+@functools.cache
+def _guard_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_stock_step)
 
 
 class Updater:
     def __init__(self, optimizer: optim.Optimizer) -> None:
-        self.optimizer, self._guard = optimizer, _BareStepGuard()
-        optimizer.register_step_pre_hook(self._guard)
+        _guard_all_optimizers()
+        self.optimizer = optimizer
+        self._max_norms: dict[Store, NormLimits] = {}  # Of the step that is being applied.
+        self._takes_sparse: dict[Parameter, bool] = {}
         self._steppers: dict[Parameter, RowStepper] = {}
         self.table_steps = table_steps_of(optimizer)
         self._first_states: dict[Tensor, dict[str, object]] = {}
@@ -123,22 +144,31 @@ class Updater:
                 continue
             elif part.parameter.store is not None:
                 tables.append(part)
+            elif part.ids is not None and self._is_left_to_the_optimizer(part.parameter, groups):
+                dense.append(replace(part, value=sparse_tensor(part), ids=None))
             elif part.ids is not None and self._can_be_lazy(part.parameter, groups):
                 lazy.append(part)
             else:
                 dense.append(part)
 
         def step_weights() -> None:
+            if self._max_norms:
+                max_norm.limit_default_rows(known, dense)
             if dense or self._step_is_observed():
-                known.clear_tables()  # The wrapped optimizer must not step their placeholders.
-                self._step_dense(dense, known.stock, arguments)
+                with known.hiding_tables():
+                    self._step_dense(dense, known.stock, arguments)
             for entry in lazy:
                 apply_factors([entry], OPS)
                 self._update_embedding(entry, groups[entry.parameter.index])
 
+        self._max_norms = max_norm.limits_of(known)
         self.table_steps.before_update(self.optimizer)
         run_update(self._prepare(tables, groups), step_weights)
         self.table_steps.after_update(self.optimizer)
+        if self._max_norms:
+            max_norm.forget_noted(known)
+        for part in tables:
+            _note_step(part)
 
     def _step_dense(
         self, entries: list[Entry], parameters: Sequence[Parameter], arguments: Sequence[object]
@@ -147,11 +177,11 @@ class Updater:
         if factor is None:
             apply_factors(entries, OPS)
         originals = expose(entries, parameters)
-        self._guard.stepping = True
+        _stepping.add(self.optimizer)
         try:
             amp.step(self.optimizer, arguments, factor)
         finally:
-            self._guard.stepping = False
+            _stepping.discard(self.optimizer)
             for native, grad in originals:
                 native.grad = grad
 
@@ -160,7 +190,7 @@ class Updater:
         optimizer = self.optimizer
         hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
         stock = type(optimizer).__module__.startswith("torch.optim")
-        return not stock or "step" in vars(optimizer) or hooks > 1
+        return not stock or "step" in vars(optimizer) or hooks > 0
 
     def _prepare(self, parts: Sequence[Part], groups: Sequence[Group]) -> Iterator[Transaction]:
         """Tables on devices are joined, so that their operations do not grow with the parts."""
@@ -174,10 +204,13 @@ class Updater:
                 gradients = job.gradients
                 if gradients.on_device:  # The model has left the device since.
                     gradients = replace(gradients, values=on_host(gradients.values))
-                yield from job.group.prepare(gradients, job.formulas, job.scales, THREADS)
+                yield from self._prepare_job(job._replace(gradients=gradients))
         if far:
-            job = far[0] if len(far) == 1 else self._joined(far)
-            yield from job.group.prepare(job.gradients, job.formulas, job.scales, THREADS)
+            yield from self._prepare_job(far[0] if len(far) == 1 else self._joined(far))
+
+    def _prepare_job(self, job: _Job) -> Iterator[Transaction]:
+        group, gradients, formulas, scales = job
+        return group.prepare(gradients, formulas, scales, THREADS, max_norms=self._max_norms)
 
     def _joined(self, jobs: Sequence[_Job]) -> _Job:
         stores = [store for job in jobs for store in job.group.stores]
@@ -217,8 +250,20 @@ class Updater:
             gradients = RowGradients.joined((store.dim,), [len(ids)], ids, rows, part.origin)
             yield _Job(parameter.native.group, gradients, [formula], scale)
         else:
-            apply_factors([part], OPS, overwrite=False)
-            yield self._stepper(parameter, group).prepare_table(group, store, ids, part.value)
+            grads = part.value if part.factor is None else part.value * float(part.factor)
+            limits = self._max_norms[store](ids) if store in self._max_norms else None
+            yield self._stepper(parameter, group).prepare_table(group, store, ids, grads, limits)
+
+    def _is_left_to_the_optimizer(self, parameter: Parameter, groups: Sequence[Group]) -> bool:
+        """Say whether it takes a sparse gradient itself, and then does more than a lazy update."""
+        optimizer, group = self.optimizer, groups[parameter.index]
+        if type(optimizer) is optim.SGD:
+            return bool(group["momentum"] and not group["weight_decay"] and not group["fused"])
+        if self._formula(group) is not None or isinstance(optimizer, SparseAdam):
+            return False
+        if parameter not in self._takes_sparse:
+            self._takes_sparse[parameter] = self._stepper(parameter, group).takes_sparse(group)
+        return self._takes_sparse[parameter]
 
     def _can_be_lazy(self, parameter: Parameter, groups: Sequence[Group]) -> bool:
         group = groups[parameter.index]
@@ -246,6 +291,24 @@ class Updater:
             self._stepper(entry.parameter, group).update_embedding(group, param, ids, grads)
 
 
+def _note_step(part: Part) -> None:
+    """Leave in a table's ``grad`` the factor that a dense gradient has been multiplied by."""
+    factor = 1.0 if part.factor is None else float(part.factor)
+    if isinstance(part, Bundle):
+        first = part.parameters[0].native
+        if len(part.parameters) == 1:
+            first.note_step(factor)
+        elif first.inbox:
+            first.inbox[0].factors[:] = factor
+    elif part.parameter.native.holds(part.value):
+        part.parameter.native.note_step(factor)
+
+
+def sparse_tensor(entry: Entry) -> Tensor:
+    parts = entry.ids[None], entry.value, entry.parameter.shape
+    return torch.sparse_coo_tensor(*parts, check_invariants=False).coalesce()
+
+
 def expose(
     entries: Sequence[Entry], parameters: Sequence[Parameter]
 ) -> list[tuple[Tensor, Tensor | None]]:
@@ -255,7 +318,7 @@ def expose(
         native, grad = parameter.native, dense.get(parameter)
         if native.grad is not grad:
             originals.append((native, native.grad))
-            if grad is not None and grad.stride() != native.stride():
+            if grad is not None and not grad.is_sparse and grad.stride() != native.stride():
                 grad = torch.empty_like(native).copy_(grad)  # Fused optimizers assume one layout.
             native.grad = None if grad is None else grad.to(native)
     return originals

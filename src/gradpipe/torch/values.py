@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     """Distinct keys and their rows.
 
     Any other id has ``base`` times its first value: 0 in a gradient, 1 in a table, and NaN after
-    arithmetic that does not keep that form.
+    arithmetic that does not keep that form. In a comparison of gradients, it has ``base`` itself.
     """
 
     keys: ndarray
@@ -31,10 +31,31 @@ class Rows(NamedTuple):
 
     @classmethod
     def of_matrix(cls, matrix: Tensor, base: float) -> Rows:
-        """A stock embedding's weight or gradient, whose ids are its rows' numbers."""
+        """Take a stock embedding's weight or gradient, whose ids are its rows' numbers."""
         dense = matrix.detach().to_dense().to("cpu", torch.float32, copy=True)
         numbers = torch.arange(len(dense), device="cpu") if base else dense.any(1).nonzero()[:, 0]
         return cls(numbers.numpy(), dense[numbers], base)
+
+
+class Sources(NamedTuple):
+    """What has gone into a value, as far as that limits its use.
+
+    Attributes:
+        gradient: A gradient has, so it may have ids that no table has admitted.
+        untaught: A gradient that lacks some ids has: see `StoreGroup.untaught`.
+        one_rank: A gradient has that DDP would have combined with the other ranks'.
+        one_shard: The weight of a table has, of which other ranks hold the rest.
+    """
+
+    gradient: bool = False
+    untaught: bool = False
+    one_rank: bool = False
+    one_shard: bool = False
+
+    @classmethod
+    def of_all(cls, values: Sequence[Value]) -> Sources:
+        each = (value.sources for value in values)
+        return cls(*map(any, zip(*each, strict=True)))
 
 
 @dataclass(eq=False, slots=True)
@@ -42,10 +63,11 @@ class Value:
     """``factor * rows``, or the table itself if there are no ``rows``. Aliases share one of these.
 
     Attributes:
-        gradient: Whether it is one, or was made from gradients alone.
+        gradient: Whether ids outside ``rows`` count as zero, whatever their first values.
         origin: The lookups' gradient, while ``rows`` are still its own.
-        shown: The norm of ``rows``, where it is known or DDP has averaged it.
-        stale: The table's fingerprint when a change to this was refused.
+        known_norm: The norm of ``rows``, once it has been taken.
+        edited: Whether it counts as a gradient even if it has no rows.
+        overflow_flag: The tensor in which a ``GradScaler`` has noted whether it is finite.
     """
 
     store: Store
@@ -53,123 +75,156 @@ class Value:
     gradient: bool = False
     factor: float = 1.0
     origin: RowGradients | None = None
-    shown: float | None = None
+    known_norm: float | None = None
     edited: bool = False
-    stale: int | None = None
+    made_from: Sources = Sources()  # noqa: RUF009
+    overflow_flag: Tensor | None = None
 
     @classmethod
     def zeros(cls, store: Store) -> Value:
         return cls(store, Rows(NO_IDS, torch.zeros((0, store.dim), device="cpu")), True)
 
     @classmethod
-    def of_gradients(cls, store: Store, gradients: RowGradients) -> Value:
-        """By keys, since a table forgets a string's handle when its own gradient is cleared."""
+    def of_gradients(cls, store: Store, gradients: RowGradients, untaught: bool) -> Value:
+        """Keep it by keys, since a table forgets a string's handle when its gradient is cleared."""
         rows = Rows(store.space.keys(gradients.ids), OPS.from_host(gradients.rows))
         take_norms(gradients)
-        return cls(store, rows, True, origin=gradients, shown=float(gradients.norms[0]))
+        value = cls(store, rows, True, origin=gradients, known_norm=float(gradients.norms[0]))
+        value.made_from = Sources(gradient=True, untaught=untaught)
+        return value
 
     @property
-    def usable(self) -> bool:
-        """A server's rows are too far away, and setting a bounded table's would make all as old."""
-        if self.rows is not None:
-            return self.stale is None
-        options, here = self.store.options, self.store.contents is not None
-        bounded = options.max_rows is not None or options.ttl is not None
-        return here and not bounded and self.stale != self.store.fingerprint()
-
-    def refuse_change(self) -> None:
-        """So that an average which has missed its updates is not later copied over a table."""
-        if not self.gradient:
-            self.stale = self.store.fingerprint()
+    def sources(self) -> Sources:
+        return Sources(one_shard=is_split(self.store)) if self.rows is None else self.made_from
 
     def read(self) -> Rows:
-        """A copy."""
+        """Make a copy, with the factor applied."""
         if self.rows is None:
             with self.store.lock:
                 keys = self.store.keys()
                 records = self.store.get(keys)[0].rows
             return Rows(keys, torch.from_numpy(records[:, : self.store.dim].copy()), 1.0)
         keys, values, base = self.rows
-        return Rows(
-            keys, values.clone() if self.factor == 1 else values * self.factor, base * self.factor
-        )
+        return Rows(keys, values.clone() if self.factor == 1 else values * self.factor, base)
 
     def copy(self) -> Value:
-        return replace(self, rows=self.read(), factor=1.0, origin=None, shown=None, stale=None)
+        return replace(
+            self, rows=self.read(), factor=1.0, origin=None, known_norm=None, made_from=self.sources
+        )
 
-    def write(self, rows: Rows, gradient: bool, kind: str | None) -> bool:
-        """Says whether it could. A table keeps its optimizer's state."""
+    def why_not_write(self, other: Value) -> str | None:
+        """Say why this cannot become the other exactly, if it cannot."""
+        assert other.rows is not None
         if self.rows is not None:
-            if self.gradient and rows.base:
-                return False
-            self.rows, self.gradient, self.edited = rows, gradient, True
-            self.factor, self.origin, self.shown, self.stale = 1.0, None, None, None
-        elif abs(rows.base - 1) < 1e-5:
-            if len(rows.keys):
-                check_kind(rows.keys, kind, self.store.space.kind)
-                self.store.put(rows.keys, kind, np.ascontiguousarray(on_host(rows.values.float())))
-        else:
-            return False
-        return True
+            spoils = self.gradient and other.rows.base
+            return "every id would have a gradient" if spoils else None
+        options, sources = self.store.options, other.sources
+        if not abs(other.rows.base - 1) < 1e-5:
+            return "the ids that have no row yet would have to change too"
+        if options.max_rows is not None or options.ttl is not None:
+            return "all rows would count as just used, and max_rows or ttl would evict others"
+        if sources.gradient and (options.min_count > 1 or is_split(self.store)):
+            return "only an optimizer's step can admit a gradient's ids, or send them to a shard"
+        if sources.one_shard and not is_split(self.store):
+            return "other ranks hold some of the rows"
+        return None
+
+    def write(self, other: Value) -> None:
+        """Take the other's rows, which `why_not_write` has allowed. A table keeps its state."""
+        assert other.rows is not None
+        keys, values, _ = other.rows
+        if self.rows is not None:
+            gradient = self.gradient or other.gradient
+            self.become(replace(other, store=self.store, gradient=gradient, edited=True))
+        elif len(keys):
+            kind = other.store.space.kind or "int64"
+            check_kind(keys, kind, self.store.space.kind)
+            self.store.put(keys, kind, np.ascontiguousarray(on_host(values.float())))
 
     def become(self, other: Value) -> None:
-        for own in fields(self):
-            setattr(self, own.name, getattr(other, own.name))
+        flag = self.overflow_flag
+        for field in fields(self):
+            setattr(self, field.name, getattr(other, field.name))
+        self.overflow_flag = flag
 
     def clear(self) -> None:
+        """Become zeros. With ``catch_up``, an optimizer moves the rows by those too."""
         self.become(Value.zeros(self.store))
+        self.edited = self.store.options.catch_up
 
     @property
     def norm(self) -> float:
-        """Of a gradient."""
+        """The L2 norm of a gradient."""
         assert self.rows is not None
-        if self.shown is None:
-            (self.shown,) = OPS.norms([self.rows.values.float().contiguous()])
-        return float(self.shown * abs(self.factor))
+        if self.known_norm is None:
+            (self.known_norm,) = OPS.norms([self.rows.values.float().contiguous()])
+        return float(self.known_norm) * abs(self.factor)
 
-    def for_update(self) -> tuple[RowGradients, float] | None:
-        """A gradient and its factor, or None if it has been cleared."""
+    def for_update(self) -> RowGradients | None:
+        """Give a gradient's rows without the ``factor``, or None if it has been cleared."""
         assert self.rows is not None
-        if self.origin is not None and self.rows.keys.dtype != object:
-            return (self.origin, self.factor) if self.factor else None
-        keys, values, _ = self.read()
-        if not (len(keys) or self.edited) or not self.factor:
+        keys, values, _ = self.rows
+        if self.origin is not None and keys.dtype != object:
+            return self.origin
+        if not (len(keys) or self.edited):
             return None
-        return merged_gradient(self.store.remember(keys), values.float()), 1.0
+        return merged_gradient(self.store.remember(keys), values.float())
 
 
-def align(values: Sequence[Value]) -> tuple[ndarray, list[Tensor]] | None:
-    """All their keys, and for each a matrix of those ids' rows, or None if one is not known.
+def is_split(store: Store) -> bool:
+    return store.peers is not None and store.peers.size > 1
+
+
+class Aligned(NamedTuple):
+    """Some values as matrices over the same ids.
 
     Each matrix ends with two rows that stand for all other ids, whose first values are taken to be
-    1 and -2. What an operation makes of them shows whether it is linear: see `unaligned`.
+    1 and -2. What an operation makes of them shows what it does to those ids: see `unaligned`.
     """
+
+    keys: ndarray
+    matrices: list[Tensor]
+
+
+def align(values: Sequence[Value]) -> Aligned | None:
+    """Put the values on all their keys, or return None if a row that this needs is not known."""
     parts = [value.read() for value in values]
     keys, places = parts[0].keys, [np.arange(len(parts[0].keys))] * len(parts)
     if not all(np.array_equal(part.keys, keys) for part in parts):
         filled = [part.keys for part in parts if len(part.keys)]
-        if len({own.dtype for own in filled}) > 1:
+        if len({some_keys.dtype for some_keys in filled}) > 1:
             return None
         keys, inverse = np.unique(np.concatenate(filled), return_inverse=True)
         places = np.split(inverse, np.cumsum([len(part.keys) for part in parts])[:-1])
     matrices = []
-    for value, part, own in zip(values, parts, places, strict=True):
-        matrix = torch.zeros(
-            (len(keys) + 2, value.store.dim), dtype=part.values.dtype, device="cpu"
-        )
-        matrix[torch.from_numpy(own)] = part.values.cpu()
-        if part.base:
-            absent = np.setdiff1d(np.arange(len(keys)), own, assume_unique=True)
+    for value, part, numbers in zip(values, parts, places, strict=True):
+        shape = len(keys) + 2, value.store.dim
+        rest = part.base if value.gradient else 0
+        matrix = torch.full(shape, rest, dtype=part.values.dtype, device="cpu")
+        matrix[torch.from_numpy(numbers)] = part.values.cpu()
+        if part.base and not value.gradient:
+            absent = np.setdiff1d(np.arange(len(keys)), numbers, assume_unique=True)
             if len(absent) and math.isnan(part.base):
                 return None
             assert value.store.contents is not None
-            first = torch.from_numpy(value.store.contents.first_rows(keys[absent]))
+            first = torch.from_numpy(value.store.contents.unseen_rows(keys[absent]))
             matrix[torch.from_numpy(absent)] = (first * part.base).to(matrix.dtype)
             matrix[-2], matrix[-1] = part.base, -2 * part.base
         matrices.append(matrix)
-    return keys, matrices
+    return Aligned(keys, matrices)
 
 
-def unaligned(keys: ndarray, matrix: Tensor) -> Rows:
+def unaligned(values: Sequence[Value], keys: ndarray, matrix: Tensor, linear: bool) -> Value:
+    """Make a value of what an operation gave for aligned ones. Sums and factors are ``linear``."""
     one, other = matrix[-2:, 0].double().tolist()
-    return Rows(keys, matrix[:-2], one if math.isclose(other, -2 * one, rel_tol=1e-5) else math.nan)
+    unknown = any(value.rows is not None and math.isnan(value.rows.base) for value in values)
+    if all(value.gradient for value in values):
+        # A factor that has overflowed turns zeros into NaN, but that is seen in the rows too.
+        overflowed = math.isnan(one) and linear and not matrix[:-2].isfinite().any()
+        base, gradient = 0.0 if overflowed else one, True
+    elif linear and not unknown and math.isclose(other, -2 * one, rel_tol=1e-5):
+        base, gradient = one, not one and any(value.gradient for value in values)
+    else:
+        base, gradient = math.nan, False
+    store = max((value.store for value in values), key=lambda s: s.space.kind is not None)
+    return Value(store, Rows(keys, matrix[:-2], base), gradient, made_from=Sources.of_all(values))

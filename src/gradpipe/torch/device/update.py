@@ -14,6 +14,7 @@ from ...stores.local_update import LocalUpdate
 from ...update import rounding
 from ...update.slots import columns
 from .. import transfer
+from ..pooling import limit_in_place
 from . import arithmetic
 from .pool import Route
 from .records import Records, places_of
@@ -63,6 +64,8 @@ class DeviceUpdate(LocalUpdate):
             for column, span in zip((records.weights, *records.columns), spans, strict=False):
                 column.copy_(written[:, span])
             return records
+        if self._max_norms is not None:
+            limit_in_place(records.weights, self._max_norms)
         formula, state = self._method.formulas[0], records.columns[: len(slots)]
         steps = 0 if tables[0].starts_afresh(slots) else tables[0].head.steps
         if tables[0].history and formula.settings.counts_steps:  # A dense row has had them all.
