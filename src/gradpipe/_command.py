@@ -101,7 +101,8 @@ def _rows(chunks: Place, source: object, parts: list[Json]) -> Contents:
 
 def _chosen_rows(path: str, name: str | None, step: int | None) -> Contents:
     catalog = Catalog(place_of(path))
-    if not catalog.manifests.sizes() or (version := catalog.find(step)) is None:
+    versions = catalog.versions() if catalog.manifests.sizes() else []
+    if not versions or (version := catalog.find(step, versions)) is None:
         if name is not None or step is not None:
             raise ValueError(
                 "--table and --step are for the folder of a Checkpoints. Leave them out."

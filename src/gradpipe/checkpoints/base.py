@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..stores.protocol import Store
 from . import staging
 from .catalog import MODEL, OPTIMIZER, OTHERS, WINDOW, Catalog, Version
 from .exiting import finish_at_exit
+from .familiar import familiar_to
 from .staging import Change, Followed
 from .writing import Save, State, cursor_name
 
@@ -61,12 +63,16 @@ class BaseCheckpoints(ABC):
     def __init__(
         self,
         path: str | os.PathLike[str],
+        model: object,
         keep: int | None,
+        overwrite: bool,
         storage_options: Mapping[str, Any] | None,
         sections: Collection[str],
     ) -> None:
         if keep is not None:
             _checks.integer("keep", keep)
+        _checks.choice("overwrite", overwrite, (False, True))
+        self._familiar, self._overwrite = familiar_to(model), overwrite
         self._catalog, self._keep = Catalog(place_of(path, storage_options)), keep
         self._sections, self._resumes = sections, OPTIMIZER in sections
         self._pending: Save | None = None
@@ -113,15 +119,20 @@ class BaseCheckpoints(ABC):
         """Save the present state as the newest version, in place of any with this ``step``.
 
         With ``wait=False`` it is written while training goes on. A failure is then raised by the
-        next `save`, `restore` or `wait`, or at exit.
+        next `save`, `restore` or `wait`, or at exit. Unless ``overwrite`` was given, it raises
+        ``FileExistsError`` if the folder has versions that this model has neither saved nor found
+        there at a `restore`.
         """
         number = checked_step(step)
         with self._one_call_at_a_time():
             self._finish_pending()
             peers = self._peers()
             state = own_result(peers, self._present_state)
-            save = Save(self._catalog, peers, number, self._keep, state, self._last)
+            save = Save(
+                self._catalog, peers, number, self._keep, state, self._last, self._check_versions
+            )
             self._pending = save
+            self._familiar.add(self._catalog.place, [save.version], save.earlier)
             del state
             if not finish_at_exit(save) or wait:
                 try:
@@ -135,6 +146,10 @@ class BaseCheckpoints(ABC):
         """Return once the last `save` has been written, or raise its failure."""
         with self._one_call_at_a_time():
             self._finish_pending()
+
+    def _check_versions(self, present: list[Version]) -> None:
+        if not self._overwrite:
+            self._familiar.check(present)
 
     @contextlib.contextmanager
     def _one_call_at_a_time(self) -> Iterator[None]:
@@ -185,20 +200,24 @@ class BaseCheckpoints(ABC):
         with self._one_call_at_a_time():
             self._finish_pending()
             for _ in range(_TRIES):
-                if (version := self._find(number)) is None:
+                present = self._listed()
+                if (version := self._catalog.find(number, present)) is None:
                     return None
-                rollback = number is not None and version != self._find(None)
-                if self._restore(version, rollback):
+                if self._restore(version, rollback=version != present[-1]):
+                    self._familiar.add(self._catalog.place, present, present)
                     return version.step
         raise TimeoutError(
             f"The versions in {self._catalog.place} expire before they can be read. Raise the "
             "saver's keep."
         )
 
-    def _find(self, step: int | None) -> Version | None:
+    def _on_first_rank(self, action: Callable[[], Any]) -> Any:
+        """Give every rank what the action returns or raises on the first."""
         first = (peers := self._peers()) is None or not peers.rank
-        found = together(peers, lambda: self._catalog.find(step) if first else None)[0]
-        return None if found is None else Version(*found)
+        return together(peers, lambda: action() if first else None)[0]
+
+    def _listed(self) -> list[Version]:
+        return list(itertools.starmap(Version, self._on_first_rank(self._catalog.versions)))
 
     def _restore(self, version: Version, rollback: bool) -> bool:
         """False if the version has expired meanwhile. A ``rollback`` passes over a newer one."""
@@ -304,6 +323,25 @@ class BaseCheckpoints(ABC):
                 store.remember(keys)
 
         return remember
+
+
+def take_over_folder(checkpoints: BaseCheckpoints, same_run: bool) -> int:
+    """Make sure, without restoring, that a callback can save, and return the newest step or 0.
+
+    If other means have resumed the ``same_run`` that saved there, its versions are the model's.
+    """
+    present, place = checkpoints._listed(), checkpoints._catalog.place
+    if same_run:
+        checkpoints._familiar.add(place, present, present)
+    try:
+        checkpoints._on_first_rank(lambda: checkpoints._check_versions(present))
+    except FileExistsError:
+        raise FileExistsError(
+            f"{place} has versions up to step {present[-1].step} that this model has neither saved "
+            "nor restored from, and new ones would push them out. Let a new callback restore them "
+            "with resume=True, use another folder, or pass overwrite=True to give them up."
+        ) from None
+    return present[-1].step if present else 0
 
 
 def _nothing() -> None:

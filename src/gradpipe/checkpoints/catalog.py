@@ -66,8 +66,8 @@ class Catalog:
             )
         return sorted(by_step.values())
 
-    def find(self, step: int | None) -> Version | None:
-        versions = self.versions()
+    def find(self, step: int | None, versions: list[Version]) -> Version | None:
+        """Pick a step, or else the newest, among what `versions` listed."""
         if found := [version for version in versions if step in (None, version.step)]:
             return found[-1]
         if step is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import _checks
-from .base import BaseCheckpoints
+from .base import BaseCheckpoints, take_over_folder
 
 
 class Schedule:
@@ -17,11 +17,17 @@ class Schedule:
         self._every, self._resume, self._wait = every, resume, wait
         self._step = self._saved = 0
 
-    def begin(self, checkpoints: BaseCheckpoints, *, fresh: bool = True) -> None:
-        """Only the first run restores, and only a ``fresh`` model."""
+    def begin(
+        self, checkpoints: BaseCheckpoints, *, fresh: bool = True, same_run: bool = False
+    ) -> None:
+        """Restore a ``fresh`` model in the first run, or else check that the folder may be used.
+
+        ``same_run`` says that the framework has resumed the run that saved to this folder.
+        """
         restored = checkpoints.restore() if self._resume and fresh else None
+        start = take_over_folder(checkpoints, same_run) if restored is None else restored
         self._checkpoints, self._resume = checkpoints, False
-        self._step = self._saved = (checkpoints.steps or [0])[-1] if restored is None else restored
+        self._step = self._saved = start
 
     def before_batch(self) -> None:
         """A version is saved here, and not after its batch, since schedulers step in between."""

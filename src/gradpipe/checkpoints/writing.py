@@ -13,7 +13,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._saved import VERSION, Arrays, Json
@@ -65,7 +65,15 @@ def _wait(event: threading.Event) -> None:
 
 
 class Save:
-    """All ranks make one together, with signals held. ``last`` has dense files to use again."""
+    """All ranks make one together, with signals held.
+
+    Args:
+        last: A version whose dense files may be used again.
+        check: Is given the folder's versions once it is this saver's turn, and may refuse them.
+
+    Attributes:
+        earlier: The versions that were in the folder then.
+    """
 
     def __init__(
         self,
@@ -75,6 +83,7 @@ class Save:
         keep: int | None,
         state: State,
         last: Version | None,
+        check: Callable[[list[Version]], None],
     ) -> None:
         self._catalog, self._peers, self._keep = catalog, peers, keep
         self._rank, self._ranks = (0, 1) if peers is None else (peers.rank, peers.size)
@@ -94,9 +103,10 @@ class Save:
         self.version, self.finished = Version("", step), False
         with contextlib.ExitStack() as stack, self._explained():
             self._stack = stack
-            save_id, known = together(peers, self._begin)[0]
-            self.version, versions = Version(save_id, step), list(itertools.starmap(Version, known))
-            _check_alike(together(peers, lambda: self._capture(state, versions, last)))
+            save_id, known = together(peers, lambda: self._begin(check))[0]
+            self.version = Version(save_id, step)
+            self.earlier = list(itertools.starmap(Version, known))
+            _check_alike(together(peers, lambda: self._capture(state, self.earlier, last)))
             self._stack = stack.pop_all()
         Background(self._run)
 
@@ -116,11 +126,12 @@ class Save:
 
     # At the call
 
-    def _begin(self) -> tuple[str, list[Version]]:
+    def _begin(self, check: Callable[[list[Version]], None]) -> tuple[str, list[Version]]:
         if self._rank:
             return "", []
         self._alone = self._stack.enter_context(self._catalog.place.turn())
         versions = self._catalog.versions()
+        check(versions)
         return self._catalog.next_id(versions), versions
 
     def _capture(self, state: State, versions: list[Version], last: Version | None) -> Json:

@@ -85,6 +85,8 @@ class Checkpoints(BaseCheckpoints):
         model: The model or layer to save, or to restore into.
         optimizer: Without one, `restore` takes only what a server needs, and follows the saver.
         keep: How many versions stay. With None, all do.
+        overwrite: Whether new versions may push out those of another run. Otherwise `save` refuses
+            a folder with versions that this model has neither saved nor found at a `restore`.
         storage_options: For fsspec's client, such as an endpoint and keys.
 
     Example:
@@ -105,6 +107,7 @@ class Checkpoints(BaseCheckpoints):
         optimizer: keras.optimizers.Optimizer | None = None,
         *,
         keep: int | None = 3,
+        overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(model, keras.Layer):
@@ -112,7 +115,8 @@ class Checkpoints(BaseCheckpoints):
         if not (optimizer is None or isinstance(optimizer, keras.optimizers.Optimizer)):
             raise TypeError(f"optimizer is a {type(optimizer).__name__}. Pass model.optimizer.")
         self._model, self._optimizer = model, optimizer
-        super().__init__(path, keep, storage_options, [MODEL, *[OPTIMIZER] * bool(optimizer)])
+        sections = [MODEL] if optimizer is None else [MODEL, OPTIMIZER]
+        super().__init__(path, model, keep, overwrite, storage_options, sections)
 
     def _layers(self) -> dict[str, keras.Layer]:
         if not self._model.built:
@@ -236,7 +240,8 @@ class CheckpointCallback(keras.callbacks.Callback):
 
     Args:
         every: The batches between versions. By default, one is saved after each epoch.
-        resume: Whether the first ``fit`` restores.
+        resume: Whether the first ``fit`` restores. A ``fit`` that does not restore refuses a folder
+            with another run's versions, unless ``overwrite`` is given.
         wait: As for `Checkpoints.save`. ``fit`` always waits for the last version.
 
     Example:
@@ -254,17 +259,23 @@ class CheckpointCallback(keras.callbacks.Callback):
         *,
         every: int | None = None,
         keep: int | None = 3,
+        overwrite: bool = False,
         resume: bool = True,
         wait: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self._schedule, self._first = Schedule(every, resume, wait), 0
-        self._path, self._keep, self._storage_options = path, keep, storage_options
+        self._path = path
+        self._options: Any = {
+            "keep": keep,
+            "overwrite": overwrite,
+            "storage_options": storage_options,
+        }
 
     def on_train_begin(self, logs: Any = None) -> None:
-        options: Any = {"keep": self._keep, "storage_options": self._storage_options}
-        self._schedule.begin(Checkpoints(self._path, self.model, self.model.optimizer, **options))
+        checkpoints = Checkpoints(self._path, self.model, self.model.optimizer, **self._options)
+        self._schedule.begin(checkpoints)
         self.model.make_train_function()  # Restoring may have dropped it.
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:

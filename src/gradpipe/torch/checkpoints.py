@@ -37,6 +37,8 @@ class Checkpoints(BaseCheckpoints):
         model: The module to save, or to restore into.
         optimizer: Without one, `restore` takes only what a server needs, and follows the saver.
         keep: How many versions stay. With None, all do.
+        overwrite: Whether new versions may push out those of another run. Otherwise `save` refuses
+            a folder with versions that this model has neither saved nor found at a `restore`.
         others: More to save, by name: a scheduler, a ``GradScaler``, a ``torch.Generator``, or
             anything else with ``state_dict`` and ``load_state_dict``.
         storage_options: For fsspec's client, such as an endpoint and keys.
@@ -59,6 +61,7 @@ class Checkpoints(BaseCheckpoints):
         optimizer: optim.Optimizer | None = None,
         *,
         keep: int | None = 3,
+        overwrite: bool = False,
         others: Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -73,7 +76,7 @@ class Checkpoints(BaseCheckpoints):
                     "object itself, and not its state."
                 )
         sections = [MODEL, *[OPTIMIZER] * (optimizer is not None), *[OTHERS] * bool(others)]
-        super().__init__(path, keep, storage_options, sections)
+        super().__init__(path, _unwrapped(model), keep, overwrite, storage_options, sections)
 
     def _wrapper(self) -> Optimizer | None:
         """Accelerate and Lightning put one of theirs around it."""
@@ -164,6 +167,12 @@ class Checkpoints(BaseCheckpoints):
             (own.set_state if isinstance(own, torch.Generator) else own.load_state_dict)(
                 saved[name]
             )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Return the module inside wrappers such as DDP and ``torch.compile``."""
+    names = [name for name, plain in plain_prefixes(model).items() if not plain]
+    return model.get_submodule(names[-1])
 
 
 def _snapshot_in(state: Mapping[str, Any], prefix: str) -> Arrays:

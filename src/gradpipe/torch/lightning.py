@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 import lightning.pytorch as pl
 
 from ..checkpoints.schedule import Schedule
+from ..io.places import place_of
 from .checkpoints import Checkpoints
 
 __all__ = ["CheckpointCallback"]
+
+_FOLDERS = "gradpipe_folders"  # In Lightning's own checkpoint: where its run saved versions.
 
 
 class CheckpointCallback(pl.Callback):
@@ -24,7 +28,9 @@ class CheckpointCallback(pl.Callback):
 
     Args:
         every: The batches between versions. By default, one is saved after each epoch.
-        resume: Whether to restore. That is left out if Lightning has resumed by ``ckpt_path``.
+        resume: Whether to restore. That is left out if Lightning has resumed by ``ckpt_path``. A
+            ``fit`` that does not restore refuses a folder with another run's versions, unless
+            ``overwrite`` is given.
         wait: As for `Checkpoints.save`. ``fit`` always waits for the last version.
 
     Example:
@@ -51,12 +57,34 @@ class CheckpointCallback(pl.Callback):
         *,
         every: int | None = None,
         keep: int | None = 3,
+        overwrite: bool = False,
         resume: bool = True,
         wait: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._schedule = Schedule(every, resume, wait)
-        self._path, self._keep, self._storage_options = path, keep, storage_options
+        self._path = path
+        self._options: Any = {
+            "keep": keep,
+            "overwrite": overwrite,
+            "storage_options": storage_options,
+        }
+        self._same_run = False
+
+    def _folder_digest(self) -> str:
+        """Identify the folder without revealing a URL's secrets."""
+        place = place_of(self._path, self._options["storage_options"])
+        return hashlib.sha256(os.fsencode(str(place))).hexdigest()
+
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint.setdefault(_FOLDERS, []).append(self._folder_digest())
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._same_run = self._folder_digest() in checkpoint.get(_FOLDERS, ())
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         first, *more = trainer.optimizers
@@ -65,9 +93,9 @@ class CheckpointCallback(pl.Callback):
             others[f"scheduler {number}"] = config.scheduler
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             others["scaler"] = scaler
-        options: Any = {"keep": self._keep, "storage_options": self._storage_options}
-        checkpoints = Checkpoints(self._path, module, first, others=others, **options)
-        self._schedule.begin(checkpoints, fresh=not trainer.global_step)
+        checkpoints = Checkpoints(self._path, module, first, others=others, **self._options)
+        self._schedule.begin(checkpoints, fresh=not trainer.global_step, same_run=self._same_run)
+        self._same_run = False
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._schedule.before_batch()
