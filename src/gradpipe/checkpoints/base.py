@@ -21,7 +21,7 @@ from ..io.places import place_of
 from ..stores.locks import set_aside
 from ..stores.peers import Peers, own_result, together
 from ..stores.protocol import Store
-from . import staging
+from . import field_order, staging
 from .catalog import MODEL, OPTIMIZER, OTHERS, WINDOW, Catalog, Version
 from .exiting import finish_at_exit
 from .familiar import familiar_to
@@ -85,6 +85,14 @@ class BaseCheckpoints(ABC):
     @abstractmethod
     def _stores(self) -> dict[str, Store]:
         """By layer, the tables whose rows are in this process."""
+
+    @abstractmethod
+    def _fields(self) -> dict[str, list[str]]:
+        """List the fields of each layer of several, by the prefix of their names in `_stores`."""
+
+    @abstractmethod
+    def _gives_fields_by_name(self, prefix: str) -> bool:
+        """Say whether the order of that layer's fields is of no account."""
 
     @abstractmethod
     def _state(self, section: str) -> Arrays:
@@ -188,7 +196,7 @@ class BaseCheckpoints(ABC):
                 with store.lock:  # Each rank's window has strings of its own.
                     text, lengths = join_strings(store.space.waiting())
                 sections.setdefault(WINDOW, {}).update({f"{name}:text": text, name: lengths})
-        return State(tables, sections, holding)
+        return State(tables, self._fields(), sections, holding)
 
     def restore(self, step: SupportsIndex | None = None) -> int | None:
         """Load a version, by default the newest, and return its step. None if there is none yet.
@@ -253,6 +261,8 @@ class BaseCheckpoints(ABC):
         """The optimizer's change, and then the others."""
         source = str(self._catalog.manifests / version.file)
         with self._catalog.opened(version) as manifest:
+            with reading(source):
+                self._check_field_order(manifest)
             ranks = manifest["dense"]
             entries = ranks[peers.rank if peers and peers.size == len(ranks) else 0]
             sections = [s for s in (OPTIMIZER, OTHERS, MODEL) if s in self._sections]
@@ -261,6 +271,12 @@ class BaseCheckpoints(ABC):
             if self._resumes:
                 changes.append(self._stage_window(entries, source))
         return changes if self._resumes else [_nothing, *changes]
+
+    def _check_field_order(self, manifest: Json) -> None:
+        for prefix, fields in self._fields().items():
+            saved = field_order.reordered(manifest, prefix, fields)
+            if saved is not None and not self._gives_fields_by_name(prefix):
+                raise field_order.wrong_order(prefix, saved, fields)
 
     def _read(self, section: str, entries: list[Json], present: Arrays) -> Arrays | None:
         own = [entry for entry in entries if entry["content"] == section]

@@ -13,7 +13,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._saved import VERSION, Arrays, Json
@@ -33,9 +33,13 @@ _EXIT_SECONDS = 600.0
 
 
 class State(NamedTuple):
-    """``dense`` has copies, by section. Layers that share a table give it several names."""
+    """``dense`` has copies, by section. Layers that share a table give it several names.
+
+    ``fields`` has those of each layer of several, in order: see `field_order`.
+    """
 
     tables: Mapping[Store, list[str]]
+    fields: Mapping[str, Sequence[str]]
     dense: Mapping[str, Arrays]
     holding: bool
 
@@ -93,6 +97,7 @@ class Save:
             names[0]: {"names": names, "options": store.options.to_config()}
             for store, names in state.tables.items()
         }
+        self._fields = state.fields
         self._files: list[str] = []
         self._writes: collections.deque[Background[None]] = collections.deque()
         self._part: Json = {}
@@ -313,6 +318,7 @@ class Save:
             "time": round(time.time()),
             "dense": [part["dense"] for part in parts],
             "tables": tables,
+            "fields": self._fields,
         }
 
     # Afterwards

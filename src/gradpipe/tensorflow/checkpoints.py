@@ -23,6 +23,7 @@ from ..checkpoints.staging import Change
 from ..stores.peers import Peers
 from ..stores.protocol import Store
 from .anchor import Anchor
+from .features import DynamicEmbeddingCollection, DynamicFeatures
 from .optimizer import Optimizer, is_holding
 from .peers import peers_of
 from .table_layer import IdLayer, TableLayer
@@ -129,6 +130,19 @@ class Checkpoints(BaseCheckpoints):
         layers = _layers(self._model, "", set())
         stores = {n: own.embeddings.store for n, own in layers if isinstance(own, TableLayer)}
         return {name or "table": s for name, s in stores.items() if s.contents is not None}
+
+    def _layers_of_fields(self) -> dict[str, Any]:
+        return {
+            f"{path}/".lstrip("/"): layer
+            for path, layer in self._layers().items()
+            if isinstance(layer, DynamicFeatures | DynamicEmbeddingCollection)
+        }
+
+    def _fields(self) -> dict[str, list[str]]:
+        return {prefix: list(layer.fields) for prefix, layer in self._layers_of_fields().items()}
+
+    def _gives_fields_by_name(self, prefix: str) -> bool:
+        return self._layers_of_fields()[prefix].get_config().get("output") == "dict"
 
     def _remote_snapshots(self, arrays: Arrays) -> dict[Store, Arrays]:
         return {

@@ -19,9 +19,11 @@ from ..stores.peers import Peers
 from ..stores.protocol import Store
 from . import table_state, trees
 from .backend import several_ranks
+from .features import DynamicFeatures, FieldLayers
 from .model import plain_prefixes
 from .optimizer import Optimizer, group_of, is_holding
 from .saved import parts_in
+from .static_layers import StaticEmbeddingCollection, StaticFeatures
 from .table_layer import TableLayer
 from .workers import ranks_of
 
@@ -96,6 +98,21 @@ class Checkpoints(BaseCheckpoints):
         )
         stores = {names[n]: store_of(m.table) for n, m in modules if isinstance(m, TableLayer)}
         return {name or "table": s for name, s in stores.items() if s.contents is not None}
+
+    def _layers_of_fields(self) -> dict[str, Any]:
+        plain = plain_prefixes(self._model)
+        return {
+            f"{plain[name]}.".lstrip("."): module
+            for name, module in self._model.named_modules(remove_duplicate=False)
+            if isinstance(module, FieldLayers | StaticFeatures | StaticEmbeddingCollection)
+        }
+
+    def _fields(self) -> dict[str, list[str]]:
+        return {prefix: list(layer.fields) for prefix, layer in self._layers_of_fields().items()}
+
+    def _gives_fields_by_name(self, prefix: str) -> bool:
+        layer = self._layers_of_fields()[prefix]  # A static copy's rows are saved by their place.
+        return isinstance(layer, DynamicFeatures) and layer.output == "dict"
 
     def _remote_snapshots(self, arrays: Arrays) -> dict[Store, Arrays]:
         prefixes = plain_prefixes(self._model)
