@@ -62,6 +62,7 @@ def for_scalars(ids, kind):
             )
         ),
         "polars": pl.from_arrow(arrow),
+        "polars objects": pl.Series(ids, dtype=pl.Object),
         "dictionary": arrow.dictionary_encode(),
         "a null in the dictionary": pa.DictionaryArray.from_arrays(pa.array(codes, "i1"), pool),
         "two dictionaries": pa.chunked_array(
@@ -95,6 +96,7 @@ def for_lists(bags, kind):
         ),
         "pandas on Arrow": pd.Series(bags, dtype=pd.ArrowDtype(arrow.type)),
         "polars": pl.from_arrow(arrow),
+        "polars objects": pl.Series(bags, dtype=pl.Object),
         "of a dictionary": pa.ListArray.from_arrays(
             arrow.offsets, arrow.values.dictionary_encode(), mask=arrow.is_null()
         ),

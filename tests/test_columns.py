@@ -2,6 +2,7 @@
 
 import gc
 import re
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,8 @@ import pytest
 from containers import for_lists, for_scalars, random_ids
 from rig import same
 
+import gradpipe.tensorflow as gk
+import gradpipe.torch as gt
 from gradpipe.ids.reading import column_of, weights_of
 
 
@@ -43,6 +46,41 @@ def test_every_container_holds_the_same_ids(kind, blanks, count):
         assert column.kind in (kind, "int64" if kind == "uint64" else kind, None), name
     for name, column in in_bags.items():
         assert listed(column) == [[None] if bag is None else bag for bag in bags], name
+
+
+def test_polars_objects_inside_lists_and_as_weights():
+    def column(values):
+        return pl.Series(values, dtype=pl.Object)
+
+    assert listed(column_of([column([1, 2]), column([3])], lists=True)) == [[1, 2], [3]]
+    assert listed(column_of([column(["a"]), column(["b"])])) == [["a"], ["b"]]
+    assert listed(column_of(column([1, 2, 3, 4]).reshape((2, 2)))) == [[1, 2], [3, 4]]
+    same(weights_of(column([0.5, 2.0]), None), [0.5, 2])
+
+
+def layers_of_two_fields(front):
+    layers = [
+        front.DynamicFeatures({"user": 1, "item": 1}),
+        front.DynamicEmbeddingCollection(["user", "item"], 1),
+    ]
+    for layer in layers:
+        layer.tables["user"].upsert([7, 8], [[1], [2]])
+        layer.tables["item"].upsert([7, 8], [[10], [20]])
+    return [*layers, *map(front.to_static, layers)]
+
+
+def flat(rows):
+    return (rows.detach() if hasattr(rows, "detach") else rows).numpy().ravel()
+
+
+@pytest.mark.parametrize("front", [gt, gk], ids=["torch", "keras"])
+def test_layers_read_a_frame_of_polars_objects(front):
+    ids = {"item": [8, 7], "user": [7, 8]}
+    frame = pl.DataFrame(ids, schema=dict.fromkeys(ids, pl.Object))
+    for layer in layers_of_two_fields(front):
+        same(flat(layer(frame)), [1, 20, 2, 10])
+        with pytest.raises(TypeError, match="ids are UUID"):
+            layer(frame.with_columns(user=pl.Series([uuid.UUID(int=7)] * 2)))
 
 
 def test_a_dictionary_costs_no_more_than_its_ids():
@@ -85,6 +123,9 @@ def damaged(kind, *buffers, **options):
         (lambda: pa.array([True]), "ids are bool"),
         (lambda: pd.Series(pd.to_datetime(["2020-01-01"])), "ids are datetime64"),
         (lambda: pl.Series([1]).cast(pl.Date), "ids are dates or times"),
+        (lambda: pl.Series([uuid.UUID(int=7)]), "ids are UUID"),
+        (lambda: pl.Series([{"a": 1}], dtype=pl.Object), "ids are dict"),
+        (lambda: pl.Series([1, "a"], dtype=pl.Object), "int and str"),
         (lambda: pa.array([{"a": 1}]), "ids are structs"),
         (lambda: pd.Series([{"a": 1}]), "ids are dict"),
         (lambda: pd.Series([1, "a", None]), "int and str"),

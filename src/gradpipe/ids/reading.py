@@ -89,6 +89,14 @@ def _is_of_a_frame(given: object) -> bool:
     return type(given) is arrow.Exported or _is_of_pandas(given) or arrow.is_arrow(given)
 
 
+def _has_polars_objects(given: object) -> bool:
+    """Say whether it is a column of Python's objects, which polars exports as their addresses."""
+    dtype = getattr(given, "dtype", None)
+    while hasattr(dtype, "inner"):
+        dtype = dtype.inner  # type: ignore[union-attr]
+    return type(dtype).__name__ == "Object" and hasattr(given, "to_list")
+
+
 def _read(given: Any) -> Column:
     if type(given) is arrow.Exported:
         return arrow.read(given)
@@ -97,6 +105,8 @@ def _read(given: Any) -> Column:
     if not isinstance(given, ndarray) and not hasattr(type(given), "columns"):
         if _is_of_pandas(given) and hasattr(given, "dtype"):
             return _from_pandas(getattr(given, "array", given))
+        if _has_polars_objects(given):
+            return objects.read(given.to_list())
         if _library(given) == "polars" and type(given.dtype).__name__ in ("Categorical", "Enum"):
             given = given.cast(str)  # Its export would list all categories.
         if arrow.is_arrow(given):
