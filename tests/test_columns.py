@@ -1,5 +1,6 @@
 """Ids in every container are the ids that a plain list holds."""
 
+import collections
 import gc
 import re
 import uuid
@@ -81,6 +82,26 @@ def test_layers_read_a_frame_of_polars_objects(front):
         same(flat(layer(frame)), [1, 20, 2, 10])
         with pytest.raises(TypeError, match="ids are UUID"):
             layer(frame.with_columns(user=pl.Series([uuid.UUID(int=7)] * 2)))
+
+
+@pytest.mark.parametrize("front", [gt, gk], ids=["torch", "keras"])
+@pytest.mark.parametrize("header", [("Item", "User"), ("item", "users"), ("user;item",)])
+def test_a_frame_that_lacks_a_field_is_refused_with_its_columns(front, header):
+    ids = {name: np.array([7, 8]) for name in header}
+    frames = [ids, pd.DataFrame(ids), pl.DataFrame(ids), pa.table(ids)]
+    frames.append(np.rec.fromarrays(list(ids.values()), names=list(header)))
+    if len(header) > 1:
+        frames.append(collections.namedtuple("Batch", header)(**ids))
+    for layer in layers_of_two_fields(front):
+        for frame in frames:
+            with pytest.raises(ValueError, match=re.escape(f"Its columns are {list(header)}")):
+                layer(frame)
+
+
+@pytest.mark.parametrize("front", [gt, gk], ids=["torch", "keras"])
+def test_a_frame_without_names_is_a_matrix(front):
+    collection = layers_of_two_fields(front)[1]
+    same(flat(collection(pd.DataFrame([[7, 8], [8, 7]]))), [1, 20, 2, 10])
 
 
 def test_a_dictionary_costs_no_more_than_its_ids():

@@ -13,6 +13,7 @@ from .column import Column
 from .keys import NO_IDS, UNEVEN, Id, check_kind, naming, refusal
 
 _EXACT = 2**53
+_MOST_SHOWN = 50  # Of a frame's columns, in an error.
 _SCALARS = {str, bytes, int, type(None)}
 
 
@@ -165,7 +166,7 @@ def padding_key(padding_id: Id, kind: str | None) -> ndarray:
 def named_columns(inputs: Any, names: Sequence[str]) -> list[Any] | None:
     """The fields' columns of a mapping, frame, Arrow table, record array or named tuple.
 
-    None if the input has no names, or is a frame that has none of these: then order counts.
+    None if its columns have no names, as those of a matrix: then their order counts.
     """
     given: Collection[object]
     column: Callable[[str], object]
@@ -177,17 +178,22 @@ def named_columns(inputs: Any, names: Sequence[str]) -> list[Any] | None:
         given, column = inputs.dtype.names or (), inputs.__getitem__
     elif hasattr(inputs, "__getitem__"):
         listed = getattr(inputs, "column_names", None) or getattr(inputs, "columns", ())
-        given, column = set(listed), inputs.__getitem__
+        given, column = dict.fromkeys(listed), inputs.__getitem__
     else:
         return None
     if all(map(given.__contains__, names)):
         if _library(inputs) == "pyarrow":
             return arrow.columns_of(inputs.select(names), len(names))
         return list(map(column, names))
+    present = list(given)
+    if not isinstance(inputs, Mapping) and present == list(range(len(present))):
+        return None  # It has no columns, or pandas has only numbered them.
     missing = [name for name in names if name not in given]
-    if len(missing) == len(names) and not isinstance(inputs, Mapping):
-        return None
-    raise ValueError(f"The input lacks {missing}. Pass ids for each of {list(names)}.")
+    more = f" and {len(present) - _MOST_SHOWN} more" if len(present) > _MOST_SHOWN else ""
+    raise ValueError(
+        f"The input lacks {missing}. Its columns are {present[:_MOST_SHOWN]}{more}. Give it a "
+        "column with the exact name of each field."
+    )
 
 
 def columns_of(matrix: object, names: Sequence[str]) -> ndarray:
