@@ -76,8 +76,8 @@ def test_and_in_graph_mode(case, tmp_path):
     close(layer.table.lookup(IDS), CASES[case]["rows"], atol=3e-6)
 
 
-def test_a_momentum_of_unknown_sign_warns(tmp_path):
-    with pytest.warns(UserWarning, match='optimizer="Momentum"'):
+def test_a_momentum_of_unknown_sign_is_refused(tmp_path):
+    with pytest.raises(ValueError, match='optimizer="Momentum"'):
         imported("v1.Momentum short", tmp_path, optimizer=None)
 
 

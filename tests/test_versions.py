@@ -405,6 +405,32 @@ def test_a_model_that_does_not_fit_is_refused_whole(framework, tmp_path):
     same(tower["t"].keys(), [1, 5])
 
 
+def test_a_version_without_an_optimizer_cannot_be_resumed(framework, tmp_path):
+    saved, rig = train(job(framework), range(4)), train(job(framework), [9])
+    saved.checkpoints(tmp_path, serving=True).save(4)
+    before = rig.everything()
+    with pytest.raises(ValueError, match="saved without optimizer="):
+        rig.checkpoints(tmp_path).restore()
+    same(rig.everything(), before)
+    rig.checkpoints(tmp_path, serving=True).restore()
+    same(served(rig), served(saved))
+    rig.checkpoints(tmp_path).save(5)
+
+
+def test_a_held_gradient_is_never_dropped(framework, tmp_path):
+    saved = make(framework, [gp.Accumulate(2)], {"w": [0.0], "old": [0.0]})
+    other = make(framework, [gp.Accumulate(2)], {"w": [0.0]})
+    for _ in range(2):
+        other.step(w=[1])
+    saved.step(w=[1], old=[1])
+    with pytest.raises(ValueError, match="holds gradients for"):
+        if framework == "torch":
+            other.optimizer.load_state_dict(saved.optimizer.state_dict())
+        else:
+            other.optimizer.saved_state.load(saved.optimizer.saved_state.save())
+    assert other.optimizer.updates == 1
+
+
 def test_wrong_arguments(tmp_path):
     rig = job()
     for step in (-1, 1.5, "3", True):
@@ -415,8 +441,6 @@ def test_wrong_arguments(tmp_path):
     with pytest.raises(ValueError, match="nowhere"):
         rig.checkpoints("nowhere://run")
     rig.checkpoints(tmp_path / "rows", serving=True).save(np.int64(3))
-    with pytest.warns(UserWarning, match="saved without optimizer"):
-        assert rig.checkpoints(tmp_path / "rows").restore() == 3
     rig["items"].save(tmp_path / "table")
     with pytest.raises(ValueError, match=r"Table\.load"):
         rig.checkpoints(tmp_path / "table").restore()

@@ -13,7 +13,6 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from .. import _checks
-from .._callers import warn
 from .._saved import Arrays, Json, reading
 from .._signals import deliver, held
 from ..ids.keys import join_strings, split_strings
@@ -288,8 +287,11 @@ class BaseCheckpoints(ABC):
         following = section == MODEL and self._last is not None and not self._resumes
         arrays = self._read(section, entries, self._state(section) if following else {})
         if arrays is None and section != MODEL:
-            warn(f"{source} was saved without {section}=, so that stays as it is.")
-        if arrays is None and (following or section != MODEL):
+            raise ValueError(
+                f"It was saved without {section}=, so training cannot go on where it stopped. To "
+                f"start from what it has, restore it with a Checkpoints that has no {section}=."
+            )
+        if arrays is None and following:
             return _nothing
         with reading(source):
             change = self._staged(section, arrays or {})

@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 from numpy import ndarray
 
-from .._callers import warn
 from .._saved import reading
 from ..ids.batch import has_repeats
 from ..stores import edits
@@ -115,10 +114,10 @@ def _slot_tables(name: str, tables: set[str], optimizer: str | None) -> dict[Slo
     ((owner, by_slot, names),) = found
     if list(names) == ["momentum"]:
         if not (owner or optimizer):
-            warn(
-                f"The files of {name!r} do not say whose momentum they hold, so it is taken for "
-                'that of Keras\'s SGD. Pass optimizer="SGD", or optimizer="Momentum" for '
-                "tf.train.MomentumOptimizer, whose momentum has the other sign."
+            raise ValueError(
+                'its files do not say whose momentum they hold. Pass optimizer="SGD" for that of '
+                'Keras, or optimizer="Momentum" for that of tf.train.MomentumOptimizer, which has '
+                "the other sign"
             )
         names["momentum"] = "momentum" if (optimizer or owner) == "Momentum" else "velocity"
     return {

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .._callers import warn
 from .._saved import reading
 from ..ids.batch import has_repeats
 from .backend import Parameter, Tensor
@@ -72,11 +71,14 @@ def check_state(
         for (_, name), own in windows.items():
             if name in known:
                 _check_window(own, known[name], ops)
-    lost = [
-        name for (_, name), own in windows.items() if name not in known and own.get("seen", 0) > 0
-    ]
-    if lost and parameters:
-        warn(
-            f"The saved optimizer holds gradients for {', '.join(lost[:3])}, which this one does "
-            "not train, so they are dropped. Give the parameters the names that they had."
-        )
+        lost = [
+            name
+            for (_, name), own in windows.items()
+            if name not in known and own.get("seen", 0) > 0
+        ]
+        if lost and parameters:
+            raise ValueError(
+                f"it holds gradients for {', '.join(lost[:3])}, which this optimizer does not "
+                "train, so they would be lost. Give the parameters the names that they had, or "
+                "save after an applied update or after flush()"
+            )
