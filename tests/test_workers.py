@@ -29,6 +29,7 @@ TORCH = (
     "workers_start_alike_and_drift_raises",
     "only_distinct_rows_are_sent_once_a_window",
     "beside_ddp",
+    "stock_clipping_under_ddp",
     "shards_catch_up",
     "shards_and_copies_in_every_storage",
     "sharded_fields_travel_together",

@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from worker_cases import RANK, SIZE, own
 
 import gradpipe as gp
+import gradpipe.torch.ddp
 from gradpipe.torch import (
     DynamicEmbedding,
     DynamicEmbeddingCollection,
@@ -128,6 +129,34 @@ def beside_ddp(folder):
         wide(torch.ones(100)).sum().backward()
     with pytest.raises(RuntimeError, match="no_sync"):
         optimizer.step()
+
+
+def stock_clipping_under_ddp(folder):
+    """The model is wrapped after the optimizer is made, as Accelerate does it."""
+    clips = torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_
+    for kind, clip in itertools.product((gp.Table, ShardedTable), clips):
+        model, dense = Model(), Model(dynamic=False)
+        rows, model.rows = model.rows.table.lookup(range(6)), DynamicEmbedding(4, table=kind(4))
+        model.rows.table.upsert(range(6), rows)
+        optimizer = Optimizer(torch.optim.SGD(model.parameters(), 1), [gp.AllReduce()], model=model)
+        wrapped, reference = DistributedDataParallel(model), torch.optim.SGD(dense.parameters(), 1)
+        for first in (0, 1):
+            wrapped(BATCHES[first + RANK]).backward()
+            dense(torch.cat(BATCHES[first : first + SIZE])).backward()
+            for each, stepper in ((model, optimizer), (dense, reference)):
+                clip(each.parameters(), 0.02)
+                stepper.step()
+            close(model.rows.weight.grad.norm(), dense.rows.weight.grad.norm())
+            model.zero_grad(), dense.zero_grad()
+        close(model.numbers(), dense.numbers())
+    wrapped(BATCHES[RANK]).backward()
+    if RANK == 0:
+        hurried = mock.patch.object(gradpipe.torch.ddp, "MEETING_SECONDS", 0.1)
+        with hurried, pytest.raises(RuntimeError, match="on all ranks together"):
+            model.rows.weight.grad.norm()
+        with pytest.raises(RuntimeError, match="other ranks hold some of its rows"):
+            model.rows.weight.detach().norm()
+    dist.barrier()
 
 
 for case in worker_cases.SHARDED:

@@ -9,7 +9,7 @@ import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -63,6 +63,19 @@ class _Shown:
         return self.tensor.value
 
 
+class GradientOwner(Protocol):
+    """What a table's parameter needs of the wrapper that steps it."""
+
+    def window_is_open(self) -> bool:
+        """Say whether a partly filled window holds gradients."""
+
+    def ranks(self) -> Any:
+        """Give the ranks that step together, or None for one process."""
+
+    def combine_gradients(self) -> None:
+        """See `gradpipe.torch.ddp.combine_gradients`."""
+
+
 class TableGradient(NamedTuple):
     """A table's merged gradient, and the factor that stock tools have applied to it."""
 
@@ -103,14 +116,11 @@ class TableParameter(StandIn, nn.Parameter):
         self.inbox: Inbox = []
         self.wrapper: Callable[[], object] = type(None)  # A weak reference, once one is found.
         self.hooked = False  # By a user.
-        self.under_ddp = False  # Whether a lookup has run inside of it.
+        self.under_ddp = False  # Whether that has combined the last pass's dense gradients.
         self.notes_limits = True  # With the ids that follow: see `gradpipe.torch.max_norm`.
         self.limited_ids: dict[float, ndarray] = {}
         self.loaded_by: tuple[object, int] = None, 0  # The last load: its call, and its entry.
-        # A weak method: the ranks that each hold gradients of their own for it, if any do.
-        self.window_ranks: Callable[[], Callable[[], Any] | None] = type(None)
-        # Another: lets the table forget the strings of a cleared gradient, unless a window has it.
-        self.forget_strings: Callable[[], Callable[[Store], None] | None] = type(None)
+        self.owner: Callable[[], GradientOwner | None] = type(None)  # A weak reference too.
         self.loaded_stamp: float | None = None
         self._hooks: dict[int, Callable[[Tensor], Tensor | None]] = collections.OrderedDict()
         self._unmerged = 0
@@ -163,7 +173,7 @@ class TableParameter(StandIn, nn.Parameter):
             value = Value.of_gradients(self.store, first.gradients.field(field), False)
             value.factor, value.origin, value.known_norm = first.factors[field].item(), None, None
             value.edited = True
-            self.inbox[0] = first = _Shown(gradient_for(value, self))
+            self.inbox[0] = first = _Shown(gradient_for(self._as_share(value), self))
         return first if isinstance(first, _Shown) else None
 
     def _native_grad(self) -> Tensor | None:
@@ -175,22 +185,34 @@ class TableParameter(StandIn, nn.Parameter):
     def grad(self) -> Tensor | None:
         if not self.inbox and not (several_ranks() and self._native_grad() is not None):
             return None
+        return self._show().tensor
+
+    def _show(self) -> _Shown:
         if (shown := self._shown()) is None:
             if found := self.gradient():
                 value = Value.of_gradients(self.store, found.rows, found.untaught)
             else:  # Another rank has one.
                 value = Value.zeros(self.store)
-            self.inbox[:] = [shown := _Shown(gradient_for(value, self))]
-        if self.under_ddp and several_ranks():
-            shown.value.made_from = shown.value.made_from._replace(one_rank=True)
-        return shown.tensor
+            self.inbox[:] = [shown := _Shown(gradient_for(self._as_share(value), self))]
+        return shown
+
+    def gradient_value(self) -> Value:
+        """Give what ``grad`` stands for, which is zeros if there is none."""
+        return self._show().value
+
+    def _as_share(self, value: Value) -> Value:
+        """Mark a gradient that is only this rank's, where the dense ones are all ranks' mean."""
+        if self.under_ddp and several_ranks() and (owner := self.owner()) is not None:
+            value.combine = owner.combine_gradients
+        return value
 
     @grad.setter
     @torch.compiler.disable
     def grad(self, given: Tensor | None) -> None:
         if given is None:
-            if self.inbox and (forget_strings := self.forget_strings()) is not None:
-                forget_strings(self.store)
+            owner = self.owner() if self.inbox and self.store.space.kind == "string" else None
+            if owner is not None and not owner.window_is_open():
+                self.store.forget_unused()
             clear_gradients([self], [self.inbox])
         elif (shown := self._shown()) is None or given is not shown.tensor:
             value = self._assigned(given)
@@ -258,9 +280,9 @@ class TableParameter(StandIn, nn.Parameter):
         """Say whether these rows of a step are still the memory of the gradient itself."""
         first = self.inbox[0] if self.inbox else None
         if isinstance(first, Delivery):
-            held = OPS.from_host(self._fields_in(first)[0].values)
-            return held.data_ptr() == rows.data_ptr()
-        return first is not None
+            return OPS.from_host(self._fields_in(first)[0].values).data_ptr() == rows.data_ptr()
+        held = first and first.value.rows
+        return held is not None and held.values.data_ptr() == rows.data_ptr()
 
     def overflow_flag(self) -> Tensor | None:
         """Find the tensor by which a ``GradScaler`` will decide whether to lower its scale."""
@@ -279,10 +301,8 @@ class TableParameter(StandIn, nn.Parameter):
         """Add to the gradient that is there. Merging waits, or many passes would cost n**2."""
         self._require_wrapper()
         if (shown := self._shown()) is not None:  # Whoever holds that ``grad`` sees the sum.
-            one_rank = shown.value.sources.one_rank
             total = self._value_of([*self._as_delivery(shown.value), delivery])
-            total.made_from = total.made_from._replace(one_rank=one_rank)
-            shown.value.become(total)
+            shown.value.become(self._as_share(total))
             return
         self.inbox.append(delivery)
         before = self._unmerged if len(self.inbox) > 2 else 0
@@ -413,9 +433,9 @@ class Anchors:
                 )
 
     def note_ddp(self) -> None:
-        if quirks.is_inside_ddp():
+        if (combines := quirks.ddp_will_combine()) is not None:
             for parameter in self.parameters:
-                parameter.under_ddp = True
+                parameter.under_ddp = combines
 
     def deliver(
         self, gradients: RowGradients, fields: tuple[int, ...] | None, untaught: Sequence[int]

@@ -81,6 +81,8 @@ class Refusal(Exception):
         gradient = all(value.gradient for value in values)
         sets = call.in_place or call.name == "data"
         remedy = self.remedy or _REMEDIES["gradient" if gradient else "set" if sets else "read"]
+        if call.bare == "chunk":  # That is how FSDP begins.
+            remedy += " Give FSDP ignored_params={layer.weight}."
         what = "gradient" if gradient else "weight"
         name = quirks.shaped_initializer() or call.name
         return RuntimeError(f"{name} cannot be used on a table's {what}: {self.why}. {remedy}")
@@ -92,15 +94,6 @@ def check_initializer() -> None:
             "it needs a matrix, and a table has no fixed number of rows",
             "Give the layer an initializer=, such as gp.init.TruncatedNormal(0.02) or "
             "'glorot_uniform', or use nn.init.normal_, uniform_ or constant_.",
-        )
-
-
-def check_whole(values: Sequence[Value]) -> None:
-    if Sources.of_all(values).one_rank:
-        raise Refusal(
-            "DDP does not combine it, so it holds only this rank's share until step()",
-            "List gp.GlobalNormClip or gp.ValueClip after gp.AllReduce, and turn the trainer's own "
-            "clipping off. optimizer.last_step.global_norm has the norm.",
         )
 
 
@@ -136,15 +129,16 @@ def run(call: Call, needs_a_derivative: bool) -> Any:
     _check_readable(values)
     if target is not None and target.gradient and call.name == "zero_":
         return target.clear()
-    if target is not None and call.name == "copy_":
-        return _write(target, _to_copy(target, call.args[1]))
-    if not all(_is_number(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
-        raise Refusal
     if target is not None and _is_scaling(call, target):
         scaled = target if call.in_place else target.copy()
         scaled.factor *= float(call.args[1]) ** _POWERS[call.bare]
         return scaled
-    check_whole(values)
+    for value in values:
+        value.make_whole()
+    if target is not None and call.name == "copy_":
+        return _write(target, _to_copy(target, call.args[1]))
+    if not all(_is_number(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
+        raise Refusal
     if call.bare not in _ELEMENTWISE:
         return _reduced(call, values)
     result = _elementwise(call, values)

@@ -25,8 +25,7 @@ from ..pipeline.pipeline import Pipeline
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import MicroBatch, Run
 from ..pipeline.stages import ShardExchange, check_processors
-from ..stores.protocol import Store
-from . import max_norm, optimizer_state
+from . import ddp, max_norm, optimizer_state
 from .anchor import WRAPPERS
 from .backend import OPS, several_ranks
 from .model import SyncWatch
@@ -102,6 +101,7 @@ class Optimizer(Wrapper):
         self._updater = Updater(self.inner_optimizer)
         self._known: Parameters | None = None
         self._peers: TorchWorkers | None = None
+        self._owner = _GradientOwner(self)
         closure = inspect.signature(self.inner_optimizer.step).parameters.get("closure")
         self._reevaluates = closure is not None and closure.default is closure.empty
         WRAPPERS.add(self)
@@ -116,10 +116,6 @@ class Optimizer(Wrapper):
         self._known.clear_stock()
         if self._known.clear_tables() and self._pipeline.string_tables():
             self._run(self._known).forget_strings()
-
-    def _forget_strings(self, store: Store) -> None:
-        if store.space.kind == "string" and not self._pipeline.holding:
-            store.forget_unused()
 
     def _switch(self, mode: str, *arguments: object) -> object:
         with held:
@@ -163,8 +159,7 @@ class Optimizer(Wrapper):
                 self._updater.check_table(parameter, groups[known.group_numbers[parameter.index]])
                 follow_group(parameter, self._group)
                 parameter.native.under_ddp |= id(parameter.native) in known.view.under_ddp
-                parameter.native.forget_strings = weakref.WeakMethod(self._forget_strings)
-                parameter.native.window_ranks = weakref.WeakMethod(self._window_ranks)
+                parameter.native.owner = weakref.ref(self._owner)
             apart = [p.store for p in known.tables if p.store and not p.store.replicated]
             needed = any(store.peers is not None or known.view.under_ddp for store in apart)
             self._updater.table_steps.follow(self.inner_optimizer)
@@ -281,16 +276,8 @@ class Optimizer(Wrapper):
             unseen = [p for p in parts_of(grads) if not isinstance(p, Entry) or p.ids is not None]
             overflow = found | ~OPS.isfinite(rebuilt(grads, unseen).global_norm())
             if known.tables and self._workers.size > 1:
-                overflow = self._share_overflow(known, overflow)
+                overflow = ddp.share_overflow(known.anchors, self._connect(), overflow)
         run.step([MicroBatch(grads, weight)], overflow, forget_strings=False)
-
-    def _share_overflow(self, known: Parameters, overflow: np.bool_) -> np.bool_:
-        """Let every rank's scaler see an overflow in one rank's rows, since DDP carries none."""
-        overflow = np.bool_(self._workers.highest(float(overflow)) > 0)
-        for parameter in known.tables if overflow else ():
-            if (flag := parameter.native.overflow_flag()) is not None:
-                flag.fill_(1)
-        return overflow
 
     def flush(self) -> None:
         """Apply a partly filled accumulation window. All workers call it together."""
@@ -362,9 +349,6 @@ class Optimizer(Wrapper):
             state = post_hook(self, state) or state
         return state
 
-    def _window_ranks(self) -> TorchWorkers | None:
-        return ranks_of(self._group) if several_ranks() and self._pipeline.holding else None
-
     def _device(self) -> torch.device:
         return next((p.device for g in self.param_groups for p in g["params"]), torch.device("cpu"))
 
@@ -391,6 +375,24 @@ class Optimizer(Wrapper):
         self._load_processors(own, inner)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+
+class _GradientOwner:
+    """Answers the questions of a wrapper's tables, without keeping the wrapper alive."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer: Optimizer = weakref.proxy(optimizer)
+
+    def window_is_open(self) -> bool:
+        return self._optimizer._pipeline.holding
+
+    def ranks(self) -> TorchWorkers | None:
+        return ranks_of(self._optimizer._group) if several_ranks() else None
+
+    def combine_gradients(self) -> None:
+        anchors = self._optimizer._follow_parameters().anchors
+        trained = [anchor for anchor in anchors if anchor.requires_grad]
+        ddp.combine_gradients(trained, ranks_of(self._optimizer._group))
 
 
 def group_of(optimizer: Optimizer) -> dist.ProcessGroup | None:

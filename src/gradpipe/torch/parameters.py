@@ -35,6 +35,7 @@ class Parameters:
     Attributes:
         all: In the groups' order.
         stock: Those that are not tables.
+        anchors: The tables' own parameters.
         unnamed_tables: The tables that are not part of the model.
         group_numbers: For each of ``all``.
         names: Of all the model's parameters, and of the optimizer's.
@@ -54,9 +55,9 @@ class Parameters:
         self.names = list(dict.fromkeys([*self.view.names.values(), *(p.name for p in self.all)]))
         self.stock = [parameter for parameter in self.all if parameter.store is None]
         self.tables = [parameter for parameter in self.all if parameter.store is not None]
-        self._anchors = [parameter.native for parameter in self.tables]
+        self.anchors = [parameter.native for parameter in self.tables]
         self.unnamed_tables = [p for p in self.tables if id(p.native) not in self.view.names]
-        self._inboxes = [anchor.inbox for anchor in self._anchors]
+        self._inboxes = [anchor.inbox for anchor in self.anchors]
         self._stores = [parameter.store for parameter in self.all]
         self._inbox_of = [p.native.inbox if p.store else None for p in self.all]
 
@@ -76,7 +77,7 @@ class Parameters:
     def clear_tables(self) -> bool:
         """Says whether any had a gradient."""
         had = any(self._inboxes)
-        clear_gradients(self._anchors, self._inboxes)
+        clear_gradients(self.anchors, self._inboxes)
         return had
 
     def clear_stock(self) -> None:

@@ -33,6 +33,7 @@ def is_comparing_with_a_saved_entry() -> bool:
     return module_of(caller) == "transformers.core_model_loading"
 
 
-def is_inside_ddp() -> bool:
-    """Say whether the forward pass of a ``DistributedDataParallel`` is running."""
-    return DistributedDataParallel._active_ddp_module is not None
+def ddp_will_combine() -> bool | None:
+    """In a forward pass of DDP, say whether it will combine the gradients. Elsewhere, give None."""
+    ddp = DistributedDataParallel._active_ddp_module
+    return None if ddp is None else ddp.require_backward_grad_sync

@@ -186,7 +186,7 @@ def _joined(call: Call) -> StandIn:
     for operand in _stand_ins_in(call):
         value = operand.value
         if value is not None:
-            operations.check_whole([value])
+            value.make_whole()
             if not value.gradient or not operand.is_floating_point():
                 raise Refusal
         norms.append(operand.table_norm if value is None else value.norm)

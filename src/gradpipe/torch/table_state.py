@@ -92,8 +92,8 @@ def _not_whole(why: str) -> RuntimeError:
 
 
 def _window_ranks(anchor: TableParameter) -> TorchWorkers | None:
-    method = anchor.window_ranks()
-    return None if method is None else method()
+    owner = anchor.owner()
+    return owner.ranks() if owner is not None and owner.window_is_open() else None
 
 
 def entries(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -43,13 +43,11 @@ class Sources(NamedTuple):
     Attributes:
         gradient: A gradient has, so it may have ids that no table has admitted.
         untaught: A gradient that lacks some ids has: see `StoreGroup.untaught`.
-        one_rank: A gradient has that DDP would have combined with the other ranks'.
         one_shard: The weight of a table has, of which other ranks hold the rest.
     """
 
     gradient: bool = False
     untaught: bool = False
-    one_rank: bool = False
     one_shard: bool = False
 
     @classmethod
@@ -68,6 +66,7 @@ class Value:
         known_norm: The norm of ``rows``, once it has been taken.
         edited: Whether it counts as a gradient even if it has no rows.
         overflow_flag: The tensor in which a ``GradScaler`` has noted whether it is finite.
+        combine: Under DDP, while it is only this rank's share, what to call before reading it.
     """
 
     store: Store
@@ -79,6 +78,7 @@ class Value:
     edited: bool = False
     made_from: Sources = Sources()  # noqa: RUF009
     overflow_flag: Tensor | None = None
+    combine: Callable[[], None] | None = None
 
     @classmethod
     def zeros(cls, store: Store) -> Value:
@@ -107,7 +107,12 @@ class Value:
         keys, values, base = self.rows
         return Rows(keys, values.clone() if self.factor == 1 else values * self.factor, base)
 
+    def make_whole(self) -> None:
+        if self.combine is not None:
+            self.combine()
+
     def copy(self) -> Value:
+        self.make_whole()
         return replace(
             self, rows=self.read(), factor=1.0, origin=None, known_norm=None, made_from=self.sources
         )
