@@ -22,6 +22,10 @@ def test_a_handler_saves_a_version_at_any_moment(front, tmp_path):
     check("versions", tmp_path, front)
 
 
+def test_a_handler_saves_during_a_lookup_on_disk(tmp_path):
+    check("lookups_on_disk", tmp_path)
+
+
 def test_in_the_first_step_of_a_large_table(tmp_path):
     check("large_first_steps", tmp_path)
 

@@ -208,6 +208,22 @@ def versions(folder, front):
     assert any(under_lock)
 
 
+def lookups_on_disk(folder):
+    """A handler's save reads all rows through a cache that has no room for the lookup's."""
+    table = gp.Table(64, storage=gp.OnDisk(folder, cache_bytes=4096))
+    rows, ids = np.arange(120 * 64, dtype=np.float32).reshape(120, 64), np.arange(0, 120, 3)
+    table.upsert(range(120), rows)
+    job = rig.make("torch", [], {"t": table})
+    signal.signal(signal.SIGTERM, lambda *_: table.save(folder / "saved"))
+
+    def look_up():
+        same(job.read("t", ids, False), rows[ids])
+
+    look_up()
+    for moment in range(0, run_with_signal(look_up)[0], 10):
+        run_with_signal(look_up, signal.SIGTERM, moment)
+
+
 def large_first_steps(folder):
     """Real Ctrl-Cs from another thread, while kernels run and records move to Adam's layout."""
     ids, rows = np.arange(300_000), np.ones((300_000, 16), np.float32)
