@@ -72,7 +72,9 @@ class InTorch:
         model = self.model
         for number in numbers:
             rows = model.fields(batch(number)).prod(1) + model.words(batch(number, WORDS))
-            rows = rows + model.shared(batch(number + 1)[:, 0])
+            model.shared.max_norm = None  # That release differentiated the limit, as is done here.
+            shared = model.shared(batch(number + 1)[:, 0])
+            rows = rows + shared * (0.1 / shared.norm(dim=-1, keepdim=True).clamp(min=0.1))
             rows = rows + model.stock(torch.arange(6) * number % 6)
             (model.head(rows) - 1).square().mean().backward()
             self.optimizer.step(weight=1 + number)
@@ -163,6 +165,7 @@ def on_redis(url, numbers):
     for number in numbers:
         (layer(batch(number, WORDS)[: number + 1]) - 1).square().mean().backward()
         optimizer.step()
+        optimizer.zero_grad()
     return described(layer.table)
 
 

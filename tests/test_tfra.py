@@ -1,5 +1,6 @@
 """TFRA's files, written by the real 0.8.1 (see programs/write_tfra.py)."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -93,7 +94,8 @@ def test_state_of_another_meaning_is_never_taken_by_its_name(source, tmp_path):
         rig(source, table).step(t=(IDS, GRADS[0]))
     fresh, name = zeros_table(2), "SGD" if source == "RMSprop" else "RMSprop"
     fresh.upsert(IDS, table.lookup(IDS))
-    with pytest.warns(UserWarning, match="another optimizer's state"):
+    imports = pytest.warns(UserWarning, match="another optimizer's state")
+    with imports if source in CASES else contextlib.nullcontext():  # A new one starts afresh.
         rig(name, table).step(t=(IDS, GRADS[1]))
     rig(name, fresh).step(t=(IDS, GRADS[1]))
     same(table.lookup(IDS), fresh.lookup(IDS))

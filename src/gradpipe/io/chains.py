@@ -79,6 +79,8 @@ class Link:
         followed: bool = False,
         waiting: bool = True,
     ) -> None:
+        if owner := table.living_owner():
+            owner.put_state_back(table)
         table.note_departures()  # This drops the cursors that too many removals have passed.
         since = None if cursor_name is None else table.changes.cursors.get(cursor_name)
         self.has_base = since is not None

@@ -194,9 +194,10 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _snapshot_in(state: Mapping[str, Any], prefix: str) -> Arrays:
     """Read a table's entry. A subclass with extra state of its own saves it under another name."""
-    if f"{prefix}table.header" in state:
+    if f"{prefix}table.header" in state:  # An older one, which is a separate entry for each array.
         return {"header": state[f"{prefix}table.header"].numpy()}
-    return parts_in(state[prefix + table_state.EXTRA], "a table's saved state")[0]
+    name = "table" if f"{prefix}table" in state else table_state.EXTRA
+    return parts_in(state[prefix + name], "a table's saved state")[0]
 
 
 def _shape(name: str, value: Any) -> torch.Size | None:
