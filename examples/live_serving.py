@@ -29,7 +29,8 @@ class RatingModel(torch.nn.Module):
         )
 
     def forward(self, frame):
-        user, movie = self.features(frame).values()
+        rows = self.features(frame)
+        user, movie = rows["userId"], rows["movieId"]
         return self.mean + user[:, 0] + movie[:, 0] + (user * movie)[:, 1:].sum(1)
 
     def error(self, frame):
