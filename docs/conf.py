@@ -9,7 +9,8 @@ import gradpipe
 
 project, release = "gradpipe", gradpipe.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_inline_tabs"]
-root_doc, include_patterns = "README", ["README.md", "CONTRIBUTING.md", "docs/**"]
+root_doc = "README"
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
 html_theme, html_title, html_show_copyright = "furo", "gradpipe", False
 html_static_path, html_css_files = ["style"], ["wide.css"]
 myst_heading_anchors = 3

@@ -27,7 +27,7 @@ from .table import Stats, Table
 
 _register_earlier_paths()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Accumulate",
