@@ -23,6 +23,7 @@ from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import MicroBatch, Run
 from ..pipeline.stages import check_processors
 from ..processors.allreduce import AllReduce
+from ..stores import freezing
 from .anchor import store_behind
 from .backend import TensorFlowBackend, raw
 from .graph import Effects, Variable, outside, whole_step
@@ -146,10 +147,20 @@ class Engine:
         return self._versions.index(processors)
 
     def _processors_changed(self) -> None:
+        self._note_frozen_tables()
         if _VERSION in self.memory:
             self.memory.variables[_VERSION].assign(self._version())
         if getattr(self.model, "train_function", None) is not None:
             self.model.make_train_function(force=True)
+
+    def _note_frozen_tables(self) -> None:
+        """Let the next lookups know of a `Freeze` already, since they come before the next step."""
+        if self.model is None:
+            return
+        names = _layer_names(self.model, "", {})
+        for variable in self.model.trainable_variables:
+            if (store := store_behind(variable)) is not None and id(raw(variable)) in names:
+                freezing.note_processors(store, self.pipeline, names[id(raw(variable))])
 
     def _refuse_stale(self, ops: TensorFlowBackend) -> None:
         if ops.traced:
@@ -257,13 +268,16 @@ class Engine:
     def _step(self, relative: bool, replicas: list[Any]) -> None:
         given = dict(zip(replicas[0][1], replicas[0][0], strict=True))
         run, ops = self._start(None if self._needs_summed_ids() else given)
-        with whole_step(), tf.control_dependencies(ops.effects.pending):
+        with whole_step(), contextlib.ExitStack() as scopes:
+            grads = [to_gradients(g, p, ops, run.workers) for g, p, _ in replicas]
+            scopes.enter_context(tf.control_dependencies(ops.effects.pending))  # The checks.
+            weights = [weight for _, _, weight in replicas]
             if relative:
                 full = self.memory.read("batch_size", np.float64(0))
-                full = tf.where(full > 0, full, ops.stack([replicas[0][2]])[0])
+                full = tf.where(full > 0, full, ops.stack(weights[:1])[0])
                 self.memory.write("batch_size", full)
-                replicas = [(g, p, w / tf.maximum(full, 1)) for g, p, w in replicas]
-            batches = [MicroBatch(to_gradients(g, p, ops, run.workers), w) for g, p, w in replicas]
+                weights = [weight / tf.maximum(full, 1) for weight in weights]
+            batches = list(map(MicroBatch, grads, weights))
             overflow: Tensor = None
             if self.loss_scale.used:
                 factor = 1 / tf.cast(self.loss_scale.read(), tf.float64)

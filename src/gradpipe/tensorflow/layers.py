@@ -29,8 +29,8 @@ class DynamicEmbedding(TableLayer[AnyTable]):
     """Maps integer or string ids of any shape to ``[..., dim]``, with no vocabulary size.
 
     With ``training=False``, as in ``evaluate`` and ``predict``, an id without a row reads as zeros.
-    If nothing says which, a model's or a graph's call is training only if its gradient is taken.
-    A missing value, or a gap in a sparse tensor, always reads as zeros.
+    So it does in a frozen layer. If nothing says which, a call is training only if its gradient is
+    taken. A missing value, or a gap in a sparse tensor, always reads as zeros.
 
     Args:
         dim: The width of a row.
@@ -38,7 +38,7 @@ class DynamicEmbedding(TableLayer[AnyTable]):
         padding_id: An id that reads as zeros and never gets a row.
         max_norm: Scale what is read to at most this L2 norm. The stored row does not change.
         default_row: Train one more row, which missing values and ids without a row read in place
-            of zeros. In training, those are the ids that still wait for ``min_count``.
+            of zeros, in training too.
         mask_padding: Give later layers a mask that hides ``padding_id``, as ``mask_zero`` does.
         **table_options: Arguments for the new `gradpipe.Table`, and Keras's own for a layer.
 
@@ -157,7 +157,7 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
     def embed(self, ids: Ids, weights: Tensor, training: bool | None) -> Tensor:
         request, shape = self._as_request(ids, weights)
         if self._fits_kernels(weights):
-            rows = self._reader.read([request], training)
+            rows = self.reader.read([request], training)
         else:
             flat = ids.flat
             shares = tf.ones(tf.shape(flat.tensor)) if weights is None else request.weights

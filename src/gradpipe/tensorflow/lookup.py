@@ -10,16 +10,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .._callers import called_from, frames, module_of
+from .._callers import called_from
 from ..ids.keys import NO_IDS
 from ..kernels import memory
 from ..pipeline.backend import Tensor
+from ..stores import freezing
 from ..stores.group import Plan, StoreGroup
 from .anchor import Anchor
 from .backend import Distinct, distinct_slices
 from .batches import Packing, Request
 from .graph import THREADS, callback, in_session_graph, in_xla, whole_step
-from .table_gradient import without_derivative
+from .table_gradient import marked_untaught, without_derivative
 
 
 class Source(Protocol):
@@ -70,12 +71,6 @@ def _split(joint: Joint, norms: Tensor) -> list[tf.IndexedSlices]:
     ]
 
 
-def _is_by_hand() -> bool:
-    """Whether the layer is called on its own, not by a model or another layer."""
-    own = (frame for frame in frames() if module_of(frame).endswith("layers.layer"))
-    return sum(frame.f_code.co_name == "__call__" for frame in own) < 2
-
-
 def could_be_learned(weights: Tensor) -> bool:
     """Whether a gradient may be asked for. In a graph, any but a constant or an input's values."""
     values = getattr(weights, "flat_values", getattr(weights, "values", weights))
@@ -118,13 +113,18 @@ def no_export(name: str) -> ValueError:
 
 
 class Reader:
-    """The tables of one layer, which a call reads with one callback, and one for the gradient."""
+    """The tables of one layer, which a call reads with one callback, and one for the gradient.
+
+    Attributes:
+        zeros_if_frozen: Whether an id without a row reads as zeros where its table cannot learn.
+    """
 
     def __init__(self, layers: Sequence[Source]) -> None:
         self._names = tuple(layer.name for layer in layers)
         self._anchors = tuple(layer.embeddings for layer in layers)
         self._defaults = tuple(layer.default_row for layer in layers)
         self._group = StoreGroup([anchor.store for anchor in self._anchors])
+        self.zeros_if_frozen = True
 
     def read(self, requests: Sequence[Request], training: bool | None) -> Tensor:
         """``[bags, sum of widths]``. A field with a default row must have single ids."""
@@ -151,21 +151,26 @@ class Reader:
         for space, of_strings in zip(group.spaces, packing.of_strings, strict=False):
             space.expects_strings |= of_strings
         fields = tuple(number for number, anchor in enumerate(self._anchors) if anchor.trainable)
+        frozen = [number for number in range(len(names)) if number not in fields]
         widths = {group.widths.dims[number] for number in fields}
         links = [self._anchors[number].link for number in fields]
 
         # Only a gradient makes an unmarked call one of training. A graph's is built before it runs.
-        if training is None and (in_session or tf.executing_eagerly()):
-            training = (
-                in_session
-                or _is_by_hand()
-                or bool(fields and _is_recorded([anchor.watched() for anchor in self._anchors]))
-            )
+        if not fields and self.zeros_if_frozen:
+            training = False
+        elif training is None and tf.executing_eagerly():
+            training = bool(fields) and _is_recorded([self._anchors[n].watched() for n in fields])
+        elif training is None and in_session:
+            training = True
         unmarked = training is None
         planned = 2 + any(packing.of_strings)  # The plan's tensors. Only strings have handles.
 
         def forward(*arrays: np.ndarray) -> list[np.ndarray]:
-            plan = group.plan(packing.batch(arrays, group.spaces, bool(training)), THREADS)
+            batch = packing.batch(arrays, group.spaces, bool(training))
+            batch.frozen = frozen
+            plan = group.plan(batch, THREADS)
+            if not self.zeros_if_frozen:
+                batch.frozen = ()
             results = [group.gather(plan, THREADS)]
             results += (
                 [group.unmatched(plan, defaulted).repeat(group.widths.dims, 1)] if defaulted else []
@@ -183,9 +188,14 @@ class Reader:
             batch = packing.batch(arrays[planned:], group.spaces, bool(training))
             plan = Plan(batch, positions, epochs)
             plan.handles = arrays[2] if planned > 2 and len(arrays[2]) else None
+            flags = []
+            if not training:
+                batch.frozen = freezing.frozen_fields(group.stores)
+                flags.append(np.isin(fields, group.untaught(plan, grads, fields, defaulted)))
             own = group.gradients(plan, grads, THREADS, fields)
             values = own.rows if len(widths) == 1 else own.values
-            return [own.ids, values, np.diff(own.starts[0]), own.positions, own.epochs, own.norms]
+            counts = np.diff(own.starts[0])
+            return [own.ids, values, counts, own.positions, own.epochs, own.norms, *flags]
 
         def look_up() -> list[Tensor]:
             dtypes = [tf.float32, *[tf.bool] * bool(defaulted)]
@@ -210,13 +220,17 @@ class Reader:
                 upstream = tf.convert_to_tensor(upstream)
                 arguments = [upstream, *results[-planned:], *inputs]
                 dtypes = [tf.int64, tf.float32, tf.int64, tf.int32, tf.int64, tf.float64]
-                *tensors, norms = made = callback(backward, arguments, dtypes, ordered=False)
+                dtypes += [] if training else [tf.bool]
+                made = callback(backward, arguments, dtypes, ordered=False)
                 for tensor in made:
                     is_matrix = tensor is made[1] and len(widths) == 1
                     tensor.set_shape([None, *widths] if is_matrix else [None])
-                joint = Joint(group.subset(fields), *tensors)
+                joint = Joint(group.subset(fields), *made[:5])
                 rows = without_derivative(joint.rows, upstream, names[0])
-                return _split(joint._replace(rows=rows), norms)
+                slices = _split(joint._replace(rows=rows), made[5])
+                if training:
+                    return slices
+                return list(map(marked_untaught, slices, tf.unstack(made[6], len(fields))))
 
             return results[:-planned], gradient
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..pipeline.backend import Backend, Parameter, Tensor, Workers
+from ..pipeline.backend import Parameter, Tensor, Workers
 from ..pipeline.entries import Entry, apply_factors
 from ..pipeline.gradients import ALONE, Gradients, entries_of, missing_of, rebuilt
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.reduction import check_towers, combine_towers
 from ..pipeline.standalone import process_without_state
+from ..stores.freezing import is_frozen
 from .anchor import store_behind
 from .backend import (
     Distinct,
@@ -27,7 +28,7 @@ from .backend import (
 )
 from .graph import Variable, plain_python
 from .placeholder import Refused
-from .table_gradient import MADE_DENSE
+from .table_gradient import MADE_DENSE, refuse_untaught
 
 Pair = tuple[Any, Any]
 
@@ -60,7 +61,7 @@ def describe(variables: Sequence[Variable], names: Sequence[str] | None = None) 
 def to_gradients(
     grads: Sequence[Tensor],
     parameters: Sequence[Parameter],
-    ops: Backend,
+    ops: TensorFlowBackend,
     workers: Workers = ALONE,
 ) -> Gradients:
     """Check the gradients, and sum repeated ids."""
@@ -95,10 +96,19 @@ def to_gradients(
             rows.set_shape(shape)
             entries.append(Entry(parameter, rows, ids))
     if unmerged:
-        pairs = [(entry.ids, entry.value) for entry in unmerged]
-        for entry, result in zip(unmerged, merge_on_host(pairs), strict=True):
-            entry.ids, entry.value, entry.norm = result
+        _merge_tables(unmerged, ops)
     return Gradients(entries, absent, ops, workers)
+
+
+def _merge_tables(entries: Sequence[Entry], ops: TensorFlowBackend) -> None:
+    """Check and sum the gradients that are not those of one lookup in training."""
+    learning = [e for e in entries if e.parameter.store and not is_frozen(e.parameter.store)]
+    if learning:
+        refuse_untaught([e.parameter.name for e in learning], [e.ids for e in learning], ops)
+    with tf.control_dependencies(ops.effects.pending):
+        merged = merge_on_host([(entry.ids, entry.value) for entry in entries])
+    for entry, result in zip(entries, merged, strict=True):
+        entry.ids, entry.value, entry.norm = result
 
 
 def as_given(grads: Gradients, given: Mapping[Parameter, Tensor]) -> Gradients:

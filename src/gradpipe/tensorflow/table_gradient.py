@@ -1,20 +1,30 @@
-"""What stock code may not do with a table's gradient: make it dense, or differentiate it."""
+"""What may not be done with a table's gradient.
+
+It cannot be made dense or differentiated, nor applied if it lacks ids that should have learned.
+"""
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from ..pipeline.backend import Tensor
+from ..pipeline.backend import Backend, Tensor
+from ..stores.group import cannot_teach
 from .graph import callback
 from .placeholder import NotAMatrix
 
 MADE_DENSE = (
     "was made dense, which loses its ids. Pass it on as tf.IndexedSlices, keep the table out of "
     "penalties, and change or accumulate gradients with processors."
+)
+_UNTAUGHT = secrets.randbits(63)  # Drawn in each process, so that no id is reserved.
+_REMEDY = (
+    "Call its layer with training=True, or freeze it with trainable = False. For batch "
+    "normalisation in inference mode, freeze those layers instead of passing training=False."
 )
 
 
@@ -69,3 +79,24 @@ def without_derivative(rows: Tensor, upstream: Tensor, name: str) -> Tensor:
         return rows, derivative
 
     return guarded(rows, upstream)
+
+
+def marked_untaught(slices: tf.IndexedSlices, untaught: Tensor) -> tf.IndexedSlices:
+    """Mark the gradient of a lookup outside training, if ids without a row were left out of it.
+
+    Taking such a gradient is fine, and applying it is not. The mark is one more id, with a row of
+    zeros, since nothing else survives the sums and the functions that lie in between.
+    """
+    if tf.executing_eagerly() and not untaught:
+        return slices
+    count = tf.cast(untaught, tf.int32)
+    ids = tf.concat([slices.indices, tf.fill([count], tf.constant(_UNTAUGHT, tf.int64))], 0)
+    rows = tf.concat([slices.values, tf.zeros([count, slices.values.shape[1]])], 0)
+    return tf.IndexedSlices(rows, ids, slices.dense_shape)
+
+
+def refuse_untaught(names: Sequence[str], ids: Sequence[Tensor], ops: Backend) -> None:
+    """Fail the step if any of these tables' gradients has the mark of `marked_untaught`."""
+    marked = tf.stack([tf.reduce_any(tf.equal(tf.cast(own, tf.int64), _UNTAUGHT)) for own in ids])
+    messages = [str(cannot_teach(name, _REMEDY)) for name in names]
+    ops.check(tf.reduce_any(marked), RuntimeError, messages, tf.argmax(marked))

@@ -133,7 +133,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             )
         self.default_row = row
         self.loads_into: Callable[[Any], None] | None = None  # Set by its parent, for one load.
-        self._reader = Reader([self])
+        self.reader = Reader([self])
         self.static_rows: Any = None  # Set by to_static.
 
     @property
@@ -180,7 +180,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     def rows_for(self, ids: Ids, training: bool | None) -> Tensor:
         """float32 ``[n, dim]`` for flat ids."""
         if self.static_rows is None:
-            rows = self._reader.read([Request(*ids, self.padding_id)], training)
+            rows = self.reader.read([Request(*ids, self.padding_id)], training)
         else:
             rows = self.static_rows.read(ids, self.padding_id, self.default_row)
         return pooling.limit_norm(rows, self.max_norm)

@@ -20,9 +20,11 @@ from ..anchor import link_of
 from ..backend import TensorFlowBackend, raw
 from ..graph import GraphOptimizer, Variable, in_session_graph
 from ..memory import VariableMemory
-from ..pairs import Pair, from_pairs, to_pairs
+from ..pairs import Pair, describe, to_gradients, to_pairs
 from ..placeholder import NotAMatrix
 from .processors import OnPairs
+
+_PIPELINES = ("gradpipe_pipelines",)  # A tuple, so that a MetaGraph leaves it out.
 
 
 class Proxy(tf.compat.v1.train.Optimizer):
@@ -100,6 +102,7 @@ class _Processed(Proxy):
         given = processors if isinstance(processors, Iterable) else [processors]
         adapted = [OnPairs(p) if _takes_pairs(p) else p for p in given]
         self._stages = tuple(check_processors(adapted))
+        self._pipeline: Pipeline | None = None
 
     def apply_gradients(
         self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
@@ -112,8 +115,13 @@ class _Processed(Proxy):
                 "In graph mode AllReduce does not see the replicas. Leave it out, and wrap this "
                 "optimizer in ZooOptimizer."
             )
-        grads, parameters = from_pairs(given, ops)
+        parameters = describe([variable for _, variable in given])
         pipeline.bind(parameters, [parameter.name for parameter in parameters])
+        # A table is frozen only while the pipeline lives, and a session outlives this optimizer.
+        self._pipeline = pipeline
+        if in_session_graph():
+            tf.compat.v1.add_to_collection(_PIPELINES, pipeline)
+        grads = to_gradients([grad for grad, _ in given], parameters, ops)
 
         def apply(result: Gradients) -> None:
             # One graph adds to these buffers, so what it lacks is missing in every piece.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +20,7 @@ from ...pipeline.gradients import Gradients, entries_of
 from ...pipeline.history import DECAY
 from ...processors.patterns import EVERYTHING, RegexProcessor
 from ...processors.selection import takes_two
-from ..backend import widened
+from ..backend import TensorFlowBackend, widened
 from ..graph import Variable
 from ..memory import VariableMemory
 from ..pairs import Pair, process_pairs, to_gradients, to_pairs
@@ -253,6 +253,9 @@ class _WarnsOfNoMatch(core.GradientProcessor):
         if not unmatched:
             self.processor.check_names(names)
 
+    def freezes(self, name: str) -> bool:
+        return self.processor.freezes(name)
+
     def process(self, grads: Gradients, context: Context) -> Gradients:
         return self.processor.process(grads, context)
 
@@ -323,13 +326,16 @@ class OnPairs(core.GradientProcessor):
 
     processor: GradientProcessor
 
+    def freezes(self, name: str) -> bool:
+        stages = self.processor._pipeline() if isinstance(self.processor, _Builtin) else []
+        return any(stage.freezes(name) for stage in stages)
+
     def process(self, grads: Gradients, context: Context) -> Gradients:
         parameters = {id(p.native): p for p in shared_of(context).parameters}
         present = {entry.parameter: entry.present for entry in entries_of(grads)}
+        ops = cast(TensorFlowBackend, shared_of(context).ops)
         pairs = list(self.processor.process(to_pairs(grads)))
-        result = to_gradients(
-            [g for g, _ in pairs], [parameters[id(v)] for _, v in pairs], shared_of(context).ops
-        )
+        result = to_gradients([g for g, _ in pairs], [parameters[id(v)] for _, v in pairs], ops)
         for entry in entries_of(result):
             entry.present = present.get(entry.parameter, True)
         return result

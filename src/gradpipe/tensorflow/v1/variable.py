@@ -227,6 +227,8 @@ class Variable(_Readable):
             initializer=_initializer(initializer, dim),  # type: ignore[arg-type]
             eviction="lfu" if restrict_policy is FrequencyRestrictPolicy else "lru",
         )
+        # In TFRA an absent id has one value, its first, whether or not the table is trained.
+        self.layer.reader.zeros_if_frozen = False
         self.table, anchor = self.layer.table, self.layer.embeddings
         anchor.store.space.kind = _KINDS[self.key_dtype]
         self.saveable, anchor.value.params = anchor.saveable, self
