@@ -81,12 +81,20 @@ def test_64_copies_of_one_id_in_fit(optimizer, step, jit):
     close(model.get_weights()[0][:, 0], -step * np.eye(9)[5], rtol=1e-4)
 
 
-def test_a_sequential_model_needs_no_input_layer():
-    model = keras.Sequential([DynamicEmbedding(2), keras.layers.Dense(1)])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_sequential_model_needs_no_input_layer(tmp_path):
+    model, built, unbuilt = (
+        keras.Sequential([keras.Sequential([DynamicEmbedding(2)]), keras.layers.Dense(1)])
+        for _ in range(3)
+    )
     model.compile(Optimizer(keras.optimizers.SGD()), "mse")
-    with pytest.warns(UserWarning, match="tf.train.Checkpoint then misses"):
-        model.fit(IDS + 2**53, TARGETS, **FIT)
-    same(model.layers[0].table.keys(), np.unique(IDS) + 2**53)
+    model.fit(ids := IDS + 2**53, TARGETS, **FIT)
+    same(model.layers[0].layers[0].table.keys(), np.unique(ids))
+    tf.train.Checkpoint(model=model).write(tmp_path / "saved")
+    built(ids)
+    for other in (built, unbuilt):
+        tf.train.Checkpoint(model=other).read(tmp_path / "saved").expect_partial()
+        same(other(ids), model(ids))
 
 
 def test_accumulation_in_fit_counts_schedules_by_updates_and_keeps_the_rest():

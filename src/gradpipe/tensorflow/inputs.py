@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from .._callers import frames
 from .._saved import Json
 from ..fields import not_one_id
 from ..ids.column import Column
@@ -76,14 +76,23 @@ def _are_ids(dtype: Any) -> bool:
     return tf.as_dtype(dtype).is_integer or dtype == "string"
 
 
+def _track_layers_of_sequentials() -> None:
+    """Let ``tf.train.Checkpoint`` find the layers of each ``Sequential`` that is being built.
+
+    It finds them only through the graph that `FloatIds` makes the model give up. Keras does not
+    tell a layer which model holds it.
+    """
+    for frame in frames():
+        model = frame.f_locals.get("self") if frame.f_code.co_name == "build" else None
+        if isinstance(model, keras.Sequential):
+            for number, layer in enumerate(model.layers):
+                model._track_trackable(layer, f"layer_{number}", overwrite=True)
+
+
 def check_symbolic(name: str, dtype: str, *, named: bool = False) -> None:
     if not (_are_ids(dtype) or (named and dtype == "float64")):
         remedy = "Start the model with keras.Input(shape, dtype='int64'), or 'string'."
-        warnings.warn(
-            f"{name} has no input of ids. A Sequential can do without, but tf.train.Checkpoint "
-            f"then misses its layers. {remedy}",
-            stacklevel=2,
-        )
+        _track_layers_of_sequentials()
         raise FloatIds(f"{name}: {refusal(dtype)} {remedy}")
 
 
