@@ -277,7 +277,7 @@ def test_slots_of_a_table_in_graph_mode(graph_mode, kind):
             close(*session.run([slot.lookup([0, 1]), optimizer.get_slot(matrix, name)]))
 
 
-def test_a_saver_covers_a_layers_table_and_opens_a_checkpoint_without_one(graph_mode, tmp_path):
+def test_a_saver_covers_a_layers_table_and_refuses_a_checkpoint_without_one(graph_mode, tmp_path):
     graph = Graph(zeros_table())
     train = trainer(tf1.train.AdamOptimizer, 0.1).minimize(graph.loss)
     skipped = v1.get_variable("skipped", checkpoint=False)
@@ -290,8 +290,9 @@ def test_a_saver_covers_a_layers_table_and_opens_a_checkpoint_without_one(graph_
     assert (graph.table.keys().tolist(), len(skipped.table)) == ([2], 1)
     graph.run(train, BATCHES[1])
     same(graph.weights(), expected)
-    with pytest.warns(UserWarning, match="has no t/embeddings/table"):
+    with pytest.raises(tf.errors.OpError, match=r"no rows for the table t/embeddings.*var_list"):
         saver.restore(graph.session, paths[1])
+    released.restore(graph.session, paths[1])
     same(graph.weights()[:4], expected[:4])
 
 
@@ -316,6 +317,10 @@ def test_what_has_no_counterpart_names_a_remedy(graph_mode, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=remedy):
             v1.get_variable(**{"name": "new", **options})
+    with pytest.raises(ValueError, match="restrict_policy=Timestamp"):
+        v1.get_variable("unbounded").restrict(1)
+    with pytest.raises(AttributeError, match="Pass it to get_variable"):
+        v1.get_variable("trained").trainable = False
     with pytest.raises(AttributeError, match=r"gp\.RedisTable"):
         v1.RedisTableCreator  # noqa: B018
     monkeypatch.setitem(os.environ, "HOROVOD_SIZE", "2")

@@ -248,11 +248,40 @@ def test_a_users_graph_optimizer_must_keep_its_state_in_slots(graph_mode):
     graph = Graph(zeros_table())
     with pytest.raises(TypeError, match=r"Counting cannot train .* rule="):
         trainer(Counting).minimize(graph.loss)
-    with pytest.warns(UserWarning, match="Plain will see only the touched rows"):
-        train = trainer(Plain, 1.0, 0.5).minimize(graph.loss)
+    train = trainer(Plain, 1.0, 0.5).minimize(graph.loss)
     for _ in range(2):
         graph.run(train)
     close(graph.weights(), -2.5 * dense(BATCHES[0]))
+
+
+class Custom(tf1.train.Optimizer):
+    def __init__(self, change):
+        super().__init__(False, "Custom")
+        self.change = change
+
+    def _resource_apply_dense(self, grad, var):
+        return var.assign_sub(self.change(grad, var) if var.shape.rank else grad)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda grad, var: grad * tf.norm(var),
+        lambda grad, var: tf.clip_by_norm(grad, 1.0),
+        lambda grad, var: grad - tf.reduce_mean(grad, 0, keepdims=True),
+        lambda grad, var: grad @ tf.transpose(var) @ var,
+    ],
+)
+def test_a_graph_optimizer_that_couples_rows_is_refused(graph_mode, change):
+    with pytest.raises(TypeError, match=r"depend on the others.*rule="):
+        trainer(Custom, change).minimize(Graph(zeros_table()).loss)
+
+
+def test_a_graph_optimizer_may_look_at_a_whole_row(graph_mode):
+    graph = Graph(zeros_table())
+    optimizer = trainer(Custom, lambda g, var: g / (1 + tf.norm(g, axis=1, keepdims=True)))
+    graph.run(optimizer.minimize(graph.loss))
+    close(graph.weights(), [0, 0, -0.75, 0, -4])
 
 
 def test_a_stock_graph_optimizer_on_a_table_fails_clearly(graph_mode):

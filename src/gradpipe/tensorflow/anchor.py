@@ -58,7 +58,7 @@ class Anchor(keras.Variable):
         self.value.gradpipe_link = self.link
         placeholder.guard(self.value)
         self.graph = tf.compat.v1.get_default_graph() if in_session_graph() else None
-        self.saveable = None if self.graph is None else SavedTable(self.value, self.link.state)
+        self.saveable = None if self.graph is None else SavedTable(self.value, self.link)
         _anchors[id(table)] = self
 
     @classmethod

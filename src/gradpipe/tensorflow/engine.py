@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import _checks, _saved
+from .. import _checks
+from .._callers import warn
 from .._saved import Json
 from ..pipeline.backend import Parameter, Tensor, Workers
 from ..pipeline.gradients import ALONE, Gradients
@@ -26,9 +25,10 @@ from ..processors.allreduce import AllReduce
 from ..stores import freezing
 from .anchor import store_behind
 from .backend import TensorFlowBackend, raw
-from .graph import Effects, Variable, outside, whole_step
+from .graph import Effects, Variable, whole_step
 from .loss_scale import LossScale
 from .memory import VariableMemory
+from .optimizer_state import SavedOptimizer, moved, table_keys
 from .pairs import as_given, describe, path_of, to_gradients
 from .sparse_adam import SparseAdam
 from .stock_settings import refuse_own_stages
@@ -72,30 +72,6 @@ def _layer_names(layer: keras.Layer, prefix: str, names: dict[int, str]) -> dict
     return names
 
 
-def _tables(parameters: Sequence[Parameter]) -> dict[str, str]:
-    """The tables' keys, by the name of their layer or field, and their number among those."""
-    keys: dict[str, str] = {}
-    for parameter in (parameter for parameter in parameters if parameter.store):
-        name = "/".join(parameter.name.split("/")[-2:])
-        keys[next(f"{name}#{n}" for n in itertools.count() if f"{name}#{n}" not in keys)] = (
-            parameter.key
-        )
-    return keys
-
-
-def _in_order(state: Json, saved: dict[str, str], parameters: Sequence[Parameter]) -> Json:
-    """State is kept by position. A collection's fields may have been listed in another order."""
-    now = _tables(parameters)
-    if now.keys() != saved.keys() or sorted(now.values()) != sorted(saved.values()):
-        return state
-    moves = {saved[name]: key for name, key in now.items()}
-    split = ((*key.rpartition("/"), value) for key, value in state.items())
-    return {
-        stem + slash + (moves.get(last, last) if "/" in stem else last): value
-        for stem, slash, last, value in split
-    }
-
-
 def checked_weight(weight: Tensor) -> Any:
     if not tf.is_tensor(weight) or tf.executing_eagerly():
         weight = np.asarray(weight)[()] if hasattr(weight, "shape") else weight
@@ -127,8 +103,7 @@ class Engine:
         self._all_names: list[str] = []
         self._by_variable: dict[int, Parameter] = {}
         self._versions: list[list[GradientProcessor]] = []
-        self._loaded: list[Any] | None = None  # The wrapped optimizer's state, until it is built.
-        self._loaded_tables: dict[str, str] = {}
+        self._loaded: SavedOptimizer | None = None  # Until the wrapped optimizer is built.
         self.set_processors(self.pipeline.processors)
         self._check_inner()
 
@@ -195,14 +170,10 @@ class Engine:
         others = [name for key, name in known.items() if key not in self._by_variable]
         self._all_names = [parameter.name for parameter in parameters] + others
         self.pipeline.bind(parameters, self._all_names, _IMPLICIT)
-        if self._loaded is not None:  # Only now can it be checked.
-            state = _in_order(self.pipeline.state(NUMPY, ALONE), self._loaded_tables, parameters)
-            self.pipeline.check_saved(state, ALONE, NUMPY)
-            self.memory.load(self.pipeline.load_host_state(state))
         self.updater.build(parameters)
-        self.parameters = parameters
         if self._loaded is not None:
-            self._load_inner(self._loaded)
+            self._finish_load(self._loaded, parameters)
+        self.parameters = parameters
 
     # Stepping
 
@@ -312,39 +283,46 @@ class Engine:
     # Saving
 
     def save(self) -> Json:
-        inner = self._loaded or [variable.numpy() for variable in self.optimizer.variables]
-        return {
-            "version": np.array(_saved.VERSION),
-            "tables": _saved.encode_json(_tables(self.parameters) or self._loaded_tables),
-            **self.pipeline.state(NUMPY, self._workers()),
-            **{f"inner/{number}": np.asarray(value) for number, value in enumerate(inner)},
-        }
+        processors = self.pipeline.state(NUMPY, self._workers())
+        if self._loaded is not None:
+            return self._loaded._replace(processors=processors).arrays()
+        values = [variable.numpy() for variable in self.optimizer.variables]
+        tables, steps = table_keys(self.parameters), self.updater.table_steps()
+        by_name = {name: steps[key] for name, key in tables.items()}
+        return SavedOptimizer(processors, values, tables, by_name).arrays()
 
-    def load(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        with _saved.reading("the optimizer's state"):
-            _saved.check_version(int(state.pop("version")))
-            count = sum(key.startswith("inner/") for key in state)
-            inner = [state.pop(f"inner/{number}") for number in range(count)]
-            tables = _saved.decode_json(state.pop("tables")) if "tables" in state else {}
-            state = _in_order(state, tables, self.parameters)
-        self.pipeline.check_saved(state, self._workers(), NUMPY)
-        if self.parameters:
-            self._load_inner(inner)
-        else:
-            self._loaded, self._loaded_tables = inner, tables
-        self.memory.load(self.pipeline.load_host_state(state))
-
-    def _load_inner(self, values: list[Any]) -> None:
-        variables, self._loaded = self.optimizer.variables, None
-        unbuilt = len(values) <= 2  # It was saved before its first step.
-        shapes = [[tuple(x.shape) for x in side] for side in (variables, values)]
-        if shapes[0][: len(values) if unbuilt else None] != shapes[1]:
-            warnings.warn(
-                f"The saved optimizer's {len(values)} variables do not fit this one's "
-                f"{len(variables)}, so it starts afresh. To resume, use the same optimizer and "
-                "the same trainable weights.",
-                stacklevel=2,
-            )
+    def load(self, state: Json, *, optional: bool = False) -> None:
+        """With ``optional``, another optimizer's state is left out with a warning, as by Keras."""
+        saved = SavedOptimizer.from_arrays(state, optional)
+        if self.parameters and not self._takes(saved):
             return
-        outside(lambda: [v.assign(value) for v, value in zip(variables, values, strict=False)])
+        processors = moved(saved.processors, saved.moves(self.parameters))
+        self.pipeline.check_saved(processors, self._workers(), NUMPY)
+        if self.parameters:
+            self._load_inner(saved, self.parameters)
+        else:
+            self._loaded = saved._replace(processors={})
+        self.memory.load(self.pipeline.load_host_state(processors))
+
+    def _finish_load(self, saved: SavedOptimizer, parameters: Sequence[Parameter]) -> None:
+        """Check and apply what was loaded before the optimizer knew its variables."""
+        processors = {}
+        if self._takes(saved):
+            processors = moved(self.pipeline.state(NUMPY, ALONE), saved.moves(parameters))
+            self.pipeline.check_saved(processors, ALONE, NUMPY)
+            self._load_inner(saved, parameters)
+        self._loaded = None
+        with tf.init_scope():
+            self.memory.load(self.pipeline.load_host_state(processors))
+
+    def _takes(self, saved: SavedOptimizer) -> bool:
+        misfit = saved.misfit(self.optimizer)
+        if misfit is not None and not saved.optional:
+            raise ValueError(misfit)
+        if misfit is not None:
+            warn(f"The optimizer's state was not loaded. {misfit}")
+        return misfit is None
+
+    def _load_inner(self, saved: SavedOptimizer, parameters: Sequence[Parameter]) -> None:
+        saved.assign(self.optimizer, [parameter.native for parameter in parameters])
+        self.updater.resume(saved.steps_by_key(parameters))

@@ -179,7 +179,7 @@ class Reader:
             return results + [plan.positions, plan.epochs, handles][:planned]
 
         def backward(grads: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
-            if in_session and not all(link.claimed for link in links):
+            if in_session and not all(link.owners for link in links):
                 raise RuntimeError(
                     f"{names[0]} got a gradient, but a stock optimizer cannot train a table. "
                     "Wrap it in gradpipe.tensorflow.v1.DynamicEmbeddingOptimizer."

@@ -19,7 +19,7 @@ from ..pipeline.processor import GradientProcessor
 from .engine import Engine
 from .fitting import running_step
 from .graph import Variable, in_xla, plain_python
-from .saving import Saved, supplied
+from .saving import Saved, supplied, unpacked
 from .stock_settings import CLIPS
 from .updater import members_of
 
@@ -117,6 +117,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
 
     def set_weights(self, weights: Tensor) -> None:
         self.inner_optimizer.set_weights(weights)
+        self._engine.updater.resume({})
 
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Any = None
@@ -272,7 +273,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
 
     def load_own_variables(self, store: Any) -> None:
         if "state" in list(store.keys()):
-            self.saved_state.deserialize(np.asarray(store["state"]).tobytes())
+            state = unpacked(np.asarray(store["state"]).tobytes())
+            self._engine.load(state, optional=True)
         else:  # A stock optimizer's, or none.
             self.inner_optimizer.load_own_variables(store)
 

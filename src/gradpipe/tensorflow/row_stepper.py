@@ -24,7 +24,7 @@ _TURNED_OFF = {
 }
 
 
-def _settings(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:
+def settings_of(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:
     """The optimizer's public numbers and flags, which may be assigned between steps."""
     return {
         name: value
@@ -47,7 +47,7 @@ class RowStepper:
     ) -> None:
         self._shape, self._dtype = shape, dtype
         self._block = block_rows(shape)
-        self._decay, self._settings = decay, _settings(optimizer)
+        self._decay, self._settings = decay, settings_of(optimizer)
         self.slots: dict[str, float | None] = {}
         self.scalars: list[float] = []
         self.refusal: str | None = None
@@ -88,7 +88,7 @@ class RowStepper:
 
     def follow(self, optimizer: keras.optimizers.Optimizer) -> None:
         """Take over the settings that have been assigned to the optimizer since the last step."""
-        settings = _settings(optimizer)
+        settings = settings_of(optimizer)
         if settings == self._settings:
             return
         for name, value in settings.items():

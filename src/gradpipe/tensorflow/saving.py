@@ -22,6 +22,8 @@ from ..stores.redis import cannot_copy
 from ..stores.sharded import ShardedStore
 from ..table import Table
 from . import sharded
+from .graph import in_session_graph
+from .owners import StateOwner
 from .placeholder import TableCopy
 
 _FIELD_ORDERS = "field_orders"
@@ -55,6 +57,12 @@ def _is_being_copied() -> bool:
     return any(module_of(frame) in copiers for frame in frames())
 
 
+def unpacked(data: bytes) -> Arrays:
+    """Take back what `Saved.serialize` gave."""
+    with reading("gradpipe's saved state"):
+        return unpack(np.frombuffer(bytearray(data), np.uint8))
+
+
 class Saved(tf.train.experimental.PythonState):
     """Carries named arrays through ``tf.train.Checkpoint``."""
 
@@ -65,9 +73,7 @@ class Saved(tf.train.experimental.PythonState):
         return pack({name: np.asarray(value) for name, value in self.save().items()}).tobytes()
 
     def deserialize(self, string_value: bytes) -> None:
-        with reading("gradpipe's saved state"):
-            arrays = unpack(np.frombuffer(bytearray(string_value), np.uint8))
-        self.load(arrays)
+        self.load(unpacked(string_value))
 
 
 @keras.saving.register_keras_serializable("gradpipe")
@@ -77,6 +83,7 @@ class TableLink:
     Attributes:
         field_orders: The fields of each layer of several that has the table, and whether that
             layer's output depends on their order.
+        owners: In graph mode, the optimizers that train it.
     """
 
     def __init__(self, table: BaseTable) -> None:
@@ -84,8 +91,14 @@ class TableLink:
         self.state = Saved(self._checkpoint, self._restore_checkpoint)
         self.field_orders: dict[tuple[str, ...], bool] = {}
         self.token = secrets.randbits(53)
-        self.claimed = False  # In graph mode: whether an optimizer that trains tables has it.
+        self.owners: list[StateOwner] = []
         self._place: tuple[Callable[[], object], str | None] = type(None), None  # In a file.
+
+    def add_owner(self, owner: StateOwner) -> None:
+        """Note that one of graph mode's or Keras 2's optimizers trains the table."""
+        owner.add([self.store])
+        if in_session_graph() and owner not in self.owners:
+            self.owners.append(owner)
 
     def copy(self) -> TableCopy:
         return TableCopy(self.store.dim, self.store.snapshot(), self.field_orders)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
@@ -15,7 +14,6 @@ from ..pipeline.backend import Tensor
 from ..pipeline.entries import Entry, apply_factors
 from ..stores.group import StoreGroup
 from ..stores.protocol import Fetched, Store
-from ..stores.trainers import Trainer
 from ..update import slots as slot_module
 from ..update.formulas import Formula
 from ..update.gradients import RowGradients
@@ -24,6 +22,7 @@ from ..update.slots import Slot
 from .backend import TINY, TensorFlowBackend
 from .graph import THREADS, callback
 from .lookup import Joint
+from .owners import StateOwner
 from .row_stepper import RowStepper
 
 MakeFormula = Callable[..., Formula]
@@ -37,6 +36,13 @@ class Update(NamedTuple):
     present: Tensor
     inputs: list[Tensor]
     prepare: Callable[..., Iterable[Transaction]]
+
+
+class Turn(NamedTuple):
+    """One optimizer's part in a step. ``iterations`` is its count before that, if it has one."""
+
+    owner: StateOwner
+    iterations: Tensor = None
 
 
 def _store(entry: Entry) -> Store:
@@ -109,6 +115,7 @@ def _preparer(
 
 def by_steps(
     entry: Entry,
+    turn: Turn,
     ops: TensorFlowBackend,
     kind: str,
     firsts: dict[str, float | None],
@@ -126,7 +133,14 @@ def by_steps(
     marked = None in firsts.values()
     slots += (Slot(f"{kind}_started", per_element=False),) * marked
 
-    def fetch(ids: ndarray) -> list[ndarray]:
+    owner, counts = turn.owner, [] if turn.iterations is None else [turn.iterations]
+
+    def fetch(ids: ndarray, numbers: ndarray) -> list[ndarray]:
+        has_gradient, *iterations = numbers.tolist()
+        if iterations:
+            owner.follow(int(iterations[0]))
+        if has_gradient:  # The state that is fetched depends on who claims the table.
+            owner.claim([store])
         store.inherit(slots, kind)
         fetched = store.fetch(np.array(ids), slots)
         if (rest := fetched.scalars.get(kind)) is None:
@@ -139,8 +153,9 @@ def by_steps(
         return [store.prepare_write(fetched, records, {kind: after[1:].tolist()}, write_back)]
 
     apply_factors([entry], ops)
+    numbers = ops.stack([entry.present, *counts])
     records, present, before = ops.effects.add(
-        lambda: callback(fetch, [entry.ids], [tf.float32, tf.bool, tf.float64])
+        lambda: callback(fetch, [entry.ids, numbers], [tf.float32, tf.bool, tf.float64])
     )
     records.set_shape([None, dim + slot_module.width(slots, dim)])
     before.set_shape([len(scalars)])
@@ -153,33 +168,46 @@ def by_steps(
 
 
 def apply(
-    updates: Sequence[Update], ops: TensorFlowBackend, write_back: str | None, trainer: Trainer
+    parts: Sequence[tuple[Turn, Sequence[Update]]], ops: TensorFlowBackend, write_back: str | None
 ) -> None:
-    """Make all the updates in one call, after preparing all, so that a failure changes none."""
-    if not updates:
+    """Make all the updates in one call, after preparing all, so that a failure changes none.
+
+    An optimizer that has tables must be told of its steps even if none of them has a gradient.
+    """
+    if not parts:
         return
+    updates = [update for _, own in parts for update in own]
     preparers = [update.prepare for update in updates]
     starts = np.cumsum([0, *(len(update.inputs) for update in updates)]).tolist()
+    claims = [(turn.owner, update.stores) for turn, own in parts for update in own]
+    counted = [turn for turn, _ in parts if turn.iterations is not None]
+    counting_owners = [turn.owner for turn in counted]
 
-    stores = [update.stores for update in updates]
-
-    def run(present: ndarray, *arrays: ndarray) -> None:
-        trainer.claim(list(itertools.chain.from_iterable(itertools.compress(stores, present))))
+    def run(numbers: ndarray, *arrays: ndarray) -> None:
+        present = np.flatnonzero(numbers[: len(claims)]).tolist()
+        for owner, iterations in zip(counting_owners, numbers[len(claims) :].tolist(), strict=True):
+            owner.follow(int(iterations))
+        for number in present:
+            owner, stores = claims[number]
+            owner.claim(stores)
         run_update(
             transaction
-            for number in np.flatnonzero(present).tolist()
+            for number in present
             for transaction in preparers[number](
                 write_back, *arrays[starts[number] : starts[number + 1]]
             )
         )
+        for owner in counting_owners:
+            owner.count_step()
 
-    present = ops.stack([update.present for update in updates])
-    inputs = [present, *(tensor for update in updates for tensor in update.inputs)]
+    numbers = ops.stack([*(u.present for u in updates), *(turn.iterations for turn in counted)])
+    inputs = [numbers, *(tensor for update in updates for tensor in update.inputs)]
     ops.effects.add(lambda: callback(run, inputs, []))
 
 
 def by_stepper(
     entry: Entry,
+    turn: Turn,
     ops: TensorFlowBackend,
     kind: str,
     stepper: RowStepper,
@@ -196,4 +224,4 @@ def by_stepper(
         return stepper.step(tensors, grads, scalars, rate)
 
     firsts = {names.get(name, name): first for name, first in stepper.slots.items()}
-    return by_steps(entry, ops, kind, firsts, stepper.scalars, step, scalars_after)
+    return by_steps(entry, turn, ops, kind, firsts, stepper.scalars, step, scalars_after)

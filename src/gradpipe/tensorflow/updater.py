@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,12 @@ from ..pipeline.entries import Entry, apply_factors
 from ..pipeline.gradients import Gradients, entries_of, missing_of, rebuilt
 from ..pipeline.standalone import process_without_state
 from ..stores.group import has_kernel
-from ..stores.trainers import Trainer
 from ..update import formulas
 from . import tables
 from .backend import TensorFlowBackend, copies, get_rows, raw, set_rows
 from .graph import Variable
+from .optimizer_state import iterations_of
+from .owners import owner_of
 from .pairs import is_embedding, native, path_of
 from .placeholder import Refused, readable
 from .row_stepper import RowStepper
@@ -89,7 +90,6 @@ class Updater:
         self.optimizer, self.lazy = optimizer, lazy
         self.write_back: str | None = None
         self._shares: list[_Share] = []
-        self._trainer = Trainer()
 
     def build(self, parameters: Sequence[Parameter]) -> None:
         """Build the wrapped optimizer, and refuse one that cannot train the tables."""
@@ -112,11 +112,28 @@ class Updater:
             if member in chosen
         ]
 
+    def table_steps(self) -> dict[str, int]:
+        """Give each table's step count under its optimizer, by its parameter's key."""
+        steps: dict[str, int] = {}
+        for share in self._shares:
+            share.owner.follow(iterations_of(share.optimizer))
+            steps |= {key: share.owner.steps_on(store) for key, store in share.stores.items()}
+        return steps
+
+    def resume(self, steps: Mapping[str, int]) -> None:
+        """Note that the optimizer has been loaded, with what is known of its `table_steps`."""
+        for share in self._shares:
+            iterations = iterations_of(share.optimizer)
+            counts = [steps.get(key) if iterations else 0 for key in share.stores]
+            share.owner.resume(list(share.stores.values()), counts)
+            share.owner.expect(iterations)
+
     def apply(self, grads: Gradients, ops: TensorFlowBackend) -> None:
         steps = [share.prepare(grads, ops) for share in self._shares]
-        updates = [update for own, _ in steps for update in own]
-        tables.apply(updates, ops, self.write_back, self._trainer)  # It alone can still fail.
-        with tf.control_dependencies(ops.effects.pending if updates else []):
+        pairs = zip(self._shares, steps, strict=True)
+        parts = [(share.turn, updates) for share, (updates, _) in pairs if share.stores]
+        tables.apply(parts, ops, self.write_back)  # It alone can still fail.
+        with tf.control_dependencies(ops.effects.pending if parts else []):
             for _, step_weights in steps:
                 step_weights()
             if self.optimizer not in members_of(self.optimizer):
@@ -132,6 +149,10 @@ class _Share:
         self.optimizer, self.lazy = optimizer, lazy
         self._parameters = parameters
         self._table = next((p for p in parameters if p.store is not None), None)
+        self.stores = {p.key: p.store for p in parameters if p.store is not None}
+        self.owner = owner_of(optimizer)
+        self.owner.add(self.stores.values())
+        self.turn = tables.Turn(self.owner, raw(optimizer._iterations))
         self._by_rows = lazy or self._table is not None
         self._steppers: dict[tuple[Any, ...], RowStepper] = {}
         formula = _formula(optimizer, 0)
@@ -252,7 +273,7 @@ class _Share:
         names = _ADAM_SLOTS if isinstance(self.optimizer, keras.optimizers.Adam) else {}
         kind, stepper = type(self.optimizer), self._stepper(entry.parameter)
         after = partial(_nadam_scalars, self.optimizer) if kind is keras.optimizers.Nadam else None
-        return tables.by_stepper(entry, ops, kind.__name__, stepper, rate, names, after)
+        return tables.by_stepper(entry, self.turn, ops, kind.__name__, stepper, rate, names, after)
 
     def _update_rows(self, entry: Entry, rate: Tensor) -> Tensor:
         """Update a stock embedding's touched rows, and return the optimizer's next scalars."""

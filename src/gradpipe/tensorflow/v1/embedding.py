@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -17,18 +16,20 @@ from ...pipeline.backend import Tensor
 from ...pipeline.entries import Entry
 from ...pipeline.gradients import entries_of
 from ...stores.group import has_kernel
-from ...stores.trainers import Trainer
 from ...update import formulas
 from .. import tables
 from ..anchor import link_of
 from ..backend import TensorFlowBackend
-from ..graph import Effects, GraphOptimizer, Variable
+from ..graph import Effects, GraphOptimizer, Variable, in_session_graph
 from ..optimizer import Optimizer, set_write_back
+from ..owners import owner_of
 from ..pairs import Pair, from_pairs
 from ..row_stepper import block_rows, in_blocks
+from ..saving import Saved
 from ..workers import Reduced
+from .coupling import coupling_operation
 from .keras2 import for_keras_2, is_keras_2
-from .optimizers import Proxy, around, as_op, inner_of
+from .optimizers import TABLES, Proxy, around, as_op, inner_of
 from .slots import TableSlots
 
 train = tf.compat.v1.train
@@ -58,10 +59,23 @@ def _formula(optimizer: GraphOptimizer) -> tuple[list[Any], Callable[..., formul
     return [setting() if callable(setting) else setting for setting in settings], formula
 
 
+def _load_notice(optimizer: GraphOptimizer) -> Saved:
+    """Make what tells the optimizer's tables that ``tf.train.Checkpoint`` has loaded it.
+
+    Keras's optimizers show that by their count of steps, but these have none.
+    """
+    owner = owner_of(optimizer)
+    notice = Saved(dict, lambda arrays: owner.resume_all())
+    if isinstance(optimizer, train.Optimizer):
+        optimizer._track_trackable(notice, TABLES, overwrite=True)
+    return notice
+
+
 class _TableTrainer(Proxy):
     def __init__(self, optimizer: GraphOptimizer, write_back: str | None) -> None:
         super().__init__(optimizer, "DynamicEmbeddingOptimizer")
-        self._trainer = Trainer()
+        if not in_session_graph():
+            self.track_tables(_load_notice(optimizer))
         self._write_back, self._tables = write_back, TableSlots()
 
     def get_slot(self, var: Variable, name: str) -> Tensor:
@@ -79,14 +93,14 @@ class _TableTrainer(Proxy):
             raise ValueError(
                 "Each replica would update the tables on its own. Wrap this in ZooOptimizer."
             )
-        ops = TensorFlowBackend()
+        ops, owner = TensorFlowBackend(), owner_of(self._inner)
         pairs: list[Pair] = []
         tabled: list[Pair] = []
         for grad, variable in grads_and_vars:
             link = link_of(variable)
             (pairs if link is None else tabled).append((grad, variable))
             if link is not None:
-                link.claimed = True
+                link.add_owner(owner)
         settings, formula = _formula(self._inner)
         fused, updates = [], []
         for entry in entries_of(from_pairs(tabled, ops)[0]):
@@ -97,15 +111,18 @@ class _TableTrainer(Proxy):
             else:
                 updates.append(self._by_steps(entry, ops))
         updates += tables.by_formula(fused, ops, settings, formula)
-        tables.apply(updates, ops, self._write_back, self._trainer)
+        tables.apply([(tables.Turn(owner), updates)] if updates else [], ops, self._write_back)
         if any(grad is not None for grad, _ in pairs) or not updates:
             ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, pairs, global_step)))
         elif global_step is not None:
             ops.effects.add(lambda: tf.compat.v1.assign_add(global_step, 1))
+        if in_session_graph():
+            with tf.init_scope():
+                owner.variable_names = {variable.op.name for variable in self.variables()}
         return tf.group(ops.effects.pending, name=name)
 
-    def _check_custom(self, table: str) -> None:
-        """A user's optimizer runs once for each block of rows, so it must count nothing."""
+    def _check_custom(self, table: str, variables: list[Variable]) -> None:
+        """A user's optimizer runs on blocks of rows, so it must count nothing and couple none."""
         kind, names = type(self._inner).__name__, self.get_slot_names()
         slots = {id(self.get_slot(v, n)) for v in tf.compat.v1.global_variables() for n in names}
         if not hasattr(self._inner, "get_slot") or any(
@@ -115,11 +132,14 @@ class _TableTrainer(Proxy):
                 f"{kind} cannot train the table {table} in graph mode: it keeps state outside "
                 "its slots. Give the table its own rule, such as rule=gp.rules.Adam(1e-3)."
             )
-        warnings.warn(
-            f"{kind} will see only the touched rows of {table}. That is right if it works "
-            "element by element, which graph mode cannot check.",
-            stacklevel=2,
-        )
+        with tf.init_scope():
+            operation = coupling_operation(self._inner, variables)
+        if operation is not None:
+            raise TypeError(
+                f"{kind} cannot train the table {table}: it would see only the touched rows, but "
+                f"its {operation} operation may make one row's update depend on the others. Give "
+                "the table its own rule, such as rule=gp.rules.Adam(1e-3)."
+            )
 
     def _by_steps(self, entry: Entry, ops: TensorFlowBackend) -> tables.Update:
         """Run the optimizer itself on a scratch variable, through which the rows pass."""
@@ -131,11 +151,11 @@ class _TableTrainer(Proxy):
             optimizer.apply_gradients([(tf.zeros(shape), scratch)])
         slots = {name: self.get_slot(scratch, name) for name in self.get_slot_names()}
         slots = {name: slot for name, slot in slots.items() if slot is not None}
+        variables = [scratch, *slots.values()]
         if getattr(train, kind.__name__, None) is not kind:
-            self._check_custom(entry.parameter.name)
+            self._check_custom(entry.parameter.name, variables)
         firsts = {name: slot.initial_value[0] for name, slot in slots.items()}
         self._tables.by_steps(entry.parameter.native, firsts)
-        variables = [scratch, *slots.values()]
 
         def step_block(tensors: list[Tensor], grads: Tensor) -> tuple[list[Tensor], Tensor]:
             order = Effects()
@@ -150,7 +170,8 @@ class _TableTrainer(Proxy):
             state = [tf.where(new, first, held) for first, held in pairs]
             return in_blocks(step_block, [tensors[0], *state], grads, scalars)
 
-        return tables.by_steps(entry, ops, kind.__name__, dict.fromkeys(slots), [0], step)
+        turn = tables.Turn(owner_of(optimizer))
+        return tables.by_steps(entry, turn, ops, kind.__name__, dict.fromkeys(slots), [0], step)
 
 
 def DynamicEmbeddingOptimizer(

@@ -13,14 +13,15 @@ from ...pipeline.backend import Tensor
 from ...pipeline.entries import Entry
 from ...pipeline.gradients import entries_of
 from ...stores.group import has_kernel
-from ...stores.trainers import Trainer
 from ...update import formulas
 from .. import tables
 from ..anchor import link_of
 from ..backend import TensorFlowBackend, raw
 from ..graph import GraphOptimizer, Variable, in_session_graph, plain_python, whole_step
+from ..owners import owner_of
 from ..pairs import Pair, from_pairs, process_pairs
-from ..row_stepper import RowStepper
+from ..placeholder import Refused
+from ..row_stepper import RowStepper, settings_of
 from ..stock_settings import CLIPS, clips_of
 from .slots import TableSlots
 
@@ -75,15 +76,27 @@ class _AsKeras3:
         self._inner.apply_gradients(zip(grads, map(raw, variables), strict=True))
 
 
+class _Tables:
+    """What an optimizer needs to train tables, apart from it so that Keras does not track it."""
+
+    def __init__(self, original: GraphOptimizer, write_back: str | None) -> None:
+        self.original, self.write_back = original, write_back
+        self.steppers: dict[object, RowStepper] = {}
+        self.slots = TableSlots()
+
+
 class _TrainsTables:
-    """Goes before the optimizer's own class."""
+    """Goes before the optimizer's own class. All attributes but one are the original's."""
 
+    __slots__ = ("_tables",)
     stock: type
+    _tables: _Tables
 
-    def start(self, clips: Sequence[object], write_back: str | None) -> None:
-        """Past Keras's tracking of attributes."""
-        vars(self).update(_clips=clips, _write_back=write_back, _steppers={})
-        vars(self).update(_trainer=Trainer(), _tables=TableSlots())
+    def _clip_gradients(self, grads: Tensor) -> Tensor:
+        """Do nothing, since `apply_gradients` has clipped tables and weights together."""
+        return grads
+
+    _transform_gradients = _clip_gradients  # The legacy optimizers' name for it.
 
     def _formula(self: Any, decay: float) -> tuple[list[Tensor], tables.MakeFormula | None]:
         """Its settings after the rate, and its formula. A subclass may differ, so has none."""
@@ -108,7 +121,7 @@ class _TrainsTables:
         return tf.cast(rate(self.iterations) if callable(rate) else rate, tf.float32)
 
     def _updates(
-        self: Any, entries: Iterable[Entry], ops: TensorFlowBackend
+        self: Any, entries: Iterable[Entry], turn: tables.Turn, ops: TensorFlowBackend
     ) -> Iterator[tables.Update]:
         rate = self._rate()
         for entry in entries:
@@ -117,56 +130,69 @@ class _TrainsTables:
             settings, formula = self._formula(decay)
             assert store is not None
             if has_kernel(store, formula):
-                self._tables.by_formula(entry.parameter.native, formula, 1 + len(settings))
+                self._tables.slots.by_formula(entry.parameter.native, formula, 1 + len(settings))
                 decayed = self._decayed_lr(tf.float32) if _is_legacy(self) else rate
                 yield from tables.by_formula([entry], ops, [decayed, *settings], formula)
             else:
                 stepper = self._stepper(entry, bool(decay))
-                self._tables.by_steps(entry.parameter.native, stepper.slots)
-                yield tables.by_stepper(entry, ops, self.stock.__name__, stepper, rate)
+                self._tables.slots.by_steps(entry.parameter.native, stepper.slots)
+                yield tables.by_stepper(entry, turn, ops, self.stock.__name__, stepper, rate)
 
     def _stepper(self: Any, entry: Entry, decay: bool) -> RowStepper:
         refusal, key = (
             "in graph mode, only SGD, Adagrad and Adam do",
-            (entry.parameter.shape[1:], decay),
+            (entry.parameter.shape[1:], decay, *settings_of(self).items()),
         )
         if not in_session_graph():
-            if key not in self._steppers:
+            if key not in self._tables.steppers:
                 with tf.init_scope():
                     adapted = _AsKeras3(self.stock, _unclipped(self))
-                self._steppers[key] = RowStepper(adapted, key[0], "float32", decay)
-            refusal = self._steppers[key].refusal
+                self._tables.steppers[key] = RowStepper(
+                    adapted, entry.parameter.shape[1:], "float32", decay
+                )
+            refusal = self._tables.steppers[key].refusal
         if refusal:
             raise TypeError(
                 f"{self.stock.__name__} cannot train the table {entry.parameter.name}: {refusal}. "
                 "Use one of tf.compat.v1.train, or give the table its own rule."
             )
-        return self._steppers[key]
+        return self._tables.steppers[key]
+
+    def _check_settings(self: Any) -> None:
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1 or getattr(self, "use_ema", False):
+            raise Refused(
+                "With a Keras 2 optimizer, tables train on one replica, and without use_ema. For a "
+                "strategy, use Keras 3 and gradpipe.tensorflow.Optimizer."
+            )
+        if getattr(self, "gradient_transformers", None):
+            raise Refused(
+                "The optimizer's gradient_transformers would miss its tables. Remove them, and "
+                "change the gradients before apply_gradients."
+            )
 
     @plain_python
     def apply_gradients(
         self: Any, grads_and_vars: Iterable[Pair], *args: object, **kwargs: object
     ) -> Any:
-        if tf.distribute.get_strategy().num_replicas_in_sync > 1 or getattr(self, "use_ema", False):
-            raise ValueError(
-                "With a Keras 2 optimizer, tables train on one replica, and without use_ema. For a "
-                "strategy, use Keras 3 and gradpipe.tensorflow.Optimizer."
-            )
-        pairs = list(grads_and_vars)
-        pairs, ops = (
-            process_pairs(pairs, self._clips) if self._clips else pairs,
-            TensorFlowBackend(),
-        )
+        pairs, original = list(grads_and_vars), self._tables.original
+        owner = owner_of(original)
+        for link in filter(None, (link_of(variable) for _, variable in pairs)):
+            link.add_owner(owner)
+        if not owner.stores:
+            return original.apply_gradients(pairs, *args, **kwargs)
+        self._check_settings()
+        ops = TensorFlowBackend()
+        if clips := clips_of(self):
+            pairs = process_pairs(pairs, clips)
         tabled = [(grad, variable) for grad, variable in pairs if link_of(variable)]
         dense = [(grad, variable) for grad, variable in pairs if not link_of(variable)]
-        for _, variable in tabled:
-            link_of(variable).claimed = True  # type: ignore[union-attr]
         with whole_step():
             if _is_legacy(self):
                 with tf.init_scope():
                     self._create_all_weights([variable for _, variable in dense])
-            updates = list(self._updates(entries_of(from_pairs(tabled, ops)[0]), ops))
-            tables.apply(updates, ops, self._write_back, self._trainer)
+            turn = tables.Turn(owner, self.iterations)
+            updates = list(self._updates(entries_of(from_pairs(tabled, ops)[0]), turn, ops))
+            tables.apply([(turn, updates)], ops, self._tables.write_back)
             with tf.control_dependencies(ops.effects.pending):
                 if updates and all(grad is None for grad, _ in dense):
                     return self.iterations.assign_add(1)
@@ -174,10 +200,10 @@ class _TrainsTables:
 
     def get_slot_names(self: Any) -> list[str]:
         own = self.stock.get_slot_names(self) if _is_legacy(self) else []
-        return list(dict.fromkeys([*own, *self._tables.names]))
+        return list(dict.fromkeys([*own, *self._tables.slots.names]))
 
     def get_slot(self: Any, var: Variable, slot_name: str) -> Any:
-        return self._tables.find(
+        return self._tables.slots.find(
             var, slot_name, partial(self.stock.get_slot, self) if _is_legacy(self) else None
         )
 
@@ -188,9 +214,10 @@ def _subclass(stock: type) -> Any:
 
 
 def for_keras_2(optimizer: GraphOptimizer, write_back: str | None) -> GraphOptimizer:
-    """A new one, of a subclass, as ``compile`` requires. It clips tables and weights together."""
-    wrapped = isinstance(optimizer, _TrainsTables)
-    stock: type = optimizer.stock if wrapped else type(optimizer)
-    twin = _subclass(stock).from_config(_unclipped(optimizer))
-    twin.start(vars(optimizer)["_clips"] if wrapped else clips_of(optimizer), write_back)
+    """One of a subclass, as ``compile`` requires, with the given one's settings and state."""
+    original = optimizer._tables.original if isinstance(optimizer, _TrainsTables) else optimizer
+    stock: type = type(original)
+    twin = object.__new__(_subclass(stock))
+    object.__setattr__(twin, "__dict__", vars(original))
+    object.__setattr__(twin, "_tables", _Tables(original, write_back))
     return twin

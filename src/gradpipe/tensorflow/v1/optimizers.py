@@ -22,9 +22,11 @@ from ..graph import GraphOptimizer, Variable, in_session_graph
 from ..memory import VariableMemory
 from ..pairs import Pair, describe, to_gradients, to_pairs
 from ..placeholder import NotAMatrix
+from ..saving import Saved
 from .processors import OnPairs
 
 _PIPELINES = ("gradpipe_pipelines",)  # A tuple, so that a MetaGraph leaves it out.
+TABLES = "gradpipe_tables"  # The name of an optimizer's `load_notice` in a checkpoint.
 
 
 class Proxy(tf.compat.v1.train.Optimizer):
@@ -40,6 +42,13 @@ class Proxy(tf.compat.v1.train.Optimizer):
         super().__init__(False, name or type(self).__name__.lstrip("_"))
         self._inner = optimizer
         self._memories: dict[object, VariableMemory] = {}
+        self.track_tables(optimizer.load_notice if isinstance(optimizer, Proxy) else None)
+
+    def track_tables(self, load_notice: Saved | None) -> None:
+        """Put into checkpoints of this optimizer what tells its tables that it has been loaded."""
+        self.load_notice = load_notice
+        if load_notice is not None:
+            self._track_trackable(load_notice, TABLES, overwrite=True)
 
     def _memory_for(self, pairs: Sequence[Pair], ops: TensorFlowBackend) -> VariableMemory:
         """A session runs one operation many times. Elsewhere, each call goes on from the last."""
@@ -89,6 +98,7 @@ def around(proxy: Proxy, optimizer: GraphOptimizer) -> Proxy:
     """A copy of a wrapper, around another optimizer."""
     twin = copy.copy(proxy)
     twin._inner, twin._memories = optimizer, dict(proxy._memories)
+    twin.track_tables(optimizer.load_notice if isinstance(optimizer, Proxy) else None)
     return twin
 
 

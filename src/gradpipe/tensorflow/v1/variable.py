@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from ..graph import GraphOptimizer, callback, in_session_graph
 from ..layers import DynamicEmbedding
 
 _COLLECTION = ("gradpipe_variables",)  # A tuple, so that a MetaGraph leaves it out.
+_FIXED = "dim", "key_dtype", "value_dtype", "initializer", "trainable", "bp_v2"
 _KINDS = {tf.int64: "int64", tf.int32: "int64", tf.string: "string"}
 
 
@@ -238,6 +238,14 @@ class Variable(_Readable):
                 saved = tf.compat.v1.get_collection_ref(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
                 saved.remove(self.saveable)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED and name in vars(self):
+            raise AttributeError(
+                f"{name} is fixed when {self.name} is created, so assigning it would change "
+                "nothing. Pass it to get_variable."
+            )
+        super().__setattr__(name, value)
+
     def _values(self, keys: ndarray) -> ndarray:
         return self.table.lookup(keys, training=True)
 
@@ -268,10 +276,10 @@ class Variable(_Readable):
         _checks.integer("num_reserved", num_reserved, 0)
         _checks.integer("trigger", trigger := num_reserved if trigger is None else trigger, 0)
         if self.restrict_policy is None:
-            warnings.warn(
-                f"{self.name} has no restrict_policy, so nothing is removed.", stacklevel=2
+            raise ValueError(
+                f"{self.name} has no restrict_policy, so nothing says which rows to keep. Create "
+                "it with restrict_policy=TimestampRestrictPolicy or FrequencyRestrictPolicy."
             )
-            return tf.no_op()
         measure = "score" if self.restrict_policy is FrequencyRestrictPolicy else "last_update"
 
         def evict() -> None:  # Not by the table's own eviction, under which counts would age.
