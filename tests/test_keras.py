@@ -67,7 +67,7 @@ def test_fit_matches_a_stock_model(options):
     ("optimizer", "step"),
     [
         (lambda: Optimizer(keras.optimizers.SGD(1.0), [gp.GlobalNormClip(1)]), 1),
-        (lambda: Optimizer(keras.optimizers.Adam(0.1), [gp.SkipNonFinite()]), 0.1),
+        (lambda: Optimizer(keras.optimizers.Adam(0.1)), 0.1),
         (lambda: Optimizer(keras.optimizers.Adam(0.1), lazy=True), 0.1),
         (lambda: SparseAdam(0.1), 0.1),
     ],

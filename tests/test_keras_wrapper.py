@@ -1,4 +1,4 @@
-"""The wrapper changes nothing that the stock optimizer could already do."""
+"""The wrapper keeps the stock optimizer's settings, and refuses those that it cannot follow."""
 
 import warnings
 
@@ -49,17 +49,6 @@ def test_stock_weights_follow_the_stock_optimizers_settings(settings):
     results = [trained(build(o, eager=eager), batch_size=2) for o in (gk.Optimizer(ours), stock)]
     close(*results, atol=1e-5)
     assert int(ours.iterations) == int(stock.iterations)
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "eager"),
-    [("Adam", {}, False), ("Adagrad", {}, True), ("SGD", {"clipnorm": 0.5}, True)],
-)
-def test_a_stock_embeddings_repeated_ids_reach_the_optimizer_as_they_came(kind, settings, eager):
-    ours, stock = (getattr(optimizers, kind)(0.1, **settings) for _ in range(2))
-    ids = np.array([1, 1, 1, 4, 4])
-    wrapped = build(gk.Optimizer(ours, loss_scaling=kind == "Adagrad"), eager=eager)
-    close(trained(wrapped, ids), trained(build(stock), ids), atol=1e-5)
 
 
 def test_a_dense_weight_follows_a_loss_scale_factor():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from .. import _checks
 from .._callers import warn
 from .._saved import Json
 from ..pipeline.backend import Parameter, Tensor, Workers
-from ..pipeline.gradients import ALONE, Gradients
+from ..pipeline.gradients import ALONE
 from ..pipeline.numpy_backend import NUMPY
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.processor import GradientProcessor
@@ -29,8 +29,7 @@ from .graph import Effects, Variable, whole_step
 from .loss_scale import LossScale
 from .memory import VariableMemory
 from .optimizer_state import SavedOptimizer, moved, table_keys
-from .pairs import as_given, describe, path_of, to_gradients
-from .sparse_adam import SparseAdam
+from .pairs import describe, path_of, to_gradients
 from .stock_settings import refuse_own_stages
 from .updater import Updater, members_of
 from .workers import StrategyWorkers, once_per_process
@@ -180,28 +179,13 @@ class Engine:
     def _workers(self) -> Workers:
         return ALONE if self.strategy is None else StrategyWorkers(self.strategy)
 
-    @property
-    def _replicated(self) -> bool:
-        return self.strategy is not None and self.strategy.num_replicas_in_sync > 1
-
     def _check_inner(self) -> None:
-        if self.pipeline.processors or self._replicated:
+        replicated = self.strategy is not None and self.strategy.num_replicas_in_sync > 1
+        if self.pipeline.processors or replicated:
             for member in members_of(self.optimizer):
-                refuse_own_stages(member, "several replicas" if self._replicated else "processors")
+                refuse_own_stages(member, "several replicas" if replicated else "processors")
 
-    def _needs_summed_ids(self) -> bool:
-        """Whether anything asks for a stock embedding's gradient with each id once.
-
-        If not, the optimizer gets it as it came. Keras's own square each repeat of an id apart.
-        """
-        sparse_adam = any(isinstance(member, SparseAdam) for member in members_of(self.optimizer))
-        return bool(
-            self.pipeline.processors or self._replicated or self.updater.lazy or sparse_adam
-        )
-
-    def _start(
-        self, given: Mapping[Parameter, Tensor] | None = None
-    ) -> tuple[Run, TensorFlowBackend]:
+    def _start(self) -> tuple[Run, TensorFlowBackend]:
         if self.strategy is None and tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise RuntimeError(
                 "The optimizer was created outside the strategy that runs it. "
@@ -212,11 +196,7 @@ class Engine:
         ops = TensorFlowBackend()
         self.memory.effects = ops.effects
         self._refuse_stale(ops)
-
-        def apply(grads: Gradients) -> None:
-            self.updater.apply(grads if given is None else as_given(grads, given), ops)
-
-        return Run(self.pipeline, ops, self._workers(), apply), ops
+        return Run(self.pipeline, ops, self._workers(), lambda g: self.updater.apply(g, ops)), ops
 
     def step(
         self, grads: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor, relative: bool
@@ -237,8 +217,7 @@ class Engine:
         once_per_process(partial(self._step, relative), (grads, parameters, checked_weight(weight)))
 
     def _step(self, relative: bool, replicas: list[Any]) -> None:
-        given = dict(zip(replicas[0][1], replicas[0][0], strict=True))
-        run, ops = self._start(None if self._needs_summed_ids() else given)
+        run, ops = self._start()
         with whole_step(), contextlib.ExitStack() as scopes:
             grads = [to_gradients(g, p, ops, run.workers) for g, p, _ in replicas]
             scopes.enter_context(tf.control_dependencies(ops.effects.pending))  # The checks.

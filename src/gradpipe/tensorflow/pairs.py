@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from ..pipeline.backend import Parameter, Tensor, Workers
 from ..pipeline.entries import Entry, apply_factors
-from ..pipeline.gradients import ALONE, Gradients, entries_of, missing_of, rebuilt
+from ..pipeline.gradients import ALONE, Gradients, entries_of, missing_of
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.reduction import check_towers, combine_towers
 from ..pipeline.standalone import process_without_state
@@ -109,20 +108,6 @@ def _merge_tables(entries: Sequence[Entry], ops: TensorFlowBackend) -> None:
         merged = merge_on_host([(entry.ids, entry.value) for entry in entries])
     for entry, result in zip(entries, merged, strict=True):
         entry.ids, entry.value, entry.norm = result
-
-
-def as_given(grads: Gradients, given: Mapping[Parameter, Tensor]) -> Gradients:
-    """Put back the repeated ids of stock weights, in gradients that have at most been scaled."""
-    entries = []
-    for entry in entries_of(grads):
-        slices = given[entry.parameter]
-        if entry.ids is not None and entry.parameter.store is None:
-            # `native` leaves a note on the ids, which the caller's own tensor must not get.
-            ids, rows = tf.identity(slices.indices), tf.convert_to_tensor(slices.values)
-            entries.append(replace(entry, ids=ids, value=rows, norm=None))
-        else:
-            entries.append(entry)
-    return rebuilt(grads, entries)
 
 
 def _check_origin(origin: Any, parameter: Parameter) -> None:
