@@ -86,7 +86,7 @@ class BaseCheckpoints(ABC):
         """By layer, the tables whose rows are in this process."""
 
     @abstractmethod
-    def _fields(self) -> dict[str, list[str]]:
+    def _fields_by_layer(self) -> dict[str, list[str]]:
         """List the fields of each layer of several, by the prefix of their names in `_stores`."""
 
     @abstractmethod
@@ -195,7 +195,7 @@ class BaseCheckpoints(ABC):
                 with store.lock:  # Each rank's window has strings of its own.
                     text, lengths = join_strings(store.space.waiting())
                 sections.setdefault(WINDOW, {}).update({f"{name}:text": text, name: lengths})
-        return State(tables, self._fields(), sections, holding)
+        return State(tables, self._fields_by_layer(), sections, holding)
 
     def restore(self, step: SupportsIndex | None = None) -> int | None:
         """Load a version, by default the newest, and return its step. None if there is none yet.
@@ -272,7 +272,7 @@ class BaseCheckpoints(ABC):
         return changes if self._resumes else [_nothing, *changes]
 
     def _check_field_order(self, manifest: Json) -> None:
-        for prefix, fields in self._fields().items():
+        for prefix, fields in self._fields_by_layer().items():
             saved = field_order.reordered(manifest, prefix, fields)
             if saved is not None and not self._gives_fields_by_name(prefix):
                 raise field_order.wrong_order(prefix, saved, fields)

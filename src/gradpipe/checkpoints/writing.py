@@ -97,7 +97,7 @@ class Save:
             names[0]: {"names": names, "options": store.options.to_config()}
             for store, names in state.tables.items()
         }
-        self._fields = state.fields
+        self._fields_by_layer = state.fields
         self._files: list[str] = []
         self._writes: collections.deque[Background[None]] = collections.deque()
         self._part: Json = {}
@@ -318,7 +318,7 @@ class Save:
             "time": round(time.time()),
             "dense": [part["dense"] for part in parts],
             "tables": tables,
-            "fields": self._fields,
+            "fields": self._fields_by_layer,
         }
 
     # Afterwards

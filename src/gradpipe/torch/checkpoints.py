@@ -107,7 +107,7 @@ class Checkpoints(BaseCheckpoints):
             if isinstance(module, FieldLayers | StaticFeatures | StaticEmbeddingCollection)
         }
 
-    def _fields(self) -> dict[str, list[str]]:
+    def _fields_by_layer(self) -> dict[str, list[str]]:
         return {prefix: list(layer.fields) for prefix, layer in self._layers_of_fields().items()}
 
     def _gives_fields_by_name(self, prefix: str) -> bool:
