@@ -168,7 +168,9 @@ def test_features_of_every_kind_equal_those_on_the_cpu(device, storage):
         for training in (True, True, False, True):
             rows = layer.train(training)(random_frame(rng))
             rows.sin().sum().backward()
-            optimizer.step(), optimizer.zero_grad()
+            if training:
+                optimizer.step()
+            optimizer.zero_grad()
             seen.append(rows.numpy(force=True))
             end_step(device)
         results.append((seen, {name: table.keys() for name, table in layer.tables.items()}))
@@ -324,6 +326,7 @@ def test_running_out_of_memory_at_any_point_leaves_the_tables_as_they_were(
         if not first:
             rig.step(a=(np.arange(9), np.ones((9, 2))), b=([1], np.ones((1, 3))))
     ours, failures = rigs[0], 0
+    ours.optimizer.zero_grad()
     ours.backward(grads)
     before, staged = {name: contents(ours[name]) for name in "ab"}, transfer.staged
 

@@ -44,7 +44,7 @@ def through_bytes(value, **options):
 
 
 def by_state_dict(layer, folder):
-    other = gt.DynamicFeatures(dict(reversed(fields(tables()).items())))
+    other = gt.DynamicFeatures(dict(reversed(fields(tables()).items())), output="dict")
     other.load_state_dict(through_bytes(layer.state_dict()))
     ordered = gt.DynamicFeatures(fields(tables()))
     ordered.load_state_dict(other.state_dict())
@@ -130,7 +130,7 @@ model = tf.saved_model.load(sys.argv[1])
 print(model.serve(ids).numpy().tolist())"""
     served = json.loads(python("-c", WITHOUT_GRADPIPE + serve, tmp_path).stdout)
     close(served, evaluate(layer, frame))
-    assert served[1][:2] == [-1, -1]
+    assert served[1][:2] == [-2, -2]  # Trained by the blank, and by the first sighting of a.
 
 
 def test_torch_exports_a_dict_of_tensors():
@@ -152,8 +152,8 @@ def test_fit_takes_a_frames_tensors(as_dataset):
     def loss(upstream, rows):
         return keras.ops.sum(upstream * rows)
 
-    layer, reference = gk.DynamicFeatures(fields(tables())), gt.DynamicFeatures(fields(tables()))
-    model, step = functional(layer), trainer("torch", reference)
+    layer, reference = (gk.DynamicFeatures(fields(tables())) for _ in range(2))
+    model, step = functional(layer), trainer("eager", reference)
     model.compile(gk.Optimizer(keras.optimizers.SGD(1.0)), loss)
     data = layer.tensors(FRAMES[2]), np.float32(UPSTREAM)
     if as_dataset:

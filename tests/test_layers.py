@@ -51,9 +51,14 @@ def train(front, layer, call, upstream, extra=None, training=True):
     return tf.nest.map_structure(np.array, (tf.function(step) if front == "traced" else step)())
 
 
-def reference(combiner, weights, padding, max_norm, upstream):
+def reference(front, combiner, weights, padding, max_norm, upstream):
     """By dense autograd in float64: the output, the new matrix and the weights' gradient."""
-    matrix = torch.tensor(MATRIX, dtype=torch.float64, requires_grad=True)
+    matrix = torch.tensor(MATRIX, dtype=torch.float64)
+    if max_norm and front == "torch":  # The stock layer limits the rows that it reads, in place.
+        read = torch.tensor([id for bag in BAGS for id in bag])
+        torch.nn.functional.embedding(read, matrix, max_norm=max_norm)
+        max_norm = None
+    matrix.requires_grad_()
     weights = torch.tensor(weights, dtype=torch.float64, requires_grad=True)
     rows = (
         matrix * (max_norm / matrix.norm(dim=1, keepdim=True)).clamp(max=1) if max_norm else matrix
@@ -99,7 +104,7 @@ def test_bags(front, combiner, weighted, padding, max_norm):
         )
 
     out, weight_grads = train(front, layer, call, upstream, flat if weighted == "learned" else None)
-    expected = reference(combiner, flat, padding, max_norm, upstream)
+    expected = reference(front, combiner, flat, padding, max_norm, upstream)
     close(out, expected[0])
     close(layer.table.lookup(range(6)), expected[1])
     if weighted == "learned":
@@ -190,7 +195,8 @@ def test_all_padding_changes_no_row(front, max_norm):
 
 def test_in_evaluation_only_ids_with_rows_get_a_gradient(front):
     layer = names(front).DynamicEmbedding(3, table=filled())
-    train(front, layer, lambda layer, _: layer(np.array([9, 1])), np.ones((2, 3)), training=False)
+    upstream = np.array([[0.0] * 3, [1.0] * 3])  # With a gradient for 9, the step would be refused.
+    train(front, layer, lambda layer, _: layer(np.array([9, 1])), upstream, training=False)
     assert 9 not in layer.table
     close(layer.table.lookup([1]), MATRIX[1:2] - 1)
 
@@ -205,7 +211,8 @@ def test_layers_that_share_a_table_update_it_once(front):
 def test_global_seeding_works_and_two_tables_differ(framework):
     def rows():
         (torch.manual_seed if framework == "torch" else keras.utils.set_random_seed)(1)
-        return [names(framework).DynamicEmbedding(4)([1]).numpy() for _ in range(2)]
+        layers = [names(framework).DynamicEmbedding(4) for _ in range(2)]
+        return [layer.table.lookup([1], training=True) for layer in layers]
 
     with torch.no_grad():
         (a, b), again = rows(), rows()

@@ -253,9 +253,11 @@ def test_a_users_processor_with_state(front, tmp_path):
     same(second["w"], [-1, 1])
 
 
-def test_a_clip_before_the_check_warns(framework):
-    with pytest.warns(UserWarning, match="ValueClip is listed before SkipNonFinite"):
-        make(framework, [gp.ValueClip(), gp.SkipNonFinite()])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_clip_may_come_before_the_check(framework):
+    rig = make(framework, [gp.ValueClip(), gp.SkipNonFinite()])
+    assert [rig.step(w=[value]).applied for value in (np.inf, np.nan)] == [True, False]
+    assert rig["w"] == -1
 
 
 @pytest.mark.parametrize(

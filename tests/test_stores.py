@@ -110,10 +110,7 @@ def test_a_failed_step_keeps_the_state_of_the_optimizer_before(front):
     grads = dict.fromkeys(parts, ([1], [1]))
     make(front, [], parts, "Adam").step(**grads)
     before, rig = contents(parts["t"]), make(front, [], parts, "Adagrad")
-    with (
-        pytest.warns(UserWarning, match="another optimizer's state"),
-        pytest.raises((ValueError, *rig.errors), match="lr at update 1 is -1"),
-    ):
+    with pytest.raises((ValueError, *rig.errors), match="lr at update 1 is -1"):
         rig.step(**grads)
     same(contents(parts["t"]), before)
     assert list(parts["t"].state([1])) == ["m", "v"]

@@ -3,6 +3,7 @@
 import copy
 import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -381,3 +382,19 @@ def test_an_output_larger_than_the_cache(dim):
     rows = np.random.default_rng(1).normal(size=(1200, dim)).astype(np.float32)
     table.upsert(range(1000), rows[:1000])
     same(table.lookup(ids), rows[ids] * (ids < 1000)[:, None])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        *(("zeros", 0.0), ("Ones", 1.0), ("uniform", gp.init.Uniform(-0.05, 0.05))),
+        ("glorot_uniform", gp.init.Uniform(-0.5, 0.5)),
+        ("HeNormal", gp.init.TruncatedNormal((2 / 12) ** 0.5 / 0.8796256610342398)),
+    ],
+)
+def test_initializers_by_name_need_no_framework(name, expected, monkeypatch):
+    monkeypatch.delitem(sys.modules, "keras", raising=False)
+    tables = (gp.Table(12, initializer=given, seed=0) for given in (name, expected))
+    close(*(table.lookup(range(9), training=True) for table in tables))
+    with pytest.raises(TypeError, match="not a known name"):
+        gp.Table(12, initializer=name + "s?")

@@ -161,6 +161,28 @@ def test_transformers(tmp_path, dtype):
         Pretrained.from_pretrained(tmp_path, use_kernels=False)
 
 
+def test_the_trainer_of_transformers_clips_and_trains_a_table(tmp_path):
+    import transformers
+
+    class Model(nn.Module):
+        def __init__(self, kind):
+            super().__init__()
+            self.rows = kind.from_pretrained(torch.arange(6.0).reshape(3, 2), freeze=False)
+
+        def forward(self, ids):
+            return {"loss": self.rows(ids).square().mean()}
+
+    results = []
+    for kind in (DynamicEmbedding, nn.Embedding):
+        model, quiet = Model(kind), {"report_to": [], "disable_tqdm": True, "use_cpu": True}
+        optimizer = Optimizer(torch.optim.AdamW(model.parameters(), 0.1), model=model)
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=4, **quiet)
+        data = [{"ids": torch.arange(3)}] * 16
+        transformers.Trainer(model, arguments, None, data, optimizers=(optimizer, None)).train()
+        results.append(model.rows(torch.arange(3)).detach())
+    close(*results)
+
+
 def test_accelerate(tmp_path):
     import accelerate
 

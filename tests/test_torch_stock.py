@@ -157,6 +157,7 @@ STOCK = [
     "utils.clip_grad_norm_(job.parameters(), 0.5, foreach=True)",
     *("g.mul_(0) is None", "g.abs().min()", "job.gradient(EVERY).abs().min()", "(g >= -99).all()"),
     *("g.half().float().sum()", "w.data.bfloat16().double().sum()", "g.flatten().view_as(w).sum()"),
+    *("torch.linalg.norm(g)", "del w.grad", "w._grad = None"),
     "job.optimizer.step(); w.grad.norm()",
     "job.optimizer.step(); job(B).backward(); w.grad.abs().sum()",
     "utils.clip_grad_norm_(job.parameters(), 0.5); job.optimizer.step(); g.norm()",
@@ -213,7 +214,8 @@ REFUSED = [
     *("float(g)", "g.item()", "(g >= 0).sum()", "g.norm(keepdim=True)", "g.add_(w.data)"),
     *("w.grad = torch.ones_like(w)", "w.grad = torch.ones(1)", "w.grad = w.data"),
     *("job(B).backward(create_graph=True)", "rows.weight = nn.Parameter(torch.ones(1))"),
-    "rows.state_dict()['weight'].sum()",
+    *("rows.state_dict()['weight'].sum()", "rows.state_dict()['weight'][0]"),
+    "torch.linalg.norm(g, 2)",
     "[v.lerp_(v, 0.5) for v in copy.deepcopy(rows.state_dict()).values() if v.is_floating_point()]",
     "rows.load_state_dict({'weight': rows.state_dict()['weight']}, strict=False)",
     *(

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..stores import freezing
 from ..stores.protocol import Store
 from .backend import Backend, Memory, Parameter, Tensor, Workers
 from .context import TRACES
@@ -74,7 +73,7 @@ class Pipeline:
         self._bound = (processors, parameters, implicit)
         for parameter in parameters:
             if parameter.store is not None:
-                freezing.note_processors(parameter.store, self, parameter.name)
+                parameter.store.note_processors(self, parameter.name)
 
     def freezes(self, name: str) -> bool:
         return any(processor.freezes(name) for processor in self.processors)

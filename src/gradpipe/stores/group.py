@@ -29,7 +29,6 @@ from ..update.formulas import Formula
 from ..update.gradients import RowGradients, merge_batch
 from ..update.matrix import Matrix
 from ..update.plan import Transaction
-from . import freezing
 from .contents import Contents
 from .devices import Device, update_for
 from .local_tables import LocalTables, gather_rows
@@ -38,6 +37,7 @@ from .locks import Locks
 from .protocol import Found, Store
 
 Key = TypeVar("Key")
+_MAY_BE_FROZEN = operator.attrgetter("freezing.is_possible")
 _PROGRESS = operator.attrgetter("head.steps", "head.state_token")
 
 
@@ -132,7 +132,8 @@ class StoreGroup:
         return Plan(batch, positions, np.full(batch.fields, STALE), requests)
 
     def _note_frozen(self, batch: Batch) -> None:
-        if by_processors := freezing.frozen_fields(self.stores):
+        if any(map(_MAY_BE_FROZEN, self.stores)):
+            by_processors = [n for n, store in enumerate(self.stores) if store.freezing.is_frozen]
             batch.frozen = sorted({*batch.frozen, *by_processors})
 
     def kinds(self) -> dict[object, tuple[int, ...]] | None:

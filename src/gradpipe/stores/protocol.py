@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from ..update.history import check_closed_form
 from ..update.plan import Transaction
 from ..update.slots import Slots
 from .contents import Contents
+from .freezing import Freezing, Processors
 from .inheritance import inherit
 from .options import Options
 from .peers import Peers
@@ -62,7 +64,6 @@ class Store(ABC):
     Attributes:
         contents: The rows that this process holds, if it holds any.
         peers: The workers that hold the other rows. Stores with the same ones are read together.
-        trainer: The optimizer that updated it last: see `gradpipe.stores.trainers`.
     """
 
     placement: ClassVar[Placement]
@@ -71,7 +72,16 @@ class Store(ABC):
     lock: threading.RLock
     contents: Contents | None = None
     peers: Peers | None = None
-    trainer: object = None
+
+    @functools.cached_property
+    def freezing(self) -> Freezing:
+        return Freezing()
+
+    def note_processors(self, processors: Processors, name: str) -> None:
+        """See `Freezing.note_processors`."""
+        self.freezing.note_processors(processors, name)
+        if self.contents is not None:
+            self.contents.claimant = None  # So that the next update is noted.
 
     @property
     def dim(self) -> int:

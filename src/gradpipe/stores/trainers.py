@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Sequence
 
 from .._signals import held
-from . import freezing
 from .contents import Contents
 from .inheritance import carry_state
 from .ownership import unknown_optimizer
@@ -84,7 +83,7 @@ class Trainer:
         if claimants.count(self._reference) == len(stores):
             return False
         for store in stores:
-            freezing.note_update(store)
+            store.freezing.note_update()
             table = store.contents
             if table is not None and table.claimant is not self._reference:
                 with held, table.lock:

@@ -53,9 +53,14 @@ class Delivery:
 
 @dataclass(eq=False, slots=True)
 class _Shown:
-    """The ``grad`` that was handed out. It has taken the place of the deliveries."""
+    """The ``grad`` that was handed out. It has taken the place of the deliveries.
+
+    Attributes:
+        stepped: Its rows, as a step was last given them.
+    """
 
     tensor: StandIn
+    stepped: RowGradients | None = None
 
     @property
     def value(self) -> Value:
@@ -95,6 +100,7 @@ class TableParameter(StandIn, nn.Parameter):
     """
 
     table: BaseTable
+    __hash__ = object.__hash__  # Tensor's is written in Python, and a step looks up every table.
 
     def __new__(
         cls, table: BaseTable, data: Tensor | None = None, requires_grad: bool = True, **_: object
@@ -146,7 +152,9 @@ class TableParameter(StandIn, nn.Parameter):
         with unobserved():
             data = _no_rows(self.table, like)
             if not torch._has_compatible_shallow_copy_type(current, data):
-                return TableParameter(self.table, data, self.requires_grad)
+                successor = TableParameter(self.table, data, self.requires_grad)
+                successor.inbox.extend(current.inbox)
+                return successor
             if (current.dtype, current.device) != (data.dtype, data.device):
                 follow(self.store, data.device)
                 _NATIVE_GRAD.__set__(current, None)
@@ -220,6 +228,12 @@ class TableParameter(StandIn, nn.Parameter):
                 self._require_wrapper()
             self.inbox[:] = [_Shown(gradient_for(value, self))]
 
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad  # PyTorch's own second name for it.
+
     def _assigned(self, given: Tensor) -> Value:
         """Take the gradient that a user or a hook gives."""
         store, value = self.store, getattr(given, "value", None)
@@ -257,7 +271,8 @@ class TableParameter(StandIn, nn.Parameter):
 
     def gradient(self) -> TableGradient | None:
         if (shown := self._shown()) is not None:
-            value, rows = shown.value, shown.value.for_update()
+            value = shown.value
+            shown.stepped = rows = value.for_update()
             return (
                 None if rows is None else TableGradient(rows, value.factor, value.sources.untaught)
             )
@@ -279,10 +294,8 @@ class TableParameter(StandIn, nn.Parameter):
     def holds(self, rows: Tensor) -> bool:
         """Say whether these rows of a step are still the memory of the gradient itself."""
         first = self.inbox[0] if self.inbox else None
-        if isinstance(first, Delivery):
-            return OPS.from_host(self._fields_in(first)[0].values).data_ptr() == rows.data_ptr()
-        held = first and first.value.rows
-        return held is not None and held.values.data_ptr() == rows.data_ptr()
+        held = self._fields_in(first)[0] if isinstance(first, Delivery) else first and first.stepped
+        return held is not None and OPS.from_host(held.values).data_ptr() == rows.data_ptr()
 
     def overflow_flag(self) -> Tensor | None:
         """Find the tensor by which a ``GradScaler`` will decide whether to lower its scale."""

@@ -59,6 +59,8 @@ class Call:
         trailing_mark = name.endswith("_") and not name.endswith("__")
         self.in_place = assigning or trailing_mark or name == "__setitem__"
         self.bare = bare[1:] if assigning else name if name == "__float__" else bare
+        if self.bare == "linalg_norm" and len(args) == 1 and not kwargs:  # No matrix norm, then.
+            self.bare = "norm"
         self.first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
 
     @property

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from ..pipeline.backend import Parameter, Workers
 from ..pipeline.entries import Bundle
 from ..pipeline.gradients import Gradients, Part
-from ..stores import freezing
 from ..stores.group import cannot_teach
 from .anchor import Delivery, TableParameter, clear_gradients, restore_gradients
 from .backend import OPS, describe, entry_of
@@ -116,7 +115,7 @@ class Parameters:
                 return Bundle(self.all[span], delivery.group, delivery.gradients)
         if (found := anchor.gradient()) is None:
             return None
-        if found.untaught and not freezing.is_frozen(anchor.store):
+        if found.untaught and not anchor.store.freezing.is_frozen:
             raise cannot_teach(
                 parameter.name,
                 "Call model.train() first, or freeze the layer with requires_grad_(False).",

@@ -27,10 +27,9 @@ from .workers import TorchWorkers
 
 _KEPT = frozenset(("data", "detach", "clone", "contiguous", "cpu", "to", "new_empty"))
 _HARMLESS = names("requires_grad_ share_memory_ detach_")
-_SAME_NUMBER = CONVERSIONS | {"getitem"}
 _CARRYING = (
     BOOKKEEPING
-    | _SAME_NUMBER
+    | CONVERSIONS
     | names("""
     get set repr format array numpy pin_memory eq ne equal isclose allclose isfinite isnan isinf
     broadcast zeros_like
@@ -178,10 +177,11 @@ class Stamp(Entry):
     ) -> Any:
         name = getattr(func, "__name__", "")
         call = Call(func, name, args, kwargs or {})
-        if not (call.in_place or call.bare in _CARRYING or name in _CARRYING):
+        finds_the_end = call.bare == "getitem" and args[1] == -1  # As safetensors does.
+        if not (call.in_place or call.bare in _CARRYING or name in _CARRYING or finds_the_end):
             raise _refusal(name)
         result = super().__torch_function__(func, types, args, kwargs)
-        if type(result) is Tensor and call.bare in _SAME_NUMBER and isinstance(args[0], Stamp):
+        if type(result) is Tensor and call.bare in CONVERSIONS and isinstance(args[0], Stamp):
             return Stamp.of(result, args[0].origin.__deepcopy__())
         return result
 
