@@ -61,9 +61,11 @@ def train(rig, steps, share=slice(None)):
 
 
 def served(rig):
-    """What a server must have."""
-    tables = {name: rig[name] for name in rig.parts if rig.is_table(name)}
-    rows = {n: {"ids": t.keys(), "rows": t.lookup(t.keys())} for n, t in tables.items()}
+    """What a server must have. Of a sharded table, that is this rank's part."""
+    rows = {}
+    for name in filter(rig.is_table, rig.parts):
+        ids = getattr(rig[name], "local_shard", rig[name]).keys()
+        rows[name] = {"ids": ids, "rows": rig[name].lookup(ids)}
     return {**rows, "w": rig["w"], "stock": rig["stock"]}
 
 

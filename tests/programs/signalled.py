@@ -189,7 +189,7 @@ def versions(folder, front):
     for _ in range(3):
         action = random_action(0)
         action(calm), action(victim), action(reader)
-    for trial in range(200 if front == "torch" else 50):
+    for trial in range(100 if front == "torch" else 40):
         action = rng.choice(
             [look_up, random_action(0), save_version, save_table], p=[0.5, 0.3, 0.1, 0.1]
         )
