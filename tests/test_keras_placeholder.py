@@ -222,6 +222,12 @@ def test_weights_that_an_earlier_release_kept():
     same(target.table.lookup(EVERY), START)
 
 
+def test_an_asynchronous_checkpoint_is_refused(tmp_path):
+    checkpoint = tf.train.Checkpoint(layer=Job(stock=False).layer)
+    with pytest.raises(RuntimeError, match="Turn enable_async off"):
+        checkpoint.write(tmp_path / "saved", options=tf.train.CheckpointOptions(enable_async=True))
+
+
 def test_tensorboard_takes_an_empty_table(tmp_path):
     model = keras.Sequential([keras.Input((), dtype="int64"), gk.DynamicEmbedding(2, min_count=9)])
     model.compile(gk.Optimizer(keras.optimizers.SGD()), "mse", run_eagerly=True)

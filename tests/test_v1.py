@@ -262,6 +262,8 @@ class Custom(tf1.train.Optimizer):
     def _resource_apply_dense(self, grad, var):
         return var.assign_sub(self.change(grad, var) if var.shape.rank else grad)
 
+    _apply_dense = _resource_apply_dense
+
 
 @pytest.mark.parametrize(
     "change",

@@ -35,7 +35,8 @@ def fit(scope, optimizer, table=True):
     getattr(model.optimizer, "flush", list)()
     for variable in model.trainable_variables:
         copies = model.distribute_strategy.experimental_local_results(variable.value)
-        close(copies[-1].numpy(), copies[0].numpy(), 0, 0)
+        if copies[0].shape.num_elements():  # A table's placeholder has no values.
+            close(copies[-1].numpy(), copies[0].numpy(), 0, 0)
     return model.predict(np.arange(8), verbose=0)
 
 

@@ -58,6 +58,13 @@ def cannot_write(name: str) -> NotAMatrix:
     )
 
 
+def cannot_save_later() -> RuntimeError:
+    return RuntimeError(
+        "An asynchronous tf.train.Checkpoint would read a table, or its optimizer, after training "
+        "has gone on. Turn enable_async off, or use Checkpoints.save(step, wait=False)."
+    )
+
+
 def refuse(kind: type, methods: Iterable[str], error: Callable[[Any], Exception]) -> None:
     """Make each of these methods of a class raise ``error(self)``."""
 
@@ -108,6 +115,7 @@ def _guarded(stock: type) -> type:
     methods = {name: read_if_allowed(name) for name in _READS}
     kind = type("TableVariable", (stock,), {**methods, "__repr__": describe})
     refuse(kind, _WRITES, lambda variable: cannot_write(variable.name))
+    refuse(kind, ["_copy_trackable_to_cpu"], lambda variable: cannot_save_later())
     return kind
 
 

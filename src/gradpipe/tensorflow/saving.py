@@ -24,7 +24,7 @@ from ..table import Table
 from . import sharded
 from .graph import in_session_graph
 from .owners import StateOwner
-from .placeholder import TableCopy
+from .placeholder import TableCopy, cannot_save_later
 
 _FIELD_ORDERS = "field_orders"
 
@@ -74,6 +74,9 @@ class Saved(tf.train.experimental.PythonState):
 
     def deserialize(self, string_value: bytes) -> None:
         self.load(unpacked(string_value))
+
+    def _copy_trackable_to_cpu(self, object_map: object) -> None:
+        raise cannot_save_later()
 
 
 @keras.saving.register_keras_serializable("gradpipe")
