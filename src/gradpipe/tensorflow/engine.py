@@ -22,7 +22,6 @@ from ..pipeline.processor import GradientProcessor
 from ..pipeline.runner import MicroBatch, Run
 from ..pipeline.stages import check_processors
 from ..processors.allreduce import AllReduce
-from ..stores import freezing
 from .anchor import store_behind
 from .backend import TensorFlowBackend, raw
 from .graph import Effects, Variable, whole_step
@@ -134,7 +133,7 @@ class Engine:
         names = _layer_names(self.model, "", {})
         for variable in self.model.trainable_variables:
             if (store := store_behind(variable)) is not None and id(raw(variable)) in names:
-                freezing.note_processors(store, self.pipeline, names[id(raw(variable))])
+                store.note_processors(self.pipeline, names[id(raw(variable))])
 
     def _refuse_stale(self, ops: TensorFlowBackend) -> None:
         if ops.traced:

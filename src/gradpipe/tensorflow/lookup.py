@@ -14,7 +14,6 @@ from .._callers import called_from
 from ..ids.keys import NO_IDS
 from ..kernels import memory
 from ..pipeline.backend import Tensor
-from ..stores import freezing
 from ..stores.group import Plan, StoreGroup
 from .anchor import Anchor
 from .backend import Distinct, distinct_slices
@@ -190,7 +189,7 @@ class Reader:
             plan.handles = arrays[2] if planned > 2 and len(arrays[2]) else None
             flags = []
             if not training:
-                batch.frozen = freezing.frozen_fields(group.stores)
+                batch.frozen = [n for n in fields if group.stores[n].freezing.is_frozen]
                 flags.append(np.isin(fields, group.untaught(plan, grads, fields, defaulted)))
             own = group.gradients(plan, grads, THREADS, fields)
             values = own.rows if len(widths) == 1 else own.values

@@ -13,7 +13,6 @@ from ..pipeline.gradients import ALONE, Gradients, entries_of, missing_of
 from ..pipeline.processor import GradientProcessor
 from ..pipeline.reduction import check_towers, combine_towers
 from ..pipeline.standalone import process_without_state
-from ..stores.freezing import is_frozen
 from .anchor import store_behind
 from .backend import (
     Distinct,
@@ -101,7 +100,9 @@ def to_gradients(
 
 def _merge_tables(entries: Sequence[Entry], ops: TensorFlowBackend) -> None:
     """Check and sum the gradients that are not those of one lookup in training."""
-    learning = [e for e in entries if e.parameter.store and not is_frozen(e.parameter.store)]
+    learning = [
+        e for e in entries if e.parameter.store and not e.parameter.store.freezing.is_frozen
+    ]
     if learning:
         refuse_untaught([e.parameter.name for e in learning], [e.ids for e in learning], ops)
     with tf.control_dependencies(ops.effects.pending):
