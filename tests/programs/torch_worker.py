@@ -361,6 +361,9 @@ def versions_resume_in_a_window(folder):
         assert other.model.own[0] == RANK
         with pytest.raises(ValueError, match="differ in the step"):
             checkpoints.save(RANK)
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            versions.job(kind=kind).checkpoints(path).save(1)
+        other.checkpoints(path).save(8)
 
 
 def one_ranks_full_disk_fails_the_save_on_all(folder):
