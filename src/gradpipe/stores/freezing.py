@@ -6,7 +6,7 @@ Their ids without a row will never get one, so lookups read those as zeros, as e
 from __future__ import annotations
 
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
 
 
 class Processors(Protocol):
@@ -39,7 +39,3 @@ class Freezing:
         """Whether every optimizer that is about to step on the table drops its gradient."""
         verdicts = [processors.freezes(name) for processors, name in self._names.items()]
         return bool(verdicts) and all(verdicts)
-
-
-def is_frozen(store: Any) -> bool:
-    return store.freezing.is_frozen

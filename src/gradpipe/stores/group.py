@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -34,6 +34,7 @@ from .devices import Device, update_for
 from .local_tables import LocalTables, gather_rows
 from .local_update import LocalUpdate, NormLimits, shrinkage
 from .locks import Locks
+from .plan import Plan
 from .protocol import Found, Store
 
 Key = TypeVar("Key")
@@ -47,38 +48,6 @@ def grouped(keys: Iterable[Key]) -> dict[Key, tuple[int, ...]]:
     for number, key in enumerate(keys):
         found.setdefault(key, []).append(number)
     return {key: tuple(numbers) for key, numbers in found.items()}
-
-
-@dataclass(eq=False, slots=True)
-class Plan:
-    """Where a batch's rows are. Making one reads no row, and the update uses it again.
-
-    Attributes:
-        positions: For each id, its row's position or -1: in its table while that is at its field's
-            ``epochs``, or else among the rows of ``requests``.
-        requests: Each field's distinct keys, if kernels cannot read the tables directly.
-        handles: The batch's ids with handles for its strings, if they can.
-        present: Which of the ``requests`` have rows, once they are read.
-    """
-
-    batch: Batch
-    positions: ndarray
-    epochs: ndarray
-    requests: list[ndarray] | None = None
-    handles: ndarray | None = None
-    present: list[ndarray] | None = None
-
-    def bags_of_absent_ids(self, number: int) -> ndarray:
-        """After `StoreGroup.gather`, give the bag of each of a field's ids that has no row."""
-        batch = self.batch
-        span = batch.span(number)
-        absent = self.positions[span] < 0
-        if self.present is not None and batch.training:
-            absent = ~self.present[number][self.positions[span]]
-        if not len(batch.offsets):
-            return np.flatnonzero(absent)
-        ends = batch.offsets[number * batch.bags + 1 : (number + 1) * batch.bags + 1]
-        return np.searchsorted(ends, span.start + np.flatnonzero(absent), side="right")
 
 
 class StoreGroup:

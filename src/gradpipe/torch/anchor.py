@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import collections
 import copy
-import itertools
-import operator
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -18,22 +16,18 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..base_table import BaseTable, store_of
-from ..ids.keys import NO_IDS
 from ..stores.group import StoreGroup
 from ..stores.protocol import Store
 from ..update.gradients import RowGradients, is_worth_merging
-from . import operations, quirks
-from .backend import OPS, is_distributed, merged_gradient, several_ranks
+from . import operations
+from .backend import OPS, merged_gradient, several_ranks
 from .device.placement import follow
 from .stand_in import StandIn, gradient_for, observed, unobserved
 from .values import Value
 
 WRAPPERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-_NATIVE_GRAD: Any = Tensor.grad
-_WRAPPER, _HOOKED = operator.attrgetter("wrapper"), operator.attrgetter("hooked")
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+NATIVE_GRAD: Any = Tensor.grad
 _anchors: weakref.WeakValueDictionary[int, TableParameter] = weakref.WeakValueDictionary()
-_exhaust = collections.deque[object](maxlen=0).extend
 
 
 @dataclass(eq=False, slots=True)
@@ -157,7 +151,7 @@ class TableParameter(StandIn, nn.Parameter):
                 return successor
             if (current.dtype, current.device) != (data.dtype, data.device):
                 follow(self.store, data.device)
-                _NATIVE_GRAD.__set__(current, None)
+                NATIVE_GRAD.__set__(current, None)
                 current.data = data
         return current
 
@@ -186,7 +180,7 @@ class TableParameter(StandIn, nn.Parameter):
 
     def _native_grad(self) -> Tensor | None:
         with unobserved():
-            return _NATIVE_GRAD.__get__(self)
+            return NATIVE_GRAD.__get__(self)
 
     @property
     @torch.compiler.disable
@@ -194,6 +188,28 @@ class TableParameter(StandIn, nn.Parameter):
         if not self.inbox and not (several_ranks() and self._native_grad() is not None):
             return None
         return self._show().tensor
+
+    @grad.setter
+    @torch.compiler.disable
+    def grad(self, given: Tensor | None) -> None:
+        if given is None:
+            owner = self.owner() if self.inbox and self.store.space.kind == "string" else None
+            if owner is not None and not owner.window_is_open():
+                self.store.forget_unused()
+            self.inbox.clear()
+            with unobserved():
+                NATIVE_GRAD.__set__(self, None)
+        elif (shown := self._shown()) is None or given is not shown.tensor:
+            value = self._assigned(given)
+            if value.rows is not None and len(value.rows.keys):
+                self._require_wrapper()
+            self.inbox[:] = [_Shown(gradient_for(value, self))]
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad  # type: ignore[assignment]  # It is PyTorch's own second name for it.
 
     def _show(self) -> _Shown:
         if (shown := self._shown()) is None:
@@ -213,26 +229,6 @@ class TableParameter(StandIn, nn.Parameter):
         if self.under_ddp and several_ranks() and (owner := self.owner()) is not None:
             value.combine = owner.combine_gradients
         return value
-
-    @grad.setter
-    @torch.compiler.disable
-    def grad(self, given: Tensor | None) -> None:
-        if given is None:
-            owner = self.owner() if self.inbox and self.store.space.kind == "string" else None
-            if owner is not None and not owner.window_is_open():
-                self.store.forget_unused()
-            clear_gradients([self], [self.inbox])
-        elif (shown := self._shown()) is None or given is not shown.tensor:
-            value = self._assigned(given)
-            if value.rows is not None and len(value.rows.keys):
-                self._require_wrapper()
-            self.inbox[:] = [_Shown(gradient_for(value, self))]
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
-
-    _grad = grad  # PyTorch's own second name for it.
 
     def _assigned(self, given: Tensor) -> Value:
         """Take the gradient that a user or a hook gives."""
@@ -294,7 +290,9 @@ class TableParameter(StandIn, nn.Parameter):
     def holds(self, rows: Tensor) -> bool:
         """Say whether these rows of a step are still the memory of the gradient itself."""
         first = self.inbox[0] if self.inbox else None
-        held = self._fields_in(first)[0] if isinstance(first, Delivery) else first and first.stepped
+        if first is None:
+            return False
+        held = self._fields_in(first)[0] if isinstance(first, Delivery) else first.stepped
         return held is not None and OPS.from_host(held.values).data_ptr() == rows.data_ptr()
 
     def overflow_flag(self) -> Tensor | None:
@@ -394,86 +392,3 @@ def _no_rows(table: BaseTable, like: Tensor) -> Tensor:
     """A table is never on the meta device, and its placeholder takes no room."""
     device = "cpu" if like.is_meta else like.device
     return torch.empty((0, table.dim), dtype=like.dtype, device=device)
-
-
-def clear_gradients(anchors: Iterable[TableParameter], inboxes: Iterable[Inbox]) -> None:
-    _exhaust(map(list.clear, inboxes))
-    with unobserved():
-        _exhaust(map(_NATIVE_GRAD.__set__, anchors, itertools.repeat(None)))
-
-
-def restore_gradients(inboxes: Sequence[Inbox], contents: Sequence[Inbox]) -> None:
-    _exhaust(map(list.clear, inboxes))
-    _exhaust(map(list.extend, inboxes, contents))
-
-
-class Anchors:
-    """The parameters of a layer's fields. In the usual step, no Python runs for each of them."""
-
-    def __init__(self, parameters: Sequence[TableParameter]) -> None:
-        self.parameters = tuple(parameters)
-        alone = len(parameters) == 1
-        self.group = parameters[0].group if alone else StoreGroup([p.store for p in parameters])
-        self.max_norms: Sequence[float | None] = ()  # Of the fields' layers, if any has one.
-        self._inboxes = [parameter.inbox for parameter in parameters]
-        self._subsets: dict[tuple[int, ...], Anchors] = {}
-        self._distinct = len(self.group.fields_of) == len(parameters)
-
-    def subset(self, fields: tuple[int, ...]) -> Anchors:
-        if fields not in self._subsets:
-            self._subsets[fields] = Anchors([self.parameters[number] for number in fields])
-        subset = self._subsets[fields]
-        subset.max_norms = [self.max_norms[number] for number in fields] if self.max_norms else ()
-        return subset
-
-    def are(self, parameters: Sequence[object]) -> bool:
-        same = all(map(operator.is_, self.parameters, parameters))
-        return same and len(parameters) == len(self.parameters)
-
-    def frozen_fields(self) -> Sequence[int]:
-        """Give the numbers of those that need no gradient. Call it under `unobserved`."""
-        if all(map(_REQUIRES_GRAD, self.parameters)):
-            return ()
-        return [n for n, parameter in enumerate(self.parameters) if not parameter.requires_grad]
-
-    def _note_limited(self, gradients: RowGradients, numbers: Iterable[int]) -> None:
-        for place, number in enumerate(numbers):
-            parameter, limit = self.parameters[number], self.max_norms[number]
-            if limit is not None and parameter.notes_limits:
-                earlier = parameter.limited_ids.get(float(limit), NO_IDS)
-                parameter.limited_ids[float(limit)] = np.union1d(
-                    earlier, gradients.field(place).ids
-                )
-
-    def note_ddp(self) -> None:
-        if (combines := quirks.ddp_will_combine()) is not None:
-            for parameter in self.parameters:
-                parameter.under_ddp = combines
-
-    def deliver(
-        self, gradients: RowGradients, fields: tuple[int, ...] | None, untaught: Sequence[int]
-    ) -> list[Tensor | None]:
-        """In a backward pass, hand the tables their gradients. Returns what autograd passes on.
-
-        That is nothing, unless something is waiting for it: DDP, a hook, or ``autograd.grad``.
-        """
-        anchors = self.parameters
-        group = self.group if fields is None else self.group.subset(fields)
-        delivery = Delivery(group, gradients, [anchors[number].store for number in untaught])
-        accumulates = torch.autograd._is_checkpoint_valid()  # Into every parameter, that is.
-        direct = accumulates and not any(map(_HOOKED, anchors))
-        usual = direct and fields is None and self._distinct and not any(self._inboxes)
-        numbers = range(len(anchors)) if fields is None else fields
-        if self.max_norms:
-            self._note_limited(gradients, numbers)
-        if usual and None not in map(operator.call, map(_WRAPPER, anchors)):
-            _exhaust(map(list.append, self._inboxes, itertools.repeat(delivery)))
-        else:
-            for anchor in {id(anchors[n]): anchors[n] for n in numbers}.values():
-                (anchor.receive if direct else anchor.stage)(delivery)
-        natives: list[Tensor | None] = [None] * len(anchors)
-        if not direct or is_distributed():
-            with unobserved():
-                for number in numbers:
-                    natives[number] = torch.empty_like(anchors[number])
-        return natives

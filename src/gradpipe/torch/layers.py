@@ -19,7 +19,7 @@ from ..ids.keys import Id, Ids, naming
 from ..ids.reading import column_of
 from ..table import AnyTable
 from . import inputs, pooling, transfer
-from .anchor import Anchors
+from .anchors import Anchors
 from .lookup import look_up, look_up_bags
 from .older import uncompiled
 from .table_layer import TableLayer, default_rows

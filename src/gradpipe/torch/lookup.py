@@ -15,7 +15,7 @@ from ..ids.batch import Batch, renumbered
 from ..ids.keys import NO_IDS
 from ..stores.group import Plan
 from . import pooling, transfer
-from .anchor import Anchors
+from .anchors import Anchors
 from .backend import THREADS, on_host
 from .device import lookup as on_device
 from .stand_in import unobserved

@@ -15,7 +15,8 @@ from ..pipeline.backend import Parameter, Workers
 from ..pipeline.entries import Bundle
 from ..pipeline.gradients import Gradients, Part
 from ..stores.group import cannot_teach
-from .anchor import Delivery, TableParameter, clear_gradients, restore_gradients
+from .anchor import Delivery, TableParameter
+from .anchors import clear_gradients, restore_gradients
 from .backend import OPS, describe, entry_of
 from .formulas import Group
 from .model import ModelView, sharded_error

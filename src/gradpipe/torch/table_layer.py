@@ -20,7 +20,8 @@ from ..io import static
 from ..stores import snapshot
 from ..table import AnyTable
 from . import pooling, table_state
-from .anchor import Anchors, TableParameter
+from .anchor import TableParameter
+from .anchors import Anchors
 from .backend import on_host, several_ranks
 from .older import is_exporting
 from .stand_in import StandIn
