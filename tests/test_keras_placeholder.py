@@ -228,6 +228,20 @@ def test_an_asynchronous_checkpoint_is_refused(tmp_path):
         checkpoint.write(tmp_path / "saved", options=tf.train.CheckpointOptions(enable_async=True))
 
 
+def test_a_static_copy_neither_gives_nor_takes_weights(tmp_path):
+    job, path = Job(stock=False), tmp_path / "m.weights.h5"
+    static = gk.to_static(job.model)
+    job.model.save_weights(path)
+    for call in (
+        static.get_weights,
+        lambda: static.set_weights(job.kept),
+        lambda: static.load_weights(path),
+        lambda: static.save_weights(path),
+    ):
+        with pytest.raises((RuntimeError, ValueError), match="call to_static again"):
+            call()
+
+
 def test_tensorboard_takes_an_empty_table(tmp_path):
     model = keras.Sequential([keras.Input((), dtype="int64"), gk.DynamicEmbedding(2, min_count=9)])
     model.compile(gk.Optimizer(keras.optimizers.SGD()), "mse", run_eagerly=True)

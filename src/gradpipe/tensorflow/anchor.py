@@ -122,6 +122,7 @@ class Anchor(keras.Variable):
 
     def assign(self, value: Tensor) -> Any:
         """Take what `numpy` gave, another table's weight, or a matrix for the ids 0, 1, 2..."""
+        self.link.check_live()
         source = link_of(value)
         if source is self.link:
             return value

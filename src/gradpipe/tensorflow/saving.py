@@ -87,6 +87,7 @@ class TableLink:
         field_orders: The fields of each layer of several that has the table, and whether that
             layer's output depends on their order.
         owners: In graph mode, the optimizers that train it.
+        is_static: Whether the table is an empty one in a static copy, whose rows lie elsewhere.
     """
 
     def __init__(self, table: BaseTable) -> None:
@@ -95,6 +96,7 @@ class TableLink:
         self.field_orders: dict[tuple[str, ...], bool] = {}
         self.token = secrets.randbits(53)
         self.owners: list[StateOwner] = []
+        self.is_static = False
         self._place: tuple[Callable[[], object], str | None] = type(None), None  # In a file.
 
     def add_owner(self, owner: StateOwner) -> None:
@@ -103,7 +105,15 @@ class TableLink:
         if in_session_graph() and owner not in self.owners:
             self.owners.append(owner)
 
+    def check_live(self) -> None:
+        if self.is_static:
+            raise RuntimeError(
+                "A static model's weights do not include its tables' rows. Save or load the model "
+                "that it was made from, and call to_static again."
+            )
+
     def copy(self) -> TableCopy:
+        self.check_live()
         return TableCopy(self.store.dim, self.store.snapshot(), self.field_orders)
 
     def restore(self, copy: TableCopy) -> None:
@@ -115,12 +125,14 @@ class TableLink:
         return [fields for fields, matters in self.field_orders.items() if matters]
 
     def _checkpoint(self) -> Arrays:
+        self.check_live()
         arrays = dict(sharded.whole_state(self.store))
         if orders := self._orders_that_matter():
             arrays[_FIELD_ORDERS] = encode_json(orders)
         return arrays
 
     def _restore_checkpoint(self, arrays: Arrays) -> None:
+        self.check_live()
         if _FIELD_ORDERS in arrays:
             with reading("a table's saved state"):
                 saved = [tuple(fields) for fields in decode_json(arrays.pop(_FIELD_ORDERS))]
@@ -158,6 +170,7 @@ class TableLink:
 
     def save(self, file: Any) -> None:
         """Into a layer's entry of a weights file. Later layers get the place of the first."""
+        self.check_live()
         known, place = self._place
         if place is not None and id(known()) == id(file):
             file["header"] = encode_json({"version": VERSION, "at": place})
@@ -168,6 +181,7 @@ class TableLink:
             self._place = weakref.ref(file), place
 
     def load(self, file: Any) -> None:
+        self.check_live()
         with reading("a table's saved state"):
             place = decode_json(file["header"]).get("at")
             if place is not None and self._place[0]() is file and self._place[1] == place:

@@ -108,6 +108,7 @@ def to_static(model: keras.Model, *, row_dtype: static.RowDtype | None = None) -
         frozen[id(anchor)] = StaticRows(anchor.store, row_dtype)
         empty = Anchor.of(Table(anchor.store.dim, seed=0))
         empty.store.space.kind, empty.trainable = anchor.store.space.kind, False
+        empty.link.is_static = True
         copier.replace(anchor, empty)
         copier.replace(anchor.link.state, empty.link.state)
     for layer in model._flatten_layers():
