@@ -15,7 +15,7 @@ from measure import cycle, ms, race, show, spread, timed
 from workloads import WORKLOADS, Workload, keys_of
 
 import gradpipe as gp
-from gradpipe.kernels import memory
+from gradpipe.kernels.runtime import memory
 
 SEQUENCE = WORKLOADS["sequence"]
 BATCH = SEQUENCE.shape[0]

@@ -13,7 +13,7 @@ from measure import cycle, ms, race, show, spread
 from workloads import WORKLOADS, keys_of
 
 import gradpipe as gp
-from gradpipe.base_table import store_of
+from gradpipe.tables.base_table import store_of
 
 
 def half_rows():

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gradpipe.base_table import store_of
 from gradpipe.ids.batch import batch_of
-from gradpipe.kernels.threads import DEFAULT_THREADS
-from gradpipe.stores.group import StoreGroup
-from gradpipe.update import formulas
-from gradpipe.update.plan import run_update
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
+from gradpipe.optim import formulas
+from gradpipe.optim.plan import run_update
+from gradpipe.tables.base_table import store_of
+from gradpipe.tables.stores.group import StoreGroup
 
 SGD = formulas.sgd(1.0)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 import gradpipe as gp
-from gradpipe.base_table import store_of
+from gradpipe.tables.base_table import store_of
 
 
 class Stock(NamedTuple):

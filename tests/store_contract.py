@@ -11,13 +11,13 @@ from bare import SGD, first_values, look_up
 from rig import close, same
 
 import gradpipe as gp
-from gradpipe.base_table import store_of
-from gradpipe.kernels.threads import DEFAULT_THREADS
-from gradpipe.stores.group import StoreGroup
-from gradpipe.stores.peers import everyones
-from gradpipe.update import formulas
-from gradpipe.update.gradients import merge
-from gradpipe.update.plan import run_update
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
+from gradpipe.optim import formulas
+from gradpipe.optim.gradients import merge
+from gradpipe.optim.plan import run_update
+from gradpipe.tables.base_table import store_of
+from gradpipe.tables.stores.group import StoreGroup
+from gradpipe.tables.stores.peers import everyones
 
 ADAGRAD = formulas.adagrad(1.0, initial=9.0)
 INTEGERS = [-(2**63), 0, 7, 2**63 - 1, 11, 12]

@@ -6,7 +6,7 @@ import torch
 from rig import Stock, close, make, same, zeros_table
 
 import gradpipe as gp
-from gradpipe.torch.optimizer_state import unpacked
+from gradpipe.torch.training.optimizer_state import unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 INF, NAN = float("inf"), float("nan")

@@ -8,10 +8,10 @@ from bare import train
 from rig import contents, same, zeros_table
 
 import gradpipe as gp
-from gradpipe._saved import decode_json, encode_json
-from gradpipe.io.manifest import chunks_of, read_manifest
-from gradpipe.stores import admission
-from gradpipe.stores.local import LocalStore
+from gradpipe.common.saved import decode_json, encode_json
+from gradpipe.engine import admission
+from gradpipe.saving.manifest import chunks_of, read_manifest
+from gradpipe.tables.stores.local import LocalStore
 
 SIZE = 5000
 

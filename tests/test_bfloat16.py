@@ -9,9 +9,9 @@ from bare import first_values, look_up, prepare, train
 from rig import close, contents, make, same
 
 import gradpipe as gp
-from gradpipe.kernels.threads import Threads
-from gradpipe.update import formulas
-from gradpipe.update.plan import run_update
+from gradpipe.kernels.runtime.threads import Threads
+from gradpipe.optim import formulas
+from gradpipe.optim.plan import run_update
 
 ADAM = formulas.adam(0.01, 0.9, 0.99, eps=1e-8, decay=0.1)
 

@@ -16,11 +16,11 @@ import gradpipe as gp
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
 from gradpipe._command import main
-from gradpipe._saved import decode_json, encode_json
-from gradpipe.base_table import store_of
-from gradpipe.io.chains import Link
+from gradpipe.common.saved import decode_json, encode_json
 from gradpipe.kernels.history import ERA, ERAS
 from gradpipe.rules import any_formula_of
+from gradpipe.saving.chains import Link
+from gradpipe.tables.base_table import store_of
 from gradpipe.tensorflow.v1 import DynamicEmbeddingOptimizer
 
 ROWS = 300

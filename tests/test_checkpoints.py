@@ -14,10 +14,10 @@ from rig import close, contents, make, same, zeros_table
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.io import chains
-from gradpipe.io import folder as folders
-from gradpipe.io.manifest import checksum
-from gradpipe.update import formulas
+from gradpipe.optim import formulas
+from gradpipe.saving import chains
+from gradpipe.saving import folder as folders
+from gradpipe.saving.manifest import checksum
 
 DATA = Path(__file__).parent / "data"
 ADAM = formulas.adam(0.1, 0.9, 0.99, eps=1e-8)

@@ -15,9 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 import gradpipe as gp
 import gradpipe.torch as gt
-from gradpipe.base_table import store_of
-from gradpipe.torch import transfer
-from gradpipe.torch.device import placement, pool
+from gradpipe.tables.base_table import store_of
+from gradpipe.torch.device import placement, pool, transfer
 
 WAITING = "_local_scalar_dense nonzero _unique2 unique_dim masked_select equal"
 

@@ -11,9 +11,9 @@ from processes import python
 from rig import contents, make, same
 
 import gradpipe as gp
-from gradpipe.base_table import store_of
-from gradpipe.stores import disk, record_file
-from gradpipe.update import formulas
+from gradpipe.engine.storage import disk, record_file
+from gradpipe.optim import formulas
+from gradpipe.tables.base_table import store_of
 
 
 @pytest.fixture(autouse=True)

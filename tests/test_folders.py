@@ -18,12 +18,12 @@ from test_checkpoints import advance, busy_table, small_chunks  # noqa: F401
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe._file_locks import taking_turns
-from gradpipe.io import checkpoint
-from gradpipe.io.manifest import chunks_of, read_manifest
-from gradpipe.io.packing import pack, unpack
-from gradpipe.stores.local import LocalStore
-from gradpipe.stores.options import Options
+from gradpipe.engine.options import Options
+from gradpipe.saving import table_reading as checkpoint
+from gradpipe.saving.file_locks import taking_turns
+from gradpipe.saving.manifest import chunks_of, read_manifest
+from gradpipe.saving.packing import pack, unpack
+from gradpipe.tables.stores.local import LocalStore
 
 
 @pytest.mark.parametrize("locks", ["locks", "no locks"])

@@ -9,7 +9,7 @@ PROGRAM = """
 import sys, time
 import numpy as np
 from numba.core.caching import IndexDataCacheFile as Index
-from gradpipe.kernels.jit import kernel
+from gradpipe.kernels.runtime.jit import kernel
 
 save = Index._save_index
 Index._save_index = lambda *arguments: (time.sleep(1.5), save(*arguments))

@@ -13,7 +13,7 @@ from rig import close, same
 import gradpipe as gp
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
-from gradpipe.io import static as arrays
+from gradpipe.layers import static as arrays
 
 KNOWN = [0, 5, 7, -3, -(2**63), 2**53 + 1, 2**63 - 1]
 UNKNOWN = [6, 1 - 2**63, 2**53, 2**53 + 2, 2**63 - 2, 2**32 + 5]

@@ -12,7 +12,7 @@ from rig import make, same
 import gradpipe as gp
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
-from gradpipe.checkpoints import familiar
+from gradpipe.saving import familiar
 from gradpipe.torch.lightning import CheckpointCallback
 
 REFUSED = {"expected_exception": FileExistsError, "match": "overwrite=True"}

@@ -21,13 +21,13 @@ from rig import close, make, same
 
 import gradpipe as gp
 import gradpipe.tensorflow as gk
-from gradpipe.base_table import store_of
-from gradpipe.kernels.threads import DEFAULT_THREADS
-from gradpipe.stores.group import StoreGroup
-from gradpipe.stores.redis_server import without_password
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
+from gradpipe.optim import formulas
+from gradpipe.optim.gradients import merge
+from gradpipe.tables.base_table import store_of
+from gradpipe.tables.stores.group import StoreGroup
+from gradpipe.tables.stores.redis.server import without_password
 from gradpipe.tensorflow import v1
-from gradpipe.update import formulas
-from gradpipe.update.gradients import merge
 
 SGD = formulas.sgd(1.0)
 

@@ -9,7 +9,7 @@ from rig import same
 
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
-from gradpipe.io.shard_calls import quotas
+from gradpipe.tables.shard_calls import quotas
 
 
 @pytest.mark.parametrize("front", [gt, gk])

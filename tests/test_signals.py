@@ -56,7 +56,7 @@ except KeyboardInterrupt:
 def test_every_held_signal_is_handled_though_one_handler_raises():
     program = """
 import faulthandler, signal, sys
-from gradpipe._signals import held
+from gradpipe.common.signals import held
 signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
 signal.signal(signal.SIGUSR2, lambda *_: print("second"))
 faulthandler.register(signal.SIGUSR2, sys.stderr, chain=True)  # A native handler in front.

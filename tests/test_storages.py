@@ -11,10 +11,10 @@ from rig import close, contents, make, same
 from torch.utils._pytree import tree_map_only
 
 import gradpipe as gp
-from gradpipe.base_table import store_of
+from gradpipe.engine.storage import disk
 from gradpipe.kernels.history import ERA
-from gradpipe.stores import disk
-from gradpipe.update import formulas
+from gradpipe.optim import formulas
+from gradpipe.tables.base_table import store_of
 
 DIM, IDS = 5, 40
 

@@ -10,10 +10,10 @@ from processes import redis_server
 from rig import close, contents, make, same, zeros_table
 
 import gradpipe as gp
-from gradpipe.kernels.threads import DEFAULT_THREADS, Threads
-from gradpipe.stores import disk
-from gradpipe.update import formulas
-from gradpipe.update.plan import run_update
+from gradpipe.engine.storage import disk
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS, Threads
+from gradpipe.optim import formulas
+from gradpipe.optim.plan import run_update
 
 NAMES = map("table {}".format, itertools.count())
 

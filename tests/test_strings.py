@@ -10,9 +10,9 @@ import gradpipe as gp
 from gradpipe.ids import arena
 from gradpipe.ids.keys import string_hash
 from gradpipe.ids.strings import Strings
-from gradpipe.kernels import memory
-from gradpipe.kernels.threads import DEFAULT_THREADS, Threads
-from gradpipe.update.plan import run_update
+from gradpipe.kernels.runtime import memory
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS, Threads
+from gradpipe.optim.plan import run_update
 
 
 def test_the_kernels_hash_is_blake2b():

@@ -19,8 +19,8 @@ import gradpipe.torch as gt
 PACKAGE = Path(gp.__file__).parent
 # Each may import only from those before it. The front ends are last, and apart.
 LAYERS = [
-    *("kernels", "ids", "update", "init", "rules", "stores", "io", "base_table"),
-    *("table", "redis_table", "sharded_table", "fields", "checkpoints"),
+    *("common", "kernels", "ids", "optim", "init", "rules", "engine", "tables/stores"),
+    *("saving", "tables", "layers"),
     *("pipeline", "processors", "torch", "tensorflow"),
 ]
 MODULES = {
@@ -32,8 +32,12 @@ MODULES = {
 def imports_of(name):
     """The module and name of all that a module takes from the package."""
     for node in ast.walk(MODULES[name]):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            base = name.split(".")[: -node.level] + (node.module or "").split(".")
+        if isinstance(node, ast.ImportFrom):
+            base = (node.module or "").split(".")
+            if node.level:
+                base = name.split(".")[: -node.level] + base
+            elif base.pop(0) != "gradpipe":
+                continue
             for alias in node.names:
                 inner = ".".join(filter(None, [*base, alias.name]))
                 yield (inner if inner in MODULES else ".".join(filter(None, base))), alias.name
@@ -47,11 +51,16 @@ def private_attributes(tree):
             yield node.attr
 
 
+def layer_of(module):
+    path = module.replace(".", "/") + "/"
+    return next((layer for layer in LAYERS if path.startswith(layer + "/")), None)
+
+
 def test_imports_go_one_way():
     graph = {name: {module for module, _ in imports_of(name)} for name in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(MODULES)
     for name, used in graph.items():
-        own, others = name.split(".")[0], {module.split(".")[0] for module in used}
+        own, others = layer_of(name), {layer_of(module) for module in used}
         if own in LAYERS:
             allowed = set(LAYERS[: LAYERS.index(own) + 1]) - ({"torch"} - {own})
             assert others & set(LAYERS) <= allowed, name
@@ -81,7 +90,7 @@ def test_built_in_processors_use_only_the_public_api():
     for name in names:
         assert not list(private_attributes(MODULES[name])), name
         taken = {n for module, n in imports_of(name) if not module.startswith("processors")}
-        assert taken - {"_checks", "Tensor"} <= set(gp.__all__), name
+        assert taken - {"checks", "Tensor"} <= set(gp.__all__), name
 
 
 def test_mypy_finds_a_users_slips(tmp_path):

@@ -19,8 +19,8 @@ from rig import close, contents, same, zeros_table
 import gradpipe as gp
 from gradpipe.ids import arena
 from gradpipe.ids import keys as id_module
-from gradpipe.kernels.threads import Threads
-from gradpipe.update import formulas
+from gradpipe.kernels.runtime.threads import Threads
+from gradpipe.optim import formulas
 
 
 def tie_break(key):

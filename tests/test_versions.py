@@ -13,11 +13,11 @@ from processes import python
 from rig import Stock, contents, make, same
 
 import gradpipe as gp
-from gradpipe import _progress
 from gradpipe._command import main
-from gradpipe.base_table import store_of
-from gradpipe.io import chains, places
-from gradpipe.io import folder as folders
+from gradpipe.saving import chains, places
+from gradpipe.saving import folder as folders
+from gradpipe.saving import progress as _progress
+from gradpipe.tables.base_table import store_of
 
 S3 = ["s3"] * ("MINIO_FOR_TESTS" in os.environ)  # See test_versions_apart.py.
 
@@ -222,7 +222,7 @@ def test_a_version_holds_the_state_at_the_call(tmp_path, monkeypatch, request, s
     checkpoints, write = rig.checkpoints(tmp_path), folders.write_file
     monkeypatch.setattr(folders, "write_file", lambda *a: (turns.acquire(), write(*a)))
     request.addfinalizer(lambda: turns.release(10_000))
-    monkeypatch.setattr("gradpipe.stores.capture._LONGEST_WAIT", 0)
+    monkeypatch.setattr("gradpipe.engine.snapshots.capture._LONGEST_WAIT", 0)
     edits = [
         lambda: train(rig, [int(rng.integers(999))]),
         lambda: train(rig, [int(rng.integers(999))]),

@@ -18,8 +18,8 @@ from test_versions import job, served, train
 import gradpipe as gp
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
-from gradpipe.io import chains
-from gradpipe.io import folder as folders
+from gradpipe.saving import chains
+from gradpipe.saving import folder as folders
 from gradpipe.torch.lightning import CheckpointCallback
 
 IDS = np.random.default_rng(0).integers(30, size=24)

@@ -139,7 +139,7 @@ def test_host_data_travels_on_a_device_that_the_group_serves(monkeypatch, backen
     import torch
     import torch.distributed as dist
 
-    from gradpipe.torch.workers import TorchWorkers
+    from gradpipe.torch.distributed.workers import TorchWorkers
 
     for name, value in {"backend_config": backends, "rank": 0, "world_size": 2}.items():
         monkeypatch.setattr(dist, f"get_{name}", lambda group, value=value: value)

@@ -5,9 +5,9 @@ in `gradpipe.torch` and `gradpipe.tensorflow`.
 """
 
 from . import init, rules
-from ._config import register
-from ._moved import register_earlier_paths as _register_earlier_paths
-from .fields import Field
+from .common.config import register
+from .engine.options import OnDisk
+from .layers.fields import Field
 from .pipeline.backend import Ops
 from .pipeline.context import Context, Sample
 from .pipeline.gradients import Gradients
@@ -21,9 +21,9 @@ from .processors.checks import CheckGradient, FilterNoneGrad, RequireGradients, 
 from .processors.clipping import AdaptiveClip, AutoClip, GlobalNormClip, NormClip, ValueClip
 from .processors.monitoring import PrintGradient, SummaryGradient
 from .processors.selection import Freeze, MapGradient, ScaleGradient, TrainOnly
-from .redis_table import RedisTable
-from .stores.options import OnDisk
-from .table import Stats, Table
+from .saving.older.moved import register_earlier_paths as _register_earlier_paths
+from .tables.redis_table import RedisTable
+from .tables.table import Stats, Table
 
 _register_earlier_paths()
 

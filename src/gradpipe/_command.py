@@ -12,19 +12,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ._checks import is_remote, local_path
-from ._progress import Progress
-from ._saved import Json, reading
-from .checkpoints import report
-from .checkpoints.catalog import Catalog
-from .ids.space import IdSpace
-from .io import checkpoint
-from .io.manifest import MANIFEST, chunks_of
-from .io.places import Local, Place, place_of
-from .stores import snapshot
-from .stores.contents import Contents
-from .stores.options import Options
-from .table import Table
+from gradpipe.common.checks import is_remote, local_path
+from gradpipe.common.saved import Json, reading
+from gradpipe.engine.contents import Contents
+from gradpipe.engine.options import Options
+from gradpipe.engine.snapshots import snapshot
+from gradpipe.ids.space import IdSpace
+from gradpipe.saving.catalog import Catalog
+from gradpipe.saving.manifest import MANIFEST, chunks_of
+from gradpipe.saving.places import Local, Place, place_of
+from gradpipe.saving.progress import Progress
+from gradpipe.tables.table import Table
+
+from .saving import report
+from .saving import table_reading as checkpoint
 
 
 def _inspect(path: str) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from . import _checks
-from ._config import register
+from gradpipe.common.config import register
+
+from .common import checks
 
 __all__ = ["Normal", "TruncatedNormal", "Uniform"]
 
@@ -29,8 +30,8 @@ class Normal:
     mean: float = 0.0
 
     def __post_init__(self) -> None:
-        _checks.number("Normal's std", self.std, 0)
-        _checks.number("Normal's mean", self.mean)
+        checks.number("Normal's std", self.std, 0)
+        checks.number("Normal's mean", self.mean)
 
 
 @register
@@ -68,5 +69,5 @@ class Uniform:
     high: float = 0.05
 
     def __post_init__(self) -> None:
-        _checks.number("Uniform's low", self.low)
-        _checks.number("Uniform's high", self.high, self.low)
+        checks.number("Uniform's low", self.low)
+        checks.number("Uniform's high", self.high, self.low)

@@ -11,11 +11,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields
 
-from . import _checks
-from ._config import register
-from .update import formulas
-from .update.formulas import Formula
-from .update.slots import Slots
+from gradpipe.common.config import register
+from gradpipe.optim.formulas import Formula
+from gradpipe.optim.slots import Slots
+
+from .common import checks
+from .optim import formulas
 
 __all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowwiseAdagrad"]
 
@@ -30,7 +31,7 @@ class Rule:
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type == "float" or (field.name == "lr" and not callable(value)):
-                _checks.number(f"{type(self).__name__}'s {field.name}", value, 0)
+                checks.number(f"{type(self).__name__}'s {field.name}", value, 0)
 
     def _at(self, lr: float) -> Formula:
         raise NotImplementedError
@@ -150,7 +151,7 @@ class Adam(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.adam("Adam", self.betas, self.bias_correction)
+        checks.adam("Adam", self.betas, self.bias_correction)
 
     def _at(self, lr: float) -> Formula:
         return formulas.adam(
@@ -205,7 +206,7 @@ def formula_of(rule: Rule, updates: Callable[[], int]) -> Formula:
     if callable(lr):
         count = updates()
         name, lr = f"{name} at update {count}", float(lr(count))
-    _checks.number(name, lr, 0, above=isinstance(rule, Ftrl))  # FTRL divides by its rate.
+    checks.number(name, lr, 0, above=isinstance(rule, Ftrl))  # FTRL divides by its rate.
     return rule._at(lr)
 
 

@@ -12,8 +12,8 @@ from rig import contents
 from test_checkpoints import advance, busy_table
 
 import gradpipe as gp
-from gradpipe.io import chains
-from gradpipe.io import folder as folders
+from gradpipe.saving import chains
+from gradpipe.saving import folder as folders
 
 chains.CHUNK_BYTES = 1024
 

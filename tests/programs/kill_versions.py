@@ -20,9 +20,8 @@ import torch.distributed as dist
 from rig import same
 from test_versions import job, served, train
 
-from gradpipe.checkpoints import writing
-from gradpipe.io import chains, places
-from gradpipe.io import folder as folders
+from gradpipe.saving import chains, places, writing
+from gradpipe.saving import folder as folders
 from gradpipe.torch import ShardedTable
 
 path, size, scratch = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])

@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 from rig import same
 
-from gradpipe.io import shard_calls
+from gradpipe.tables import shard_calls
 from gradpipe.torch import ShardedTable
 
 

@@ -20,9 +20,9 @@ from bare import train
 from rig import Stock, contents, same
 
 import gradpipe as gp
-from gradpipe.base_table import store_of
-from gradpipe.io import chains
-from gradpipe.update import formulas
+from gradpipe.optim import formulas
+from gradpipe.saving import chains
+from gradpipe.tables.base_table import store_of
 
 chains.CHUNK_BYTES = 512
 WATCHED = str(Path(gp.__file__).parent), "torch/optim/", "keras/src/optimizers/"

@@ -16,7 +16,8 @@ from worker_cases import RANK, SIZE
 
 import gradpipe as gp
 import gradpipe.tensorflow as gk
-from gradpipe.tensorflow import DynamicEmbedding, peers, sharded
+from gradpipe.tensorflow import DynamicEmbedding
+from gradpipe.tensorflow.distributed import peers, sharded
 
 strategy = None
 

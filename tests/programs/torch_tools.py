@@ -24,7 +24,8 @@ from torch_worker import finish, start  # noqa: F401
 from worker_cases import RANK, SIZE
 
 import gradpipe as gp
-from gradpipe.torch import DynamicEmbedding, Optimizer, ShardedTable, table_state
+from gradpipe.torch import DynamicEmbedding, Optimizer, ShardedTable
+from gradpipe.torch.saving import table_state
 
 TABLES = {
     "plain": gp.Table,

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from worker_cases import RANK, SIZE, own
 
 import gradpipe as gp
-import gradpipe.torch.ddp
+import gradpipe.torch.distributed.ddp
 from gradpipe.torch import (
     DynamicEmbedding,
     DynamicEmbeddingCollection,
@@ -151,7 +151,7 @@ def stock_clipping_under_ddp(folder):
         close(model.numbers(), dense.numbers())
     wrapped(BATCHES[RANK]).backward()
     if RANK == 0:
-        hurried = mock.patch.object(gradpipe.torch.ddp, "MEETING_SECONDS", 0.1)
+        hurried = mock.patch.object(gradpipe.torch.distributed.ddp, "MEETING_SECONDS", 0.1)
         with hurried, pytest.raises(RuntimeError, match="on all ranks together"):
             model.rows.weight.grad.norm()
         with pytest.raises(RuntimeError, match="other ranks hold some of its rows"):

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from ..kernels import arena as kernels
-from ..kernels import memory
-from ..kernels.head import Head
-from ..kernels.lookup import PROBE_WORK
-from ..kernels.machine import address_of
-from ..kernels.threads import Threads
+from gradpipe.kernels import arena as kernels
+from gradpipe.kernels.head import Head
+from gradpipe.kernels.lookup import PROBE_WORK
+from gradpipe.kernels.runtime import memory
+from gradpipe.kernels.runtime.machine import address_of
+from gradpipe.kernels.runtime.threads import Threads
+
 from .strings import MAX_BYTES, Strings
 
 HANDLE_BITS = -1

@@ -11,11 +11,12 @@ from typing import TypeVar
 import numpy as np
 from numpy import ndarray
 
-from ..kernels import bags as bag_kernels
-from ..kernels import memory
-from ..kernels import merge as kernels
-from ..kernels.bags import COMBINERS
-from ..kernels.threads import DEFAULT_THREADS, Threads
+from gradpipe.kernels import bags as bag_kernels
+from gradpipe.kernels import merge as kernels
+from gradpipe.kernels.bags import COMBINERS
+from gradpipe.kernels.runtime import memory
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS, Threads
+
 from .column import Column, checked_offsets
 from .keys import NO_IDS, NO_POSITIONS, UNEVEN, Id, check_kind, naming
 from .reading import column_of, padding_key

@@ -11,8 +11,9 @@ import functools
 import numpy as np
 from numpy import ndarray
 
-from ..kernels.head import Head
-from ..kernels.threads import DEFAULT_THREADS
+from gradpipe.kernels.head import Head
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
+
 from . import arena as arenas
 from .arena import FORGOTTEN, Arena, Use
 from .keys import KINDS, NO_IDS, NO_POSITIONS, check_kind, join_strings, objects, split_strings

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray
 
-from ..kernels import text as kernels
-from ..kernels.machine import address_of
+from gradpipe.kernels import text as kernels
+from gradpipe.kernels.runtime.machine import address_of
 
 MISSING = -1  # A length.
 MAX_BYTES = 2**30  # Of one string.

@@ -11,10 +11,19 @@ import functools
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.kernels.runtime.jit import inline, kernel, native
+from gradpipe.kernels.runtime.machine import (
+    int64s,
+    load32,
+    load64,
+    prefetch,
+    store64,
+    uint8s,
+    uint32s,
+)
+
 from .head import Head, head_at
 from .index import home, mix
-from .jit import inline, kernel, native
-from .machine import int64s, load32, load64, prefetch, store64, uint8s, uint32s
 
 GENERATION_UPDATES = 10_000
 PROBES = 4  # A sketch's counters for each id, all in one cache line.

@@ -15,11 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from .head import head_at, layout_of
-from .index import find, mix, prefetch_bucket
-from .jit import inline, kernel
-from .lookup import PROBE_WORK
-from .machine import (
+from gradpipe.kernels.runtime.jit import inline, kernel
+from gradpipe.kernels.runtime.machine import (
     atomic_add,
     int64s,
     load32,
@@ -30,7 +27,11 @@ from .machine import (
     uint16s,
     uint32s,
 )
-from .parallel import piece_of, spread
+from gradpipe.kernels.runtime.parallel import piece_of, spread
+
+from .head import head_at, layout_of
+from .index import find, mix, prefetch_bucket
+from .lookup import PROBE_WORK
 from .text import lasting_hash, move, quick_hash, same_text
 
 FIRST_ENTRY, HEADER = 4, 14

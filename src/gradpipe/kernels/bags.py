@@ -7,7 +7,8 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from .jit import kernel
+from gradpipe.kernels.runtime.jit import kernel
+
 from .lookup import first_id
 
 COMBINERS = "sum", "mean", "sqrtn"

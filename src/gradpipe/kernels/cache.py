@@ -1,4 +1,4 @@
-"""Keeping some of a file's records in memory: see `gradpipe.stores.disk`.
+"""Keeping some of a file's records in memory: see `gradpipe.engine.storage.disk`.
 
 Each position has a byte of *flags*. Its low bits are a credit, which reading raises and the
 passing of the clock's hand lowers.
@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from .jit import kernel
-from .machine import address, call, prefetch
-from .parallel import spread
+from gradpipe.kernels.runtime.jit import kernel
+from gradpipe.kernels.runtime.machine import address, call, prefetch
+from gradpipe.kernels.runtime.parallel import spread
+
 from .rows import copy_floats, prefetch_floats
 
 MOST_CREDIT, FILED, HELD, PINNED = 7, 32, 64, 128

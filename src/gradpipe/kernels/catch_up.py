@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.kernels.runtime.jit import inline, kernel, native
+from gradpipe.kernels.runtime.machine import address, float32s, int32s, int64s, prefetch
+
 from . import history as h
-from . import vector as v
 from .head import head_at
 from .history import Span
-from .jit import inline, kernel, native
-from .machine import address, float32s, int32s, int64s, prefetch
 from .rows import (
     AT_REST,
     SETTLING,
@@ -30,6 +30,7 @@ from .rows import (
     update_row,
 )
 from .rules import settings_at
+from .runtime import vector as v
 
 COEFFICIENTS = 10
 WIDTH, HALF = 0, False  # `native` sets them.

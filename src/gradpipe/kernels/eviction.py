@@ -13,10 +13,11 @@ import functools
 
 from numpy import ndarray
 
+from gradpipe.kernels.runtime.jit import inline, kernel, native, view
+from gradpipe.kernels.runtime.machine import address, call, int64s, pairs, prefetch, record_view
+
 from .head import Head, head_at, layout_of
 from .index import AHEAD, erase, find, mix, prefetch_bucket, unmix
-from .jit import inline, kernel, native, view
-from .machine import address, call, int64s, pairs, prefetch, record_view
 from .rows import last_used, marks_address
 
 MAX_CREDIT = 1000  # With max_rows, how far a score can rise above the floor.

@@ -9,8 +9,8 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from .jit import inline
-from .machine import int64s, record_view
+from gradpipe.kernels.runtime.jit import inline
+from gradpipe.kernels.runtime.machine import int64s, record_view
 
 
 class _Fields:

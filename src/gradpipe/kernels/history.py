@@ -17,8 +17,9 @@ import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 from numpy import ndarray
 
-from .jit import inline, kernel
-from .machine import address, float64s
+from gradpipe.kernels.runtime.jit import inline, kernel
+from gradpipe.kernels.runtime.machine import address, float64s
+
 from .rules import Settings, at_step
 
 SHRINK, MOMENTUM, ADAM, AMSGRAD = range(4)  # Forms. Each reads that many of a row's states.

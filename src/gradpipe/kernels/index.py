@@ -10,9 +10,10 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.kernels.runtime.jit import CHECKED, inline, kernel, view
+from gradpipe.kernels.runtime.machine import int32s, int64s, lowest_bit, matches, prefetch
+
 from .head import Head, head_at
-from .jit import CHECKED, inline, kernel, view
-from .machine import int32s, int64s, lowest_bit, matches, prefetch
 
 PLACES = 5
 BUCKET_BYTES = 64

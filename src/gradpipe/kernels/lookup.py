@@ -13,14 +13,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from . import vector as v
+from gradpipe.kernels.runtime.jit import inline, kernel, native
+from gradpipe.kernels.runtime.machine import (
+    address,
+    atomic_add,
+    call,
+    float32s,
+    int32s,
+    int64s,
+    load32,
+    prefetch,
+)
+from gradpipe.kernels.runtime.parallel import spread
+
 from .catch_up import curve_of, weights_after
 from .head import HITS, MISSES, head_address, head_at, head_in
 from .history import age_of, form_of, from_origin, over
 from .index import probe
-from .jit import inline, kernel, native
-from .machine import address, atomic_add, call, float32s, int32s, int64s, load32, prefetch
-from .parallel import spread
 from .rows import (
     STAMP,
     first_values,
@@ -31,6 +40,7 @@ from .rows import (
     row_key,
     rows_ahead,
 )
+from .runtime import vector as v
 
 PROBE_WORK = 24  # Finding an id costs as much as moving this many floats.
 _TASK_IDS = 1024

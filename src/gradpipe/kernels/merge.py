@@ -15,13 +15,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from . import vector as v
-from .jit import inline, kernel, native, view
+from gradpipe.kernels.runtime.jit import inline, kernel, native, view
+from gradpipe.kernels.runtime.machine import (
+    address,
+    call,
+    float32s,
+    float64s,
+    int32s,
+    prefetch,
+    prefetch_once,
+)
+from gradpipe.kernels.runtime.parallel import piece_of, spread
+
 from .lookup import first_id
-from .machine import address, call, float32s, float64s, int32s, prefetch, prefetch_once
 from .norms import squares
-from .parallel import piece_of, spread
 from .rows import prefetch_floats, rows_ahead
+from .runtime import vector as v
 
 SALT = secrets.randbits(63)
 _MAX_CLASSES = 64

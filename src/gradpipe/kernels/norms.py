@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from . import vector as v
-from .jit import inline, kernel
-from .machine import float32s
-from .parallel import piece_of, spread
+from gradpipe.kernels.runtime.jit import inline, kernel
+from gradpipe.kernels.runtime.machine import float32s
+from gradpipe.kernels.runtime.parallel import piece_of, spread
+
+from .runtime import vector as v
 
 TASK_FLOATS = 2**17
 _RUN = 2048  # Floats summed in float32 lanes before they move to a float64 total.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
-from . import vector as v
+from gradpipe.kernels.runtime.jit import CHECKED, inline, kernel, view
+from gradpipe.kernels.runtime.machine import address, float32s, int64s, prefetch, uint32s
+
 from .head import Head, head_at
 from .index import mix
-from .jit import CHECKED, inline, kernel, view
-from .machine import address, float32s, int64s, prefetch, uint32s
+from .runtime import vector as v
 
 CONSTANT, UNIFORM, NORMAL, TRUNCATED = range(4)
 USED, CHANGED, STAMP = 0, 1, 2  # A row's marks. Only a table that catches up has the last.

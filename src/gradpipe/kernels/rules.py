@@ -1,4 +1,4 @@
-"""One function for each update rule, on one row. `gradpipe.update.formulas` fills `Settings`."""
+"""One function for each update rule, on one row. `gradpipe.optim.formulas` fills `Settings`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from . import vector as v
+from gradpipe.kernels.runtime.jit import inline, native
+from gradpipe.kernels.runtime.machine import float32s, float64s, int32s, int64s, prefetch
+
 from .head import head_at
-from .jit import inline, native
-from .machine import float32s, float64s, int32s, int64s, prefetch
 from .rows import (
     STEPPING,
     floats_of_row,
@@ -25,6 +25,7 @@ from .rows import (
     rows_ahead,
     update_row,
 )
+from .runtime import vector as v
 
 
 class Settings(NamedTuple):

@@ -9,9 +9,10 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.kernels.runtime.jit import kernel
+
 from .head import head_at
 from .index import ids_near, mix
-from .jit import kernel
 
 _CELL_IDS = 8
 RANKS = 32  # One cell in 10**10 has more.

@@ -5,9 +5,18 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.kernels.runtime.jit import inline, kernel
+from gradpipe.kernels.runtime.machine import (
+    address,
+    int64s,
+    load8,
+    load32,
+    load64,
+    stack_words,
+    uint8s,
+)
+
 from .index import mix
-from .jit import inline, kernel
-from .machine import address, int64s, load8, load32, load64, stack_words, uint8s
 
 Word = np.uint64
 _BLOCK = 128

@@ -11,21 +11,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.kernels.runtime.jit import inline, kernel
+from gradpipe.kernels.runtime.machine import address, atomic_add, call, int64s
+from gradpipe.kernels.runtime.parallel import piece_of, spread
+
 from .eviction import MAX_CREDIT, enforce_limits, enqueue_new, scores_of
 from .head import LOGGED, Head, head_address, head_at, head_in
 from .index import AHEAD, find, insert, prefetch_bucket, probe
-from .jit import inline, kernel
 from .lookup import PROBE_WORK
-from .machine import address, atomic_add, call, int64s
-from .parallel import piece_of, spread
-from .rows import (
-    CHANGED,
-    USED,
-    marks_of,
-    record_of,
-    write_first_row,
-    write_fresh_state,
-)
+from .rows import CHANGED, USED, marks_of, record_of, write_first_row, write_fresh_state
 
 ADMIT, STEP, FINISH = 1, 2, 4
 FIRST_VALUES = 8  # Without it, the caller writes new rows between ADMIT and STEP.

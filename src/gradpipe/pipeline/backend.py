@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from numpy import ndarray
 
-from ..stores.protocol import Store
+from gradpipe.tables.stores.protocol import Store
 
 Tensor = Any  # Of whichever framework runs, or a number.
 F = TypeVar("F", bound=Callable[..., list[Tensor]])

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..stores.group import StoreGroup
-from ..update.gradients import RowGradients
+from gradpipe.optim.gradients import RowGradients
+from gradpipe.tables.stores.group import StoreGroup
+
 from .backend import Backend, Parameter, Tensor
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .. import _checks
+from gradpipe.common import checks
+
 from .history import Trace
 
 # The rules of thumb behind the verdicts. `docs/processors.md` states them.
@@ -130,7 +131,7 @@ class Health:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw gradient RMS for each parameter against updates, and mark recent skips."""
-        figures = _checks.optional_import("matplotlib.figure", "plot", "Health.plot")
+        figures = checks.optional_import("matplotlib.figure", "plot", "Health.plot")
         from matplotlib import colormaps, colors
 
         rows = [(p, t) for p, t in zip(self.parameters, self._traces, strict=True) if t]

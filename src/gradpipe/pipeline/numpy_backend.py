@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy import ndarray
 
-from ..kernels.threads import DEFAULT_THREADS
-from ..update.gradients import merge
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
+from gradpipe.optim.gradients import merge
+
 from .backend import Parameter, Tensor, WithoutDevices, one_or_many
 from .entries import wide
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..stores.protocol import Store
+from gradpipe.tables.stores.protocol import Store
+
 from .backend import Backend, Memory, Parameter, Tensor, Workers
 from .context import TRACES
 from .health import Health

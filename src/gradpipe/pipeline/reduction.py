@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..stores.protocol import Placement
+from gradpipe.tables.stores.protocol import Placement
+
 from .backend import Backend, Parameter, Tensor, Workers
 from .entries import Entry, apply_factors, dense_value, wide
 from .gradients import Gradients, absent_of, entries_of, rebuilt

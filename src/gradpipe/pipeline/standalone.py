@@ -8,7 +8,8 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .. import _checks
+from gradpipe.common import checks
+
 from .backend import Backend, Parameter, Tensor
 from .context import Context, Shared, gates_of
 from .entries import Entry
@@ -72,7 +73,7 @@ def process(
         >>> gp.process([gp.NormClip(1.0)], {"w": np.array([3.0, 4.0])})
         {'w': array([0.6, 0.8])}
     """
-    _checks.number("weight", weight, 0)
+    checks.number("weight", weight, 0)
     memory = DictMemory(state)
     known = memory.values.setdefault(_PARAMETERS, {})
     natives = {name: _floats(name, value) for name, value in (weights or {}).items()}

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .._saved import reading
-from ..ids.batch import has_repeats
+from gradpipe.common.saved import reading
+from gradpipe.ids.batch import has_repeats
+
 from .backend import Parameter, Tensor
 from .context import TRACES
 from .history import Trace

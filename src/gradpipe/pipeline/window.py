@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..update.gradients import is_worth_merging
+from gradpipe.optim.gradients import is_worth_merging
+
 from .backend import Backend, Memory, Parameter, Tensor
 from .entries import Entry, wide
 

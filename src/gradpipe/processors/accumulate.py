@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .. import _checks
-from .._config import register
-from ..pipeline.context import Context
-from ..pipeline.gradients import Gradients
-from ..pipeline.processor import GradientProcessor
+from gradpipe.common import checks
+from gradpipe.common.config import register
+from gradpipe.pipeline.context import Context
+from gradpipe.pipeline.gradients import Gradients
+from gradpipe.pipeline.processor import GradientProcessor
 
 
 @register
@@ -38,8 +38,8 @@ class Accumulate(GradientProcessor):
     role = "window"
 
     def __post_init__(self) -> None:
-        _checks.integer("Accumulate's steps", self.steps)
-        _checks.choice("Accumulate's reduction", self.reduction, ("mean", "sum"))
+        checks.integer("Accumulate's steps", self.steps)
+        checks.choice("Accumulate's reduction", self.reduction, ("mean", "sum"))
 
     def initial_state(self) -> Mapping[str, float]:
         return {"count": 0, "weight": 0.0}

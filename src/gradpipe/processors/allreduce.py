@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .. import _checks
-from .._config import register
-from ..pipeline.context import Context
-from ..pipeline.gradients import Gradients
-from ..pipeline.processor import GradientProcessor
+from gradpipe.common import checks
+from gradpipe.common.config import register
+from gradpipe.pipeline.context import Context
+from gradpipe.pipeline.gradients import Gradients
+from gradpipe.pipeline.processor import GradientProcessor
 
 
 @register
@@ -37,8 +37,8 @@ class AllReduce(GradientProcessor):
     role = "reduce"
 
     def __post_init__(self) -> None:
-        _checks.choice("AllReduce's op", self.op, (None, "mean", "sum"))
-        _checks.choice("AllReduce's compression", self.compression, (None, "fp16", "bf16"))
+        checks.choice("AllReduce's op", self.op, (None, "mean", "sum"))
+        checks.choice("AllReduce's compression", self.compression, (None, "fp16", "bf16"))
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         return context.all_reduce(grads, self.op, self.compression)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .. import _checks
-from .._config import register
-from ..pipeline.context import Context
-from ..pipeline.gradients import Gradients
-from ..pipeline.processor import GradientProcessor
+from gradpipe.common import checks
+from gradpipe.common.config import register
+from gradpipe.pipeline.context import Context
+from gradpipe.pipeline.gradients import Gradients
+from gradpipe.pipeline.processor import GradientProcessor
 
 
 @register
@@ -109,7 +109,7 @@ class SkipNonFinite(GradientProcessor):
     role = "check"
 
     def __post_init__(self) -> None:
-        _checks.integer("SkipNonFinite's max_consecutive", self.max_consecutive, 0)
+        checks.integer("SkipNonFinite's max_consecutive", self.max_consecutive, 0)
 
     def initial_state(self) -> Mapping[str, int]:
         return {"consecutive": 0}

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _checks
-from .._config import register
-from ..pipeline.backend import Ops, Tensor
-from ..pipeline.context import Context
-from ..pipeline.gradients import Gradients
-from ..pipeline.processor import GradientProcessor
+from gradpipe.common import checks
+from gradpipe.common.config import register
+from gradpipe.pipeline.backend import Ops, Tensor
+from gradpipe.pipeline.context import Context
+from gradpipe.pipeline.gradients import Gradients
+from gradpipe.pipeline.processor import GradientProcessor
+
 from .patterns import EVERYTHING, RegexProcessor
 
 
@@ -56,7 +57,7 @@ class ValueClip(RegexProcessor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.number("ValueClip's limit", self.limit, 0, above=True)
+        checks.number("ValueClip's limit", self.limit, 0, above=True)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         chosen = self._chosen(grads)
@@ -85,7 +86,7 @@ class NormClip(RegexProcessor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.number("NormClip's max_norm", self.max_norm, 0, above=True)
+        checks.number("NormClip's max_norm", self.max_norm, 0, above=True)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         ops, chosen = context.ops, self._chosen(grads)
@@ -115,7 +116,7 @@ class GlobalNormClip(GradientProcessor):
     global_norm: float
 
     def __post_init__(self) -> None:
-        _checks.number("GlobalNormClip's global_norm", self.global_norm, 0, above=True)
+        checks.number("GlobalNormClip's global_norm", self.global_norm, 0, above=True)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         return _clip_together(grads, context, grads.global_norm(), self.global_norm)
@@ -145,8 +146,8 @@ class AdaptiveClip(RegexProcessor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.number("AdaptiveClip's ratio", self.ratio, 0, above=True)
-        _checks.number("AdaptiveClip's eps", self.eps, 0)
+        checks.number("AdaptiveClip's ratio", self.ratio, 0, above=True)
+        checks.number("AdaptiveClip's eps", self.eps, 0)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         ops, chosen = context.ops, self._chosen(grads)
@@ -189,8 +190,8 @@ class AutoClip(GradientProcessor):
     window: int = 1000
 
     def __post_init__(self) -> None:
-        _checks.number("AutoClip's percentile", self.percentile, 0, 100)
-        _checks.integer("AutoClip's window", self.window)
+        checks.number("AutoClip's percentile", self.percentile, 0, 100)
+        checks.integer("AutoClip's window", self.window)
 
     def initial_state(self) -> Mapping[str, ArrayLike]:
         return {f"norms{self.window}": np.full(self.window, np.inf), f"seen{self.window}": 0.0}

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .. import _checks
-from .._config import register
-from ..pipeline.context import Context, Sample
-from ..pipeline.gradients import Gradients
+from gradpipe.common import checks
+from gradpipe.common.config import register
+from gradpipe.pipeline.context import Context, Sample
+from gradpipe.pipeline.gradients import Gradients
+
 from .patterns import EVERYTHING, RegexProcessor
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class _Monitor(RegexProcessor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.integer(f"{type(self).__name__}'s every", self.every)
+        checks.integer(f"{type(self).__name__}'s every", self.every)
 
 
 @register
@@ -93,14 +94,14 @@ class SummaryGradient(_Monitor):
         super().__post_init__()
         if self.logdir is not None:
             object.__setattr__(self, "logdir", os.fspath(self.logdir))
-            _checks.local_path(str(self.logdir))
-            _checks.optional_import("tensorboard", "tensorboard", "SummaryGradient(logdir=...)")
+            checks.local_path(str(self.logdir))
+            checks.optional_import("tensorboard", "tensorboard", "SummaryGradient(logdir=...)")
 
     @functools.cached_property
     def _events(self) -> EventFile:
         from .events import EventFile
 
-        return EventFile(_checks.local_path(str(self.logdir)))
+        return EventFile(checks.local_path(str(self.logdir)))
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         writes = self.logdir is not None and context.first_worker

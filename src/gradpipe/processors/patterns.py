@@ -6,8 +6,8 @@ import difflib
 import re
 from collections.abc import Sequence
 
-from ..pipeline.gradients import Gradients
-from ..pipeline.processor import GradientProcessor
+from gradpipe.pipeline.gradients import Gradients
+from gradpipe.pipeline.processor import GradientProcessor
 
 EVERYTHING = ".*"
 

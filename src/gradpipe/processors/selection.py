@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _checks
-from .._config import register
-from ..pipeline.context import Context
-from ..pipeline.gradients import Gradients
-from ..pipeline.processor import GradientProcessor
+from gradpipe.common import checks
+from gradpipe.common.config import register
+from gradpipe.pipeline.context import Context
+from gradpipe.pipeline.gradients import Gradients
+from gradpipe.pipeline.processor import GradientProcessor
+
 from .patterns import EVERYTHING, RegexProcessor, check_matches, check_regex
 
 _log = logging.getLogger("gradpipe")
@@ -91,7 +92,7 @@ class ScaleGradient(GradientProcessor):
             )
         for pattern, factor in given:
             check_regex("ScaleGradient", pattern)
-            _checks.number(f"ScaleGradient's factor for {pattern!r}", factor)
+            checks.number(f"ScaleGradient's factor for {pattern!r}", factor)
         object.__setattr__(self, "multipliers", tuple((p, float(f)) for p, f in given))
 
     @property

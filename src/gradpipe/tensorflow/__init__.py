@@ -1,6 +1,6 @@
 """gradpipe for Keras 3 on TensorFlow. Graph-mode programs use `gradpipe.tensorflow.v1`."""
 
-from .._checks import optional_import
+from gradpipe.common.checks import optional_import
 
 optional_import("tensorflow", "tensorflow", "gradpipe.tensorflow")
 if optional_import("keras", "tensorflow", "gradpipe.tensorflow").backend.backend() != "tensorflow":
@@ -9,14 +9,14 @@ if optional_import("keras", "tensorflow", "gradpipe.tensorflow").backend.backend
         "Set KERAS_BACKEND=tensorflow."
     )
 
-from .checkpoints import CheckpointCallback, Checkpoints  # noqa: E402
-from .features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
-from .layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
-from .optimizer import Optimizer  # noqa: E402
-from .pairs import average_gradients  # noqa: E402
-from .sharded import ShardedTable  # noqa: E402
-from .sparse_adam import SparseAdam  # noqa: E402
-from .static import to_static  # noqa: E402
+from .distributed.sharded import ShardedTable  # noqa: E402
+from .embeddings.features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
+from .embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
+from .export.static import to_static  # noqa: E402
+from .saving.checkpoints import CheckpointCallback, Checkpoints  # noqa: E402
+from .training.optimizer import Optimizer  # noqa: E402
+from .training.pairs import average_gradients  # noqa: E402
+from .training.sparse_adam import SparseAdam  # noqa: E402
 
 __all__ = [
     "CheckpointCallback",

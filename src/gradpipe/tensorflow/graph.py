@@ -11,9 +11,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .._signals import Background, held
-from ..kernels.threads import Threads, available_cores
-from ..pipeline.backend import Tensor
+from gradpipe.common.signals import Background, held
+from gradpipe.kernels.runtime.threads import Threads, available_cores
+from gradpipe.pipeline.backend import Tensor
 
 T = TypeVar("T")
 Variable: TypeAlias = keras.Variable | tf.Variable

@@ -9,9 +9,9 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from ..checkpoints.schedule import Schedule
-from ..io.places import place_of
-from .checkpoints import Checkpoints
+from gradpipe.saving.places import place_of
+from gradpipe.saving.schedule import Schedule
+from gradpipe.torch.saving.checkpoints import Checkpoints
 
 __all__ = ["CheckpointCallback"]
 

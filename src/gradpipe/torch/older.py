@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._callers import called_from
+from gradpipe.common.callers import called_from
 
 # Outside of compiled code, PyTorch 2.6 sets this flag only while it exports.
 is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)

@@ -6,7 +6,7 @@ import itertools
 
 from torch.nn.parallel import DistributedDataParallel
 
-from .._callers import frames, module_of
+from gradpipe.common.callers import frames, module_of
 
 _PLAIN_INITIALIZERS = {"normal_", "uniform_", "zeros_", "ones_", "constant_"}
 _DEPTH = 12  # From a placeholder's handler out to the function that a user has called.

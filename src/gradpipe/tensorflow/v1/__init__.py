@@ -4,7 +4,8 @@ The optimizers follow the ``tf.compat.v1.train.Optimizer`` protocol, and ``Dynam
 `gradpipe.tensorflow.DynamicEmbedding`. See ``docs/migrating.md``.
 """
 
-from ..layers import DynamicEmbedding
+from gradpipe.tensorflow.embeddings.layers import DynamicEmbedding
+
 from . import keras
 from .embedding import DynamicEmbeddingOptimizer
 from .lookups import (

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from ..graph import GraphOptimizer, Variable
+from gradpipe.tensorflow.graph import GraphOptimizer, Variable
 
 _ELEMENT_WISE = {
     *("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),

@@ -11,22 +11,23 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ... import _checks
-from ...pipeline.backend import Tensor
-from ...pipeline.entries import Entry
-from ...pipeline.gradients import entries_of
-from ...stores.group import has_kernel
-from ...update import formulas
-from .. import tables
-from ..anchor import link_of
-from ..backend import TensorFlowBackend
-from ..graph import Effects, GraphOptimizer, Variable, in_session_graph
-from ..optimizer import Optimizer, set_write_back
-from ..owners import owner_of
-from ..pairs import Pair, from_pairs
-from ..row_stepper import block_rows, in_blocks
-from ..saving import Saved
-from ..workers import Reduced
+from gradpipe.common import checks
+from gradpipe.optim import formulas
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.pipeline.entries import Entry
+from gradpipe.pipeline.gradients import entries_of
+from gradpipe.tables.stores.group import has_kernel
+from gradpipe.tensorflow.distributed.workers import Reduced
+from gradpipe.tensorflow.graph import Effects, GraphOptimizer, Variable, in_session_graph
+from gradpipe.tensorflow.saving.keras_files import Saved
+from gradpipe.tensorflow.training import tables
+from gradpipe.tensorflow.training.backend import TensorFlowBackend
+from gradpipe.tensorflow.training.optimizer import Optimizer, set_write_back
+from gradpipe.tensorflow.training.owners import owner_of
+from gradpipe.tensorflow.training.pairs import Pair, from_pairs
+from gradpipe.tensorflow.training.row_stepper import block_rows, in_blocks
+from gradpipe.tensorflow.weights.anchor import link_of
+
 from .coupling import coupling_operation
 from .keras2 import for_keras_2, is_keras_2
 from .optimizers import TABLES, Proxy, around, as_op, inner_of
@@ -198,7 +199,7 @@ def DynamicEmbeddingOptimizer(
         [-1. -1.]
     """
     optimizer = self
-    _checks.choice("bp_v2", bp_v2, (None, True, False))
+    checks.choice("bp_v2", bp_v2, (None, True, False))
     if synchronous and max(int(os.environ.get(name, 1)) for name in _PROCESS_COUNTS) > 1:
         raise ValueError(
             "synchronous=True means Horovod, which gradpipe does not use, so the workers would "

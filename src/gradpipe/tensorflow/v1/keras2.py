@@ -8,21 +8,28 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._saved import Json
-from ...pipeline.backend import Tensor
-from ...pipeline.entries import Entry
-from ...pipeline.gradients import entries_of
-from ...stores.group import has_kernel
-from ...update import formulas
-from .. import tables
-from ..anchor import link_of
-from ..backend import TensorFlowBackend, raw
-from ..graph import GraphOptimizer, Variable, in_session_graph, plain_python, whole_step
-from ..owners import owner_of
-from ..pairs import Pair, from_pairs, process_pairs
-from ..placeholder import Refused
-from ..row_stepper import RowStepper, settings_of
-from ..stock_settings import CLIPS, clips_of
+from gradpipe.common.saved import Json
+from gradpipe.optim import formulas
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.pipeline.entries import Entry
+from gradpipe.pipeline.gradients import entries_of
+from gradpipe.tables.stores.group import has_kernel
+from gradpipe.tensorflow.graph import (
+    GraphOptimizer,
+    Variable,
+    in_session_graph,
+    plain_python,
+    whole_step,
+)
+from gradpipe.tensorflow.training import tables
+from gradpipe.tensorflow.training.backend import TensorFlowBackend, raw
+from gradpipe.tensorflow.training.owners import owner_of
+from gradpipe.tensorflow.training.pairs import Pair, from_pairs, process_pairs
+from gradpipe.tensorflow.training.row_stepper import RowStepper, settings_of
+from gradpipe.tensorflow.training.stock_settings import CLIPS, clips_of
+from gradpipe.tensorflow.weights.anchor import link_of
+from gradpipe.tensorflow.weights.placeholder import Refused
+
 from .slots import TableSlots
 
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from ...fields import check_combiner
-from ...pipeline.backend import Tensor
-from .. import pooling
-from ..graph import in_session_graph, plain_python
+from gradpipe.layers.fields import check_combiner
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.tensorflow.embeddings import pooling
+from gradpipe.tensorflow.graph import in_session_graph, plain_python
+
 from .variable import Variable
 
 

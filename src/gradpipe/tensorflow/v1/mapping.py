@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from ...pipeline.backend import Tensor
-from ..backend import raw
-from ..graph import Variable
-from ..placeholder import NotAMatrix
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.tensorflow.graph import Variable
+from gradpipe.tensorflow.training.backend import raw
+from gradpipe.tensorflow.weights.placeholder import NotAMatrix
 
 
 class _Rows:

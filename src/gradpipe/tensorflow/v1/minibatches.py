@@ -8,16 +8,23 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ... import _checks
-from ...pipeline.backend import Tensor
-from ...pipeline.gradients import entries_of
-from ...pipeline.reduction import combine_towers
-from ...pipeline.window import Window
-from ...processors.checks import FilterNoneGrad
-from ...processors.clipping import ValueClip
-from ..backend import TensorFlowBackend, raw
-from ..graph import Variable, in_session_graph
-from ..pairs import Pair, average_gradients, from_pairs, native, process_pairs
+from gradpipe.common import checks
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.pipeline.gradients import entries_of
+from gradpipe.pipeline.reduction import combine_towers
+from gradpipe.pipeline.window import Window
+from gradpipe.processors.checks import FilterNoneGrad
+from gradpipe.processors.clipping import ValueClip
+from gradpipe.tensorflow.graph import Variable, in_session_graph
+from gradpipe.tensorflow.training.backend import TensorFlowBackend, raw
+from gradpipe.tensorflow.training.pairs import (
+    Pair,
+    average_gradients,
+    from_pairs,
+    native,
+    process_pairs,
+)
+
 from .optimizers import Proxy
 
 
@@ -123,7 +130,7 @@ class MinibatchOptimizer(Proxy):
     @classmethod
     def aggregate_gradients(cls, grads_and_vars: Any, method: str = "average") -> list[Pair]:
         """Combine the towers' lists of pairs. ``"average"`` is the one method."""
-        _checks.choice("method", method, ("average",))
+        checks.choice("method", method, ("average",))
         return cls.average_gradients(grads_and_vars)
 
     @classmethod
@@ -144,7 +151,7 @@ class MinibatchOptimizer(Proxy):
         The pairs are the mean of this minibatch and of those that the operation has added.
         Missing gradients are dropped.
         """
-        _checks.integer("num_minibatches", num_minibatches)
+        checks.integer("num_minibatches", num_minibatches)
         pairs = [(grad, variable) for grad, variable in minibatch_grads if grad is not None]
         if num_minibatches == 1:
             self._clear = None

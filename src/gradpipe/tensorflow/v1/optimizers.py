@@ -9,20 +9,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...pipeline.backend import Tensor
-from ...pipeline.gradients import ALONE, Gradients, entries_of, rebuilt
-from ...pipeline.pipeline import Pipeline
-from ...pipeline.processor import GradientProcessor
-from ...pipeline.runner import MicroBatch, Run
-from ...pipeline.stages import check_processors
-from ...processors.accumulate import Accumulate
-from ..anchor import link_of
-from ..backend import TensorFlowBackend, raw
-from ..graph import GraphOptimizer, Variable, in_session_graph
-from ..memory import VariableMemory
-from ..pairs import Pair, describe, to_gradients, to_pairs
-from ..placeholder import NotAMatrix
-from ..saving import Saved
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.pipeline.gradients import ALONE, Gradients, entries_of, rebuilt
+from gradpipe.pipeline.pipeline import Pipeline
+from gradpipe.pipeline.processor import GradientProcessor
+from gradpipe.pipeline.runner import MicroBatch, Run
+from gradpipe.pipeline.stages import check_processors
+from gradpipe.processors.accumulate import Accumulate
+from gradpipe.tensorflow.graph import GraphOptimizer, Variable, in_session_graph
+from gradpipe.tensorflow.saving.keras_files import Saved
+from gradpipe.tensorflow.training.backend import TensorFlowBackend, raw
+from gradpipe.tensorflow.training.memory import VariableMemory
+from gradpipe.tensorflow.training.pairs import Pair, describe, to_gradients, to_pairs
+from gradpipe.tensorflow.weights.anchor import link_of
+from gradpipe.tensorflow.weights.placeholder import NotAMatrix
+
 from .processors import OnPairs
 
 _PIPELINES = ("gradpipe_pipelines",)  # A tuple, so that a MetaGraph leaves it out.

@@ -12,18 +12,18 @@ import numpy as np
 import tensorflow as tf
 
 import gradpipe as core
+from gradpipe.common.callers import warn
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.pipeline.context import Context, shared_of
+from gradpipe.pipeline.gradients import Gradients, entries_of
+from gradpipe.pipeline.history import DECAY
+from gradpipe.processors.patterns import EVERYTHING, RegexProcessor
+from gradpipe.processors.selection import takes_two
+from gradpipe.tensorflow.graph import Variable
+from gradpipe.tensorflow.training.backend import TensorFlowBackend, widened
+from gradpipe.tensorflow.training.memory import VariableMemory
+from gradpipe.tensorflow.training.pairs import Pair, process_pairs, to_gradients, to_pairs
 
-from ..._callers import warn
-from ...pipeline.backend import Tensor
-from ...pipeline.context import Context, shared_of
-from ...pipeline.gradients import Gradients, entries_of
-from ...pipeline.history import DECAY
-from ...processors.patterns import EVERYTHING, RegexProcessor
-from ...processors.selection import takes_two
-from ..backend import TensorFlowBackend, widened
-from ..graph import Variable
-from ..memory import VariableMemory
-from ..pairs import Pair, process_pairs, to_gradients, to_pairs
 from .mapping import call_on_sparse
 
 

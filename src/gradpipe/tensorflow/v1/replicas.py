@@ -7,14 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...pipeline.backend import Tensor
-from ...pipeline.reduction import Reduction, across_replicas
-from ...processors.checks import RequireGradients
-from ..backend import TensorFlowBackend, raw
-from ..graph import GraphOptimizer, Variable
-from ..pairs import Pair, describe, process_pairs, to_gradients, to_pairs
-from ..stock_settings import clips_of
-from ..workers import Reduced, StrategyWorkers, once_per_process
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.pipeline.reduction import Reduction, across_replicas
+from gradpipe.processors.checks import RequireGradients
+from gradpipe.tensorflow.distributed.workers import Reduced, StrategyWorkers, once_per_process
+from gradpipe.tensorflow.graph import GraphOptimizer, Variable
+from gradpipe.tensorflow.training.backend import TensorFlowBackend, raw
+from gradpipe.tensorflow.training.pairs import Pair, describe, process_pairs, to_gradients, to_pairs
+from gradpipe.tensorflow.training.stock_settings import clips_of
+
 from .optimizers import Proxy
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from ..._callers import called_from
-from ...pipeline.backend import Tensor
-from ...table import Table
-from ..anchor import link_of
-from ..graph import Variable
-from ..tables import MakeFormula
+from gradpipe.common.callers import called_from
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.tables.table import Table
+from gradpipe.tensorflow.graph import Variable
+from gradpipe.tensorflow.training.tables import MakeFormula
+from gradpipe.tensorflow.weights.anchor import link_of
+
 from . import variable as tfra
 
 _KNOWN_AS = {"velocity": "momentum", "v_max": "vhat"}  # Fused slots, by the frameworks' names.

@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
-from ... import _checks
-from ...base_table import store_of
-from ...pipeline.backend import Tensor
-from ...table import Table
-from ..graph import GraphOptimizer, callback, in_session_graph
-from ..layers import DynamicEmbedding
+from gradpipe.common import checks
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.tables.base_table import store_of
+from gradpipe.tables.table import Table
+from gradpipe.tensorflow.embeddings.layers import DynamicEmbedding
+from gradpipe.tensorflow.graph import GraphOptimizer, callback, in_session_graph
 
 _COLLECTION = ("gradpipe_variables",)  # A tuple, so that a MetaGraph leaves it out.
 _FIXED = "dim", "key_dtype", "value_dtype", "initializer", "trainable", "bp_v2"
@@ -141,7 +141,7 @@ class _Readable:
 
     def size(self, index: int | None = None, name: str | None = None) -> Tensor:
         """The number of rows. There is one shard, whatever the ``devices``."""
-        _checks.choice("index, of the one shard,", index, (None, 0))
+        checks.choice("index, of the one shard,", index, (None, 0))
         return tf.reshape(
             callback(lambda: [np.int64(len(self.table))], [], [tf.int64])[0], [], name
         )
@@ -203,10 +203,10 @@ class Variable(_Readable):
         short_file_name: bool = False,
     ) -> None:
         self.key_dtype, self.value_dtype = tf.as_dtype(key_dtype), tf.as_dtype(value_dtype)
-        _checks.choice("key_dtype", self.key_dtype, list(_KINDS))
-        _checks.choice("value_dtype (see a Table's row_dtype)", self.value_dtype, [tf.float32])
+        checks.choice("key_dtype", self.key_dtype, list(_KINDS))
+        checks.choice("value_dtype (see a Table's row_dtype)", self.value_dtype, [tf.float32])
         policies = None, TimestampRestrictPolicy, FrequencyRestrictPolicy
-        _checks.choice("restrict_policy", restrict_policy, policies)
+        checks.choice("restrict_policy", restrict_policy, policies)
         if not isinstance(kv_creator, CuckooHashTableCreator | None):
             raise ValueError(
                 "kv_creator is not supported. Use DynamicEmbedding(dim, table=gp.RedisTable(...)), "
@@ -273,8 +273,8 @@ class Variable(_Readable):
 
     def restrict(self, num_reserved: int, *, trigger: int | None = None) -> Tensor:
         """Keep ``num_reserved`` rows by the ``restrict_policy``, if there are over ``trigger``."""
-        _checks.integer("num_reserved", num_reserved, 0)
-        _checks.integer("trigger", trigger := num_reserved if trigger is None else trigger, 0)
+        checks.integer("num_reserved", num_reserved, 0)
+        checks.integer("trigger", trigger := num_reserved if trigger is None else trigger, 0)
         if self.restrict_policy is None:
             raise ValueError(
                 f"{self.name} has no restrict_policy, so nothing says which rows to keep. Create "

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels import history, rules
-from ...kernels.rules import Rule, Settings
-from ...kernels.vector import GOLDEN
-from ...update.formulas import Formula
+from gradpipe.kernels import history, rules
+from gradpipe.kernels.rules import Rule, Settings
+from gradpipe.kernels.runtime.vector import GOLDEN
+from gradpipe.optim.formulas import Formula
 
 
 class _Step(NamedTuple):
@@ -119,7 +119,7 @@ def catch_up(form: int, weights: Tensor, state: Tensor, spans: Tensor) -> None:
 
 
 def rounded(weights: Tensor, keys: Tensor) -> Tensor:
-    """bfloat16, as `gradpipe.kernels.vector.at_random` rounds by each row's int32 key."""
+    """bfloat16, as `gradpipe.kernels.runtime.vector.at_random` rounds by each row's int32 key."""
     columns = torch.arange(weights.shape[1], dtype=torch.int32, device=weights.device)
     noise = (columns * GOLDEN ^ keys[:, None]) >> 16 & 0xFFFF
     bits = weights.view(torch.int32) + noise & -(2**16)

@@ -8,11 +8,12 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from ...stores.contents import Contents
-from ...stores.group import Plan, StoreGroup
-from ...update.gradients import RowGradients
-from .. import transfer
-from ..backend import THREADS
+from gradpipe.engine.contents import Contents
+from gradpipe.optim.gradients import RowGradients
+from gradpipe.tables.stores.group import Plan, StoreGroup
+from gradpipe.torch.training.backend import THREADS
+
+from . import transfer
 from .records import Records
 
 

@@ -10,15 +10,16 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..._signals import held
-from ...stores.contents import Contents
-from ...stores.devices import Device
-from ...stores.options import Options
-from ...stores.protocol import Store
-from ...stores.rows import HostRows
-from ...update.gradients import Floats
-from ...update.slots import Slots
-from .. import transfer
+from gradpipe.common.signals import held
+from gradpipe.engine.contents import Contents
+from gradpipe.engine.options import Options
+from gradpipe.engine.storage.devices import Device
+from gradpipe.engine.storage.rows import HostRows
+from gradpipe.optim.gradients import Floats
+from gradpipe.optim.slots import Slots
+from gradpipe.tables.stores.protocol import Store
+
+from . import transfer
 from .records import Records
 from .rows import DeviceRows
 from .update import DeviceUpdate

@@ -17,7 +17,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .. import transfer
+from . import transfer
 
 _PAGE_FLOATS, _FEWEST_PAGES = 2**16, 64
 _GROWTH = 0.5  # A new chunk is this share of the others, so that their number stays small.

@@ -10,12 +10,12 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ...stores.contents import Contents
-from ...stores.rows import Rows
-from ...update.history import ORIGIN_STAMP
-from ...update.slots import Slot, Slots, shapes
-from .. import transfer
-from . import arithmetic
+from gradpipe.engine.contents import Contents
+from gradpipe.engine.storage.rows import Rows
+from gradpipe.optim.history import ORIGIN_STAMP
+from gradpipe.optim.slots import Slot, Slots, shapes
+
+from . import arithmetic, transfer
 from .pool import Route
 from .rows import DeviceRows, state_columns
 

@@ -10,16 +10,16 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ...kernels import memory
-from ...kernels import rows as kernels
-from ...kernels.head import Head
-from ...stores.options import Options
-from ...stores.rows import Rows
-from ...update import rounding
-from ...update.history import History
-from ...update.slots import Slot, Slots, columns
-from .. import transfer
-from . import arithmetic
+from gradpipe.engine import rounding
+from gradpipe.engine.options import Options
+from gradpipe.engine.storage.rows import Rows
+from gradpipe.kernels import rows as kernels
+from gradpipe.kernels.head import Head
+from gradpipe.kernels.runtime import memory
+from gradpipe.optim.history import History
+from gradpipe.optim.slots import Slot, Slots, columns
+
+from . import arithmetic, transfer
 from .pool import Chunk, Layout, Route, pool_for
 
 

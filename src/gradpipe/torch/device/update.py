@@ -9,13 +9,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ...kernels import update as kernels
-from ...stores.local_update import LocalUpdate
-from ...update import rounding
-from ...update.slots import columns
-from .. import transfer
-from ..pooling import limit_in_place
-from . import arithmetic
+from gradpipe.engine import rounding
+from gradpipe.engine.local_update import LocalUpdate
+from gradpipe.kernels import update as kernels
+from gradpipe.optim.slots import columns
+from gradpipe.torch.embeddings.pooling import limit_in_place
+
+from . import arithmetic, transfer
 from .pool import Route
 from .records import Records, places_of
 from .rows import DeviceRows

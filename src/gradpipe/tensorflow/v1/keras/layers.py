@@ -8,13 +8,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .... import _checks
-from ...._callers import called_from
-from ...._saved import Json
-from ....pipeline.backend import Tensor
-from ...graph import plain_python
-from ..lookups import embedding_lookup
-from ..variable import FrequencyRestrictPolicy, TimestampRestrictPolicy, Variable
+from gradpipe.common import checks
+from gradpipe.common.callers import called_from
+from gradpipe.common.saved import Json
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.tensorflow.graph import plain_python
+from gradpipe.tensorflow.v1.lookups import embedding_lookup
+from gradpipe.tensorflow.v1.variable import (
+    FrequencyRestrictPolicy,
+    TimestampRestrictPolicy,
+    Variable,
+)
 
 __all__ = ["BasicEmbedding", "Embedding", "SquashedEmbedding"]
 
@@ -93,7 +97,7 @@ class Embedding(_Layer):
         short_file_name: bool = False,
         **kwargs: Any,
     ) -> None:
-        _checks.choice("combiner", combiner, _COMBINERS)
+        checks.choice("combiner", combiner, _COMBINERS)
         options = {key: kwargs.pop(key) for key in _FOR_THE_TABLE if key in kwargs}
         max_norm = kwargs.pop("max_norm", None)
         super().__init__(name=name, **{k: v for k, v in kwargs.items() if k not in _IGNORED})

@@ -1,0 +1,1 @@
+"""Small things that every other folder needs: argument checks, settings and signals."""

@@ -1,0 +1,1 @@
+"""Which optimizer made the state that a table holds, and what another one may do with it."""

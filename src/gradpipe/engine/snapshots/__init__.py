@@ -1,0 +1,1 @@
+"""A table's contents as named arrays, whole or as the changes since some moment."""

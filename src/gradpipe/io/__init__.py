@@ -1,1 +1,0 @@
-"""Tables in files: checkpoints, TFRA's shards, and static copies for export."""

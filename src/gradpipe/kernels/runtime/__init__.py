@@ -1,0 +1,1 @@
+"""What the kernels run on: LLVM intrinsics, threads, memory and the compiler's cache."""

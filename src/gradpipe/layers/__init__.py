@@ -1,0 +1,1 @@
+"""What embedding layers do in any framework."""

@@ -1,0 +1,1 @@
+"""Tables and whole models in files (`docs/checkpoints.md`, `docs/serving.md`)."""

@@ -1,0 +1,1 @@
+"""The code that opens what earlier releases saved."""

@@ -1,1 +1,0 @@
-"""Where rows live: the store protocol, its three kinds, and the parts of the local one."""

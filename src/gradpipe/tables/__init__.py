@@ -1,0 +1,1 @@
+"""The tables that users hold: in this process, split over workers, or on a server."""

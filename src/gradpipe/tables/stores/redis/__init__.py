@@ -1,0 +1,1 @@
+"""The store whose rows are on a Redis or Valkey server."""

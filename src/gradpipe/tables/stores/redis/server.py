@@ -1,0 +1,105 @@
+"""Talking to a Redis or Valkey server: its URL, retries and errors."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import time
+import urllib.parse
+from collections.abc import Callable
+from typing import TypeVar
+
+from gradpipe.common import checks
+from gradpipe.common.signals import patiently
+
+T = TypeVar("T")
+
+PASSWORD = "GRADPIPE_REDIS_PASSWORD"
+_TRIES = 3
+_SECRETS = re.compile(r"(?<=[?&])(ssl_)?password=[^&]*(&|$)")
+_whole_urls: dict[str, str] = {}  # Those that this process has used, by `without_password`.
+
+
+def without_password(url: str) -> str:
+    url = re.sub(r"^(\w+://[^:/?]*):[^/?]*@", r"\1@", url).replace("://@", "://", 1)
+    return _SECRETS.sub("", url).rstrip("?&")
+
+
+def with_password(url: str) -> str:
+    """The reverse, if this process has used that URL."""
+    return _whole_urls.get(url, url)
+
+
+class Server:
+    """A connection for one table, whose ``name`` is for messages."""
+
+    def __init__(self, url: str, name: str, timeout: float) -> None:
+        self._name, self._timeout = name, timeout
+        parts = urllib.parse.urlsplit(url)
+        self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        redis = checks.optional_import("redis", "redis", "RedisTable")
+        self._errors = redis.exceptions
+        self.client = redis.Redis.from_url(  # What the URL says overrides these.
+            url,
+            password=os.environ.get(PASSWORD),
+            socket_timeout=timeout,
+            socket_connect_timeout=timeout,
+            retry=redis.retry.Retry(redis.backoff.NoBackoff(), 0),
+        )
+        self.call(self.client.ping)
+        if url != without_password(url):
+            _whole_urls[without_password(url)] = url
+
+    def retried(self, request: Callable[[], T]) -> T:
+        """Make a request that is safe to repeat, until ``timeout`` has passed since it failed."""
+        errors, end = self._errors, None
+        for tries in itertools.count(1):
+            try:
+                return request()
+            except (errors.ConnectionError, errors.TimeoutError) as error:  # Or it is loading.
+                end = end or time.monotonic() + self._timeout
+                hopeless = isinstance(error, errors.AuthenticationError)
+                if hopeless or (tries >= _TRIES and time.monotonic() > end):
+                    raise
+            time.sleep(min(0.01 * 2 ** min(tries, 5), self._timeout / 4))
+        raise AssertionError
+
+    def call(self, request: Callable[[], T]) -> T:
+        return self.run(lambda: self.retried(request))
+
+    def run(self, requests: Callable[[], T]) -> T:
+        """Call a function that makes `retried` requests."""
+        errors, name = self._errors, f"RedisTable {self._name!r}"
+        try:
+            return patiently(requests)
+        except errors.AuthenticationError as error:
+            raise ConnectionError(
+                f"{name} cannot log in to {self.address}: {error} A password is never saved: "
+                f"put it in the URL, or in the environment as {PASSWORD}."
+            ) from error
+        except (errors.ConnectionError, errors.TimeoutError) as error:
+            raise ConnectionError(
+                f"{name} cannot reach {self.address} (timeout={self._timeout:g}): {error} Check "
+                "the server and the URL. An update under way was applied to each row once or not "
+                "at all."
+            ) from error
+        except errors.RedisError as error:
+            if "TABLELOST" in str(error):
+                raise RuntimeError(
+                    f"{name} is gone from {self.address}, in whole or in part: the server was "
+                    "emptied, restarted without persistence, or evicted it. Restore its data, and "
+                    "set maxmemory-policy to noeviction. To start afresh, delete the keys "
+                    f"gradpipe:{{{self._name}}}:* and create the table again in every worker."
+                ) from error
+            if "TABLEOLDER" in str(error):
+                raise RuntimeError(
+                    f"{name} has lost changes that this worker has seen: {self.address} restarted "
+                    "from older data, or a replica that lagged took over. Restore its newer data, "
+                    "and set appendonly to yes and appendfsync to always. To go on from the older "
+                    "rows, create the RedisTable again in every worker."
+                ) from error
+            raise RuntimeError(
+                f"{name}: {self.address} refused a call: {error} "
+                "Check its memory limit and permissions."
+            ) from error

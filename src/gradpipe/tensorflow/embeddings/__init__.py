@@ -1,0 +1,1 @@
+"""Keras's layers whose rows are in tables."""

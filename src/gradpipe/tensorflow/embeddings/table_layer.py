@@ -1,0 +1,258 @@
+"""What Keras layers with a table share: ids as they come, saving, and the stock methods."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Self, Unpack, cast
+
+import keras
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from gradpipe.common.saved import Json
+from gradpipe.ids import keys
+from gradpipe.ids.keys import Id, naming
+from gradpipe.layers import static
+from gradpipe.layers.fields import check_layer, pretrained, resolve
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting, store_of
+from gradpipe.tables.table import AnyTable
+from gradpipe.tensorflow.distributed.peers import StrategyPeers
+from gradpipe.tensorflow.saving.keras_files import table_for
+from gradpipe.tensorflow.weights.anchor import Anchor, draw_seed
+
+from . import inputs, pooling
+from .batches import Request
+from .inputs import Ids
+from .lookup import Reader, no_export
+
+_LAYER_ARGUMENTS = ("name", "dtype", "trainable", "activity_regularizer", "autocast")
+STOCK_SETTINGS = (
+    *("input_dim", "mask_zero", "enable_lora", "lora_rank"),
+    *("embeddings_initializer", "embeddings_regularizer", "embeddings_constraint"),
+)
+_FIXED = "dim", "output_dim", "embeddings", "default_row"
+
+
+class LayerOptions(TableOptions, total=False):
+    """A table's arguments, and those of any Keras layer."""
+
+    name: str | None
+    dtype: str | keras.DTypePolicy | None
+    trainable: bool
+    activity_regularizer: str | keras.Regularizer | None
+    autocast: bool
+
+
+class IdLayer(keras.layers.Layer):
+    """A layer that takes ids as they come, and has nothing to build."""
+
+    _no_settings: tuple[str, ...] = STOCK_SETTINGS
+
+    def __init__(self, options: LayerOptions) -> None:
+        """Takes Keras's own arguments out of ``options``."""
+        given = cast(dict[str, object], options)
+        super().__init__(**{name: given.pop(name) for name in _LAYER_ARGUMENTS if name in given})
+        self.supports_jit = False
+        self._convert_input_args = False
+        self._allow_non_tensor_positional_args = True
+        self.built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_setting(self, name, self._no_settings)
+        if name in _FIXED and getattr(self, name, value) is not value:
+            raise AttributeError(
+                f"{name} is fixed when {self.name} is created, so assigning it would change "
+                "nothing. Make a new layer. To share a table, pass it table=other.table."
+            )
+        super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in STOCK_SETTINGS:
+            raise no_such_setting(self, name)
+        return object.__getattribute__(self, "dim" if name == "output_dim" else name)
+
+    def count_params(self) -> int:
+        """Of the rows that its tables have now."""
+        tables = [w.store for w in self.weights if isinstance(w, Anchor)]
+        return super().count_params() + sum(store.count() * store.dim for store in tables)
+
+    def get_config(self) -> Json:
+        """Keras's own settings, without the constructor's arguments that it would add."""
+        dtype = keras.dtype_policies.serialize(self.dtype_policy)
+        config = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
+        if self.activity_regularizer is not None:
+            config["activity_regularizer"] = keras.regularizers.serialize(self.activity_regularizer)
+        return config
+
+    def shaped(self, rows: Tensor, leading: Tensor, static: Any, *trailing: int) -> Tensor:
+        rows = tf.reshape(rows, tf.concat([leading, trailing], 0))
+        rows.set_shape(tf.TensorShape(static).concatenate(trailing))
+        return tf.cast(rows, self.compute_dtype)
+
+
+class TableLayer(IdLayer, Generic[AnyTable]):
+    def __init__(
+        self,
+        dim: int,
+        *,
+        table: AnyTable | None = None,
+        padding_id: Id | None = None,
+        max_norm: float | None = None,
+        default_row: bool = False,
+        mask_padding: bool = False,
+        **table_options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(table_options)
+        check_layer(padding_id, max_norm, default_row)
+        if mask_padding and padding_id is None:
+            raise ValueError("mask_padding has no padding_id to mask. Pass one, such as 0 or ''.")
+        own = resolve(dim, table, table_options)
+        if not isinstance(store_of(own).peers, StrategyPeers | None):
+            raise TypeError("That ShardedTable is PyTorch's. Use gradpipe.tensorflow.ShardedTable.")
+        if store_of(own).options.storage == "device":
+            raise ValueError(
+                "storage='device' is for PyTorch. In Keras, rows are on the 'host' or gp.OnDisk."
+            )
+        store_of(own).ensure_seed(draw_seed)
+        self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
+        with keras.name_scope(self.name):
+            anchor = Anchor.of(own)
+        trainable, anchor.trainable = anchor.trainable, True  # Or Keras could never unfreeze it.
+        self.embeddings = anchor
+        anchor.trainable = trainable and self.trainable
+        self.table_state = anchor.link.state
+        self.mask_padding, row = bool(mask_padding), None
+        if default_row:
+            row = self.add_weight(
+                shape=(dim,),
+                initializer="zeros",
+                dtype="float32",
+                autocast=False,
+                name="default_row",
+            )
+        self.default_row = row
+        self.loads_into: Callable[[Any], None] | None = None  # Set by its parent, for one load.
+        self.reader = Reader([self])
+        self.static_rows: Any = None  # Set by to_static.
+
+    @property
+    def table(self) -> AnyTable:
+        """The store of rows: a `Table`, `ShardedTable` or `RedisTable`."""
+        return cast(AnyTable, self.embeddings.link.table)
+
+    @classmethod
+    def from_pretrained(
+        cls, matrix: ArrayLike, ids: keys.Ids | None = None, *, freeze: bool = True, **options: Any
+    ) -> Self:
+        """A layer that starts with these rows, for ``ids`` or else for 0, 1, 2 and so on.
+
+        It does not train unless ``freeze`` is false. ``options`` are the layer's other arguments.
+        """
+        return pretrained(cls, matrix, ids, {"trainable": not freeze, **options})
+
+    def all_rows(self) -> tuple[Tensor, Tensor]:
+        """``table.keys()``, and a copy of what the layer reads for them, to score every item.
+
+        The rows have no gradient. A graph would keep them as they were, so call it outside one.
+        """
+        if self.static_rows is not None:
+            ids, rows = self.static_rows.all_rows(self.padding_id)
+        elif not tf.executing_eagerly():
+            raise RuntimeError(
+                f"{self.name}.all_rows() was called in a graph, which would keep today's rows for "
+                "good. Call it outside, and pass the result in."
+            )
+        else:
+            listed, matrix = static.all_rows(self.embeddings.store, self.padding_id)
+            ids, rows = self.ids_in(listed).tensor, tf.constant(matrix)
+        return ids, tf.cast(pooling.limit_norm(rows, self.max_norm), self.compute_dtype)
+
+    # For the layers that have this one as a field
+
+    def ids_in(self, given: Any, *, named: bool = False, lists: bool = False) -> Ids:
+        strings = self.embeddings.store.space.kind == "string" or isinstance(
+            self.padding_id, str | bytes
+        )
+        with naming(self.name):
+            return inputs.as_ids(self.name, given, strings, named=named, lists=lists)
+
+    def rows_for(self, ids: Ids, training: bool | None) -> Tensor:
+        """float32 ``[n, dim]`` for flat ids."""
+        if self.static_rows is None:
+            rows = self.reader.read([Request(*ids, self.padding_id)], training)
+        else:
+            rows = self.static_rows.read(ids, self.padding_id, self.default_row)
+        return pooling.limit_norm(rows, self.max_norm)
+
+    @abstractmethod
+    def request(self, ids: Ids, weights: Tensor) -> Request | None:
+        """What the kernels need to make one row for each example, if they can."""
+
+    @abstractmethod
+    def embed(self, ids: Ids, weights: Tensor, training: bool | None) -> Tensor:
+        """The layer's output."""
+
+    # Keras's own
+
+    def get_config(self) -> Json:
+        if self.static_rows is not None:
+            raise ValueError(
+                "A static model is for export(). Save the model that it was made from instead."
+            )
+        return {
+            **super().get_config(),
+            "dim": self.dim,
+            "table": self.embeddings.link.serialized(self.name),
+            "padding_id": inputs.plain(self.padding_id),
+            "max_norm": self.max_norm,
+            "default_row": self.default_row is not None,
+            "mask_padding": self.mask_padding,
+        }
+
+    @classmethod
+    def from_config(cls, config: Json) -> Any:
+        load = keras.saving.deserialize_keras_object
+        table = table_for(config["table"], config["name"])
+        return cls(**{**config, "table": table, "padding_id": load(config["padding_id"])})
+
+    def _added_weights(self) -> dict[str, keras.Variable]:
+        """A subclass's."""
+        own = [*self._trainable_variables, *self._non_trainable_variables]
+        return {str(n): v for n, v in enumerate(v for v in own if v is not self.embeddings)}
+
+    def save_own_variables(self, store: Any) -> None:
+        self.embeddings.link.save(store)
+        for name, variable in self._added_weights().items():
+            store[name] = variable
+
+    def load_own_variables(self, store: Any) -> None:
+        load, self.loads_into = self.loads_into or self.load_now, None
+        load(store)
+
+    def load_now(self, store: Any) -> None:
+        for name, variable in self._added_weights().items():
+            if name in list(store.keys()):
+                variable.assign(store[name])
+        self.embeddings.link.load(store)
+
+    def set_weights(self, weights: Sequence[Tensor]) -> None:
+        """Also takes a stock ``Embedding``'s matrix, as the rows of the ids 0, 1, 2 and so on."""
+        if len(weights) == len(self.weights) == 1:
+            self.embeddings.assign(weights[0])
+        else:
+            super().set_weights(weights)
+
+    def quantize(self, *_: object, **__: object) -> None:
+        raise NotImplementedError(
+            f"{self.name} keeps its rows in a table. Leave it out, with filters=."
+        )
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: object) -> Any:
+        if save_type != "savedmodel":
+            return super()._trackable_children(save_type, **kwargs)
+        if self.static_rows is None:
+            raise no_export(self.name)
+        own = {"static_rows": self.static_rows}
+        return own if self.default_row is None else {**own, "default_row": self.default_row}

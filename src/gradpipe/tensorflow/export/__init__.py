@@ -1,0 +1,1 @@
+"""Copies of Keras models that serve without gradpipe."""

@@ -1,0 +1,1 @@
+"""Tables in Keras's own files, and versions of a Keras model."""

@@ -1,0 +1,1 @@
+"""The Keras optimizer wrapper, and how it runs processors and applies an update."""

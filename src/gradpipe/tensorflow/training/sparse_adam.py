@@ -1,0 +1,196 @@
+"""Adam for dense gradients and lazy Adam for sparse ones."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gradpipe.common import checks
+from gradpipe.common.saved import Json
+from gradpipe.pipeline.backend import Tensor
+from gradpipe.processors.selection import ScaleGradient
+from gradpipe.tensorflow.graph import Variable, plain_python, whole_step
+
+from .backend import get_rows, known_distinct, merge_natively, raw, set_rows
+from .memory import as_tensor
+from .pairs import is_embedding, path_of, process_pairs
+from .stock_settings import clips_of
+
+_SETTINGS = ("learning_rate", "beta_1", "beta_2")
+
+
+def refuse_constraint(variable: Variable) -> None:
+    if variable.constraint is not None:
+        raise ValueError(
+            f"{path_of(variable)} has a constraint, which would change every row, but its updates "
+            "are lazy. Remove the constraint, or use DynamicEmbedding(max_norm=...)."
+        )
+
+
+def _as_setting(value: object) -> object:
+    """A function in place of a tensor, since Keras would take a variable for one of its own."""
+    is_tensor = tf.is_tensor(value) or isinstance(value, keras.Variable)
+    return functools.partial(present_value, value) if is_tensor else value
+
+
+def present_value(setting: Tensor) -> Tensor:
+    """Of a number, a tensor, a variable or a function of no arguments."""
+    value = setting() if callable(setting) else setting
+    return value if isinstance(value, float | int) else tf.cast(value, tf.float64)
+
+
+@keras.saving.register_keras_serializable("gradpipe")
+class SparseAdam(keras.optimizers.Adam):
+    """``keras.optimizers.Adam``, but a sparse gradient changes only its own rows.
+
+    Repeated ids are summed before clipping. Only those rows decay, and only their moments move.
+    It takes Adam's arguments and uses native operations only. Tables need the `Optimizer` wrapper.
+
+    ``learning_rate``, ``beta_1`` and ``beta_2`` may each be a tensor, a variable, or a function of
+    no arguments.
+
+    Args:
+        bias_correction: ``"global"`` corrects by the optimizer's step count. ``"per_row"`` uses
+            each row's own, so that a row's first step has the same size whenever it comes.
+
+    Example:
+        >>> layer = keras.layers.Embedding(3, 1, "zeros")
+        >>> model = keras.Sequential([keras.Input((), dtype="int32"), layer])
+        >>> model.compile(gk.SparseAdam(0.1), "mse")
+        >>> _ = model.fit(np.array([1, 1]), np.ones(2), verbose=0)
+        >>> layer.get_weights()[0].ravel().round(3)
+        array([0. , 0.1, 0. ], dtype=float32)
+    """
+
+    loss_scale_factor: float | None
+
+    def __init__(self, *args: Any, bias_correction: str = "global", **kwargs: Any) -> None:
+        kwargs |= {name: _as_setting(kwargs[name]) for name in _SETTINGS if name in kwargs}
+        super().__init__(*map(_as_setting, args[:3]), *args[3:], **kwargs)
+        betas = [0 if callable(beta) else beta for beta in (self.beta_1, self.beta_2)]
+        checks.adam("SparseAdam", betas, bias_correction)
+        if self.gradient_accumulation_steps:
+            raise ValueError(
+                "gradient_accumulation_steps would make sparse gradients dense. Use "
+                "gradpipe.tensorflow.Optimizer(SparseAdam(...), [gp.Accumulate(steps)])."
+            )
+        self.bias_correction = bias_correction
+        self._scale, self.loss_scale_factor = self.loss_scale_factor, None
+
+    def build(self, var_list: Sequence[Variable]) -> None:
+        if self.built:
+            return
+        super().build(var_list)
+        if self.bias_correction == "per_row":
+            self._row_steps = [
+                self.add_variable(tuple(v.shape)[:1], dtype="float32", name=f"row_steps_{number}")
+                for number, v in enumerate(var_list)
+            ]
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return loss if self._scale is None else loss * self._scale
+
+    def _clip_gradients(self, grads: Any) -> Any:
+        return grads  # `apply` has, since the stock way neither merges ids nor stays sparse.
+
+    def _apply_weight_decay(self, variables: Any) -> None:
+        """`update_step` decays what it updates."""
+
+    @plain_python
+    def apply(
+        self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
+        variables = list(
+            self._trainable_variables if trainable_variables is None else trainable_variables
+        )
+        if len(variables) == len(grads):
+            pairs = list(zip(grads, variables, strict=True))
+            for grad, variable in pairs:
+                if isinstance(grad, tf.IndexedSlices):
+                    refuse_constraint(variable)
+                elif (
+                    grad is not None
+                    and is_embedding(variable)
+                    and getattr(variable, "regularizer", None)
+                ):
+                    warn_dense(path_of(variable))
+            unscale = [ScaleGradient((".*", 1 / self._scale), False)] if self._scale else []
+            if processors := unscale + clips_of(self):
+                grads = [grad for grad, _ in process_pairs(pairs, processors)]
+        with whole_step():
+            super().apply(grads, trainable_variables)
+
+    def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
+        index, variable = self._get_variable_index(variable), raw(variable)
+        dtype, ids = variable.dtype, None
+        if isinstance(gradient, tf.IndexedSlices):
+            pair = gradient.indices, gradient.values
+            ids, gradient = pair if known_distinct(gradient) else merge_natively(*pair)
+
+        def beside(slot: Variable) -> Any:
+            """Under a strategy, the copy on this variable's device."""
+            copies = self._distribution_strategy.experimental_local_results(raw(slot))
+            return next((copy for copy in copies if copy.device == variable.device), copies[0])
+
+        def change(target: Variable, function: Any) -> Tensor:
+            new = function(tf.convert_to_tensor(target) if ids is None else get_rows(target, ids))
+            if ids is None:
+                target.assign(new)
+            else:
+                set_rows(target, ids, new)
+            return new
+
+        gradient, rate = tf.cast(gradient, dtype), tf.cast(learning_rate, dtype)
+        step = tf.cast(self.iterations + 1, tf.float64)
+        if self.bias_correction == "per_row":
+            steps = change(beside(self._row_steps[index]), lambda count: count + 1)
+            shape = [-1] + [1] * (len(variable.shape) - 1) if len(variable.shape) else []
+            step = tf.reshape(tf.cast(steps, tf.float64), shape)
+        beta_1, beta_2 = (
+            as_tensor(present_value(b), tf.float64) for b in (self.beta_1, self.beta_2)
+        )
+        size = rate * tf.cast(tf.sqrt(1 - beta_2**step) / (1 - beta_1**step), dtype)
+        mean = change(
+            beside(self._momentums[index]),
+            lambda m: m + (gradient - m) * tf.cast(1 - beta_1, dtype),
+        )
+        square = change(
+            beside(self._velocities[index]),
+            lambda v: v + (gradient**2 - v) * tf.cast(1 - beta_2, dtype),
+        )
+        if self.amsgrad:
+            square = change(
+                beside(self._velocity_hats[index]), lambda peak: tf.maximum(peak, square)
+            )
+        decays = self.weight_decay is not None and self._use_weight_decay(variable)
+        shrink = 1 - rate * self.weight_decay if decays else 1
+        change(
+            variable, lambda rows: rows * shrink - mean * size / (tf.sqrt(square) + self.epsilon)
+        )
+
+    def get_config(self) -> Json:
+        own: Json = {"bias_correction": self.bias_correction, "loss_scale_factor": self._scale}
+        own |= {name: float(present_value(getattr(self, name))) for name in ("beta_1", "beta_2")}
+        if not inspect.ismethod(self._learning_rate):  # Some releases save it by its name alone.
+            with contextlib.suppress(TypeError):
+                return {**super().get_config(), **own}
+        # Keras cannot save this function, so the rate that it gives now is.
+        twin: SparseAdam = object.__new__(SparseAdam)
+        twin.__dict__.update(self.__dict__, _learning_rate=None)
+        rate = float(present_value(self._learning_rate))
+        return {**super(SparseAdam, twin).get_config(), **own, "learning_rate": rate}
+
+
+def warn_dense(name: str) -> None:
+    warnings.warn(
+        f"The gradient of {name} is dense, so every row is updated. A regulariser or a tied layer "
+        "uses the whole matrix: use weight_decay, or an activity regulariser.",
+        stacklevel=2,
+    )

@@ -1,0 +1,1 @@
+"""What stands for a table among a Keras model's weights and gradients."""

@@ -1,0 +1,1 @@
+"""Training a PyTorch model on several workers."""

@@ -1,0 +1,1 @@
+"""PyTorch's layers whose rows are in tables."""

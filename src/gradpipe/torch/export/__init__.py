@@ -1,0 +1,1 @@
+"""Copies of PyTorch models that serve without gradpipe."""

@@ -1,0 +1,117 @@
+"""Copies of models for serving, made of stock operations only."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradpipe.layers.static import RowDtype, check_row_dtype
+from gradpipe.torch.embeddings.features import (
+    DynamicEmbeddingCollection,
+    DynamicFeatures,
+    FieldLayers,
+)
+from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
+
+from .static_layers import (
+    StaticEmbedding,
+    StaticEmbeddingBag,
+    StaticEmbeddingCollection,
+    StaticFeatures,
+)
+from .static_rows import StaticRows
+
+M = TypeVar("M", bound=nn.Module)
+_FROZEN: dict[type[nn.Module], Any] = {
+    DynamicEmbedding: StaticEmbedding,
+    DynamicEmbeddingBag: StaticEmbeddingBag,
+    DynamicEmbeddingCollection: StaticEmbeddingCollection,
+    DynamicFeatures: StaticFeatures,
+}
+_LAYERS = tuple(_FROZEN)
+
+
+def _of_frozen(name: str) -> property:
+    return property(lambda self: getattr(self.frozen, name))
+
+
+class _Delegate:
+    """Comes after a user's subclass and before the layer's class, so ``super()`` finds it."""
+
+    frozen: Any
+    __setattr__, __getattr__ = nn.Module.__setattr__, nn.Module.__getattr__
+    _apply, register_parameter = nn.Module._apply, nn.Module.register_parameter
+    _save_to_state_dict, extra_repr = nn.Module._save_to_state_dict, nn.Module.extra_repr
+    _load_from_state_dict = nn.Module._load_from_state_dict
+    get_extra_state, set_extra_state = nn.Module.get_extra_state, nn.Module.set_extra_state
+
+    def forward(self, *arguments: object, **options: object) -> Tensor:
+        return self.frozen(*arguments, **options)
+
+    def all_rows(self, *field: str) -> Any:
+        return self.frozen.all_rows(*field)
+
+    vocabulary, vocabularies = _of_frozen("vocabulary"), _of_frozen("vocabularies")
+
+
+def _of_the_same_class(layer: nn.Module, frozen: nn.Module) -> nn.Module:
+    """A copy of a layer whose class a user has extended. Its attributes are not copied yet."""
+    base = next(kind for kind in _LAYERS if isinstance(layer, kind))
+    delegate = type(base.__name__, (_Delegate, base), {})
+    twin: nn.Module = object.__new__(
+        type(f"Static{type(layer).__name__}", (type(layer), delegate), {})
+    )
+    vars(twin).update(_modules={"frozen": frozen})
+    return twin
+
+
+def to_static(model: M, *, row_dtype: RowDtype | None = None) -> M:
+    """A copy of ``model`` in evaluation mode, whose tables are frozen into stock tensors.
+
+    It takes what the model takes, and unknown ids give zeros. It passes ``torch.export`` and
+    ``torch.onnx.export``, and what they write runs without gradpipe. For that, a layer of strings
+    has a ``vocabulary`` to apply first (``vocabularies``, by field, in a layer of several).
+
+    Args:
+        model: Any module with gradpipe's layers in it, or one such layer.
+        row_dtype: Store rows as ``"float16"``, or as ``"int8"`` with a scale for each row. Outputs
+            keep their dtype.
+
+    Example:
+        >>> layer = gt.DynamicEmbedding.from_pretrained([[1.0], [2.0]], [7, 2**60])
+        >>> program = torch.export.export(gt.to_static(layer), (torch.tensor([7, 7]),))
+        >>> program.module()(torch.tensor([2**60, 5])).tolist()
+        [[2.0], [0.0]]
+    """
+    already_static = any(isinstance(module, StaticRows) for module in model.modules())
+    check_row_dtype(row_dtype, already_static=already_static)
+    tables: dict[int, StaticRows] = {}
+    memo: dict[int, Any] = {}
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, _LAYERS)]
+    for layer in sorted(layers, key=lambda layer: isinstance(layer, FieldLayers)):
+        kind = next(frozen for base, frozen in _FROZEN.items() if isinstance(layer, base))
+        if isinstance(layer, FieldLayers):
+            frozen = kind(layer, {n: memo[id(layer._modules[n])] for n in layer.fields})
+        else:
+            if id(layer.table) not in tables:
+                tables[id(layer.table)] = StaticRows(layer, row_dtype)
+            frozen = kind(layer, tables[id(layer.table)])
+            memo[id(layer.weight)] = memo[id(layer.table)] = None
+        memo[id(layer)] = frozen if type(layer) in _LAYERS else _of_the_same_class(layer, frozen)
+    for module in model.modules():  # What deepcopy refuses, or would copy for nothing.
+        for held in vars(module).values():
+            if isinstance(held, Tensor) and not held.is_leaf:
+                memo[id(held)] = held.detach().clone()
+            elif isinstance(held, torch.optim.Optimizer):
+                memo[id(held)] = None
+    for layer in layers:
+        twin, own = memo[id(layer)], layer.__getstate__()
+        if type(layer) in _LAYERS:
+            own = {name: hooks for name, hooks in own.items() if name.startswith("_forward_")}
+        added = vars(twin)["_modules"]
+        vars(twin).update(copy.deepcopy(own, memo))
+        vars(twin)["_modules"] |= added
+    return copy.deepcopy(model, memo).eval()

@@ -1,0 +1,161 @@
+"""A table frozen into stock tensors, and its saved state."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradpipe.layers import static
+from gradpipe.tables.base_table import store_of
+from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
+from gradpipe.torch.older import is_onnx_export
+
+_KINDS = {"strings": "string", "unsigned": "uint64"}  # The buffers that record them.
+
+
+def json_tensor(value: object) -> Tensor:
+    """JSON as uint8, since ``torch.export`` saves tensors alone. Bytes that are not UTF-8 are
+    written as Python's ``surrogateescape`` reads them."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_escaped)
+    return torch.from_numpy(np.frombuffer(text.encode(errors="backslashreplace"), np.uint8).copy())
+
+
+def _escaped(key: bytes) -> str:
+    return key.decode(errors="surrogateescape")
+
+
+def _unescaped(text: str) -> str | bytes:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogateescape")
+    return text
+
+
+class StaticRows(nn.Module):
+    """Sorted ids and their rows, with a last row of zeros for all other ids.
+
+    Some tables have more buffers: ``scales`` for int8 rows; ``strings``, a JSON list, whose ids
+    are their places in it; and ``unsigned``, which marks uint64 ids.
+    """
+
+    ids: Tensor
+    rows: Tensor
+    scales: Tensor
+    like_output: Tensor  # An empty buffer, so that the output's dtype follows ``to()``.
+    kind: str | None = None
+    row_dtype: str | None = None
+    _version = 2  # State dicts of version 1 have no strings.
+
+    def __init__(
+        self, layer: DynamicEmbedding | DynamicEmbeddingBag, row_dtype: str | None = None
+    ) -> None:
+        super().__init__()
+        store, like = store_of(layer.table), layer.weight
+        keys, rows, scales = static.frozen(store, row_dtype)
+        self.kind, self.row_dtype = store.space.kind, row_dtype
+        self.vocabulary: dict[Any, int] | None = None
+        if keys.dtype == object:
+            self.vocabulary = {s: i for i, s in enumerate(store.space.public(keys))}
+            keys = np.arange(len(keys))
+        stored = torch.from_numpy(rows).to(like.device, None if row_dtype else like.dtype)
+        self.register_buffer("ids", torch.from_numpy(np.append(keys, 2**63 - 1)).to(like.device))
+        self.register_buffer("rows", stored)
+        if scales is not None:
+            self.register_buffer("scales", torch.from_numpy(scales).to(like.device))
+        if row_dtype:
+            self.register_buffer("like_output", stored.new_empty(0, dtype=like.dtype))
+        self._record_kind()
+
+    def _record_kind(self) -> None:
+        if self.vocabulary is not None and "strings" not in self._buffers:
+            self.register_buffer("strings", json_tensor(list(self.vocabulary)).to(self.ids.device))
+        if self.kind == "uint64":
+            self.register_buffer("unsigned", self.ids.new_ones((), dtype=torch.bool))
+
+    def positions(self, ids: Tensor) -> Tensor:
+        last = len(self.ids) - 1
+        if is_onnx_export():  # ONNX has no searchsorted.
+            flat = ids.reshape(-1)
+            found = torch.zeros_like(flat)
+            for stride in static.strides(last):
+                further = found + stride
+                found = torch.where(flat < self.ids.index_select(0, further), found, further)
+            found = torch.where(self.ids.index_select(0, found) == flat, found, last)
+            return found.reshape(ids.shape)
+        found = torch.searchsorted(self.ids, ids.contiguous())
+        return torch.where(self.ids[found] == ids, found, last)
+
+    def read(self, positions: Tensor) -> Tensor:
+        """Rows are widened after they are gathered, so that no exporter stores them wide."""
+        rows = nn.functional.embedding(positions, self.rows)
+        if self.row_dtype == "int8":
+            rows = rows.to(self.scales.dtype) * nn.functional.embedding(positions, self.scales)
+        return rows.to(self.like_output.dtype) if self.row_dtype else rows
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._record_kind()  # Earlier pickles have the vocabulary alone.
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes on the saved table's size and kind of id."""
+        saved = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+        if "ids" in saved and "rows" in saved:
+            metadata, *_, errors = rest
+            earlier = metadata.get("version", 1) < 2 and not _KINDS.keys() & saved
+            if problem := self._misfit(saved, earlier):
+                errors.append(f"{prefix}rows: {problem}")
+                return
+            if earlier and saved["ids"].shape == self.ids.shape:
+                # Earlier state dicts do not say their kind, and fit only a table of their size.
+                for name in _KINDS.keys() & self._buffers:
+                    state[prefix + name] = self._buffers[name]
+            else:
+                self._take_kind(saved)
+            for name in {"ids", "rows", "scales"} & set(saved) & set(self._buffers):
+                if (own := self.get_buffer(name)).shape != saved[name].shape:
+                    self._buffers[name] = own.new_empty(saved[name].shape)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _misfit(self, saved: dict[str, Tensor], earlier: bool) -> str | None:
+        ids, rows = saved["ids"], saved["rows"]
+        row_dtype = "int8" if "scales" in saved else "float16" if "like_output" in saved else None
+        if row_dtype != self.row_dtype:
+            return (
+                f"they were saved with row_dtype={row_dtype!r}, but this model has "
+                f"{self.row_dtype!r}. Load them into to_static(model, row_dtype={row_dtype!r})."
+            )
+        if rows.shape != (len(ids), self.rows.shape[1]):
+            return (
+                f"they have shape {tuple(rows.shape)}, but {len(ids)} ids in this layer need "
+                f"{(len(ids), self.rows.shape[1])}. Load them into the model that they came from."
+            )
+        fits = ids.shape == self.ids.shape
+        numbered = len(ids) > 1 and torch.equal(
+            ids[:-1].cpu(), torch.arange(len(ids) - 1, device="cpu")
+        )
+        if self.vocabulary:
+            lost = "strings" not in saved and not (earlier and numbered and fits)
+        else:
+            lost = earlier and numbered and not fits  # They may be the numbers of strings.
+        if lost:
+            return (
+                "they were saved without strings, and are not of this layer's table. Load them "
+                "into a static copy of the table that they came from."
+            )
+        return None
+
+    def _take_kind(self, saved: dict[str, Tensor]) -> None:
+        self.kind, self.vocabulary = "int64" if len(saved["ids"]) > 1 else None, None
+        for name, kind in _KINDS.items():
+            self._buffers.pop(name, None)
+            if name in saved:
+                self.kind = kind
+                self.register_buffer(name, torch.empty_like(saved[name], device=self.ids.device))
+        if "strings" in saved:
+            strings = json.loads(saved["strings"].numpy(force=True).tobytes())
+            self.vocabulary = {_unescaped(text): i for i, text in enumerate(strings)}

@@ -1,0 +1,1 @@
+"""Tables in PyTorch's own files, and versions of a PyTorch model."""

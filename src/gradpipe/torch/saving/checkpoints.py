@@ -1,0 +1,206 @@
+"""Versions of a PyTorch model."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from gradpipe.common.saved import Arrays
+from gradpipe.saving.catalog import MODEL, OPTIMIZER, OTHERS
+from gradpipe.saving.checkpoints import BaseCheckpoints, check_fit
+from gradpipe.saving.staging import Change
+from gradpipe.tables.base_table import store_of
+from gradpipe.tables.stores.peers import Peers
+from gradpipe.tables.stores.protocol import Store
+from gradpipe.torch.distributed.workers import ranks_of
+from gradpipe.torch.embeddings.features import DynamicFeatures, FieldLayers
+from gradpipe.torch.embeddings.table_layer import TableLayer
+from gradpipe.torch.export.static_layers import StaticEmbeddingCollection, StaticFeatures
+from gradpipe.torch.training.backend import several_ranks
+from gradpipe.torch.training.model import plain_prefixes
+from gradpipe.torch.training.optimizer import Optimizer, group_of, is_holding
+
+from . import table_state, trees
+from .entries import parts_in
+
+
+class Checkpoints(BaseCheckpoints):
+    """Numbered versions of a model's weights and tables, and of its optimizer.
+
+    A version appears whole or not at all, and shares what has not changed with those before it.
+    With an optimizer or a `ShardedTable`, all ranks make each call together.
+
+    Args:
+        path: A folder, or a URL that fsspec can write to.
+        model: The module to save, or to restore into.
+        optimizer: Without one, `restore` takes only what a server needs, and follows the saver.
+        keep: How many versions stay. With None, all do.
+        overwrite: Whether new versions may push out those of another run. Otherwise `save` refuses
+            a folder with versions that this model has neither saved nor found at a `restore`.
+        others: More to save, by name: a scheduler, a ``GradScaler``, a ``torch.Generator``, or
+            anything else with ``state_dict`` and ``load_state_dict``.
+        storage_options: For fsspec's client, such as an endpoint and keys.
+
+    Example:
+        >>> model, served = gt.DynamicEmbedding(2), gt.DynamicEmbedding(2).eval()
+        >>> checkpoints = gt.Checkpoints("runs/ctr", model)
+        >>> model.table.upsert(["ann"], [[1.0, 2.0]])
+        >>> checkpoints.save(1)
+        >>> gt.Checkpoints("runs/ctr", served).restore()
+        1
+        >>> served(["ann"]).tolist()
+        [[1.0, 2.0]]
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: nn.Module,
+        optimizer: optim.Optimizer | None = None,
+        *,
+        keep: int | None = 3,
+        overwrite: bool = False,
+        others: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}. Pass the torch.nn.Module itself.")
+        self._model, self._optimizer, self._others = model, optimizer, dict(others or {})
+        given = self._others | ({} if optimizer is None else {"optimizer": optimizer})
+        for name, other in given.items():
+            if not (hasattr(other, "load_state_dict") or isinstance(other, torch.Generator)):
+                raise TypeError(
+                    f"{name} is a {type(other).__name__}, which has no state_dict. Pass the "
+                    "object itself, and not its state."
+                )
+        sections = [MODEL, *[OPTIMIZER] * (optimizer is not None), *[OTHERS] * bool(others)]
+        super().__init__(path, _unwrapped(model), keep, overwrite, storage_options, sections)
+
+    def _wrapper(self) -> Optimizer | None:
+        """Accelerate and Lightning put one of theirs around it."""
+        optimizer: Any = self._optimizer
+        for _ in range(3):
+            optimizer = (
+                optimizer
+                if isinstance(optimizer, Optimizer)
+                else getattr(optimizer, "optimizer", None)
+            )
+        return optimizer if isinstance(optimizer, Optimizer) else None
+
+    def _stores(self) -> dict[str, Store]:
+        names, modules = (
+            plain_prefixes(self._model),
+            self._model.named_modules(remove_duplicate=False),
+        )
+        stores = {names[n]: store_of(m.table) for n, m in modules if isinstance(m, TableLayer)}
+        return {name or "table": s for name, s in stores.items() if s.contents is not None}
+
+    def _layers_of_fields(self) -> dict[str, Any]:
+        plain = plain_prefixes(self._model)
+        return {
+            f"{plain[name]}.".lstrip("."): module
+            for name, module in self._model.named_modules(remove_duplicate=False)
+            if isinstance(module, FieldLayers | StaticFeatures | StaticEmbeddingCollection)
+        }
+
+    def _fields_by_layer(self) -> dict[str, list[str]]:
+        return {prefix: list(layer.fields) for prefix, layer in self._layers_of_fields().items()}
+
+    def _gives_fields_by_name(self, prefix: str) -> bool:
+        layer = self._layers_of_fields()[prefix]  # A static copy's rows are saved by their place.
+        return isinstance(layer, DynamicFeatures) and layer.output == "dict"
+
+    def _remote_snapshots(self, arrays: Arrays) -> dict[Store, Arrays]:
+        prefixes = plain_prefixes(self._model)
+        remote = {
+            store_of(module.table): f"{prefixes[name]}.".lstrip(".")
+            for name, module in reversed(list(self._model.named_modules()))  # A shared one's first.
+            if isinstance(module, TableLayer) and store_of(module.table).contents is None
+        }
+        saved = trees.rebuilt(arrays) if remote else {}
+        return {store: _snapshot_in(saved, prefix) for store, prefix in remote.items()}
+
+    def _peers(self) -> Peers | None:
+        if self._optimizer is not None and several_ranks():
+            ranks = ranks_of(None if (wrapper := self._wrapper()) is None else group_of(wrapper))
+            return ranks if ranks.size > 1 else None
+        return next((store.peers for store in self._stores().values() if store.peers), None)
+
+    def _holding(self) -> bool:
+        return (wrapper := self._wrapper()) is not None and is_holding(wrapper)
+
+    def _weights(self) -> tuple[Any, dict[str, str]]:
+        """The model's state, and its keys by the names that they have without wrappers."""
+        with table_state.left_out():
+            state = self._model.state_dict()
+        plain, keys = plain_prefixes(self._model), {}
+        for key in state:
+            module, dot, _ = key.rpartition(".")
+            while module not in plain:
+                module, dot, _ = module.rpartition(".")
+            keys[f"{plain[module]}.{key[len(module + dot) :]}".lstrip(".")] = key
+        return state, keys
+
+    def _state(self, section: str) -> Arrays:
+        if section == OPTIMIZER:
+            assert self._optimizer is not None
+            return trees.flattened(self._optimizer.state_dict())
+        if section == OTHERS:
+            return trees.flattened(
+                {
+                    name: own.get_state() if isinstance(own, torch.Generator) else own.state_dict()
+                    for name, own in self._others.items()
+                }
+            )
+        state, keys = self._weights()
+        return trees.flattened({name: state[key] for name, key in keys.items()})
+
+    def _staged(self, section: str, arrays: Arrays) -> Change:
+        saved, optimizer = trees.rebuilt(arrays), self._optimizer
+        if section == OPTIMIZER:
+            assert optimizer is not None
+            return lambda: optimizer.load_state_dict(saved)
+        if section == OTHERS:
+            check_fit(dict.fromkeys(saved), dict.fromkeys(self._others), False)
+            return lambda: self._load_others(saved)
+        state, keys = self._weights()
+        wanted = {name: _shape(name, state[key]) for name, key in keys.items()}
+        check_fit({n: _shape(n, own) for n, own in saved.items()}, wanted, optimizer is not None)
+        loaded: Any = OrderedDict((key, saved[name]) for name, key in keys.items())
+        loaded._metadata = getattr(state, "_metadata", None)
+
+        def load() -> None:
+            with table_state.left_out():
+                self._model.load_state_dict(loaded)
+
+        return load
+
+    def _load_others(self, saved: Mapping[str, Any]) -> None:
+        for name, own in self._others.items():
+            (own.set_state if isinstance(own, torch.Generator) else own.load_state_dict)(
+                saved[name]
+            )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Return the module inside wrappers such as DDP and ``torch.compile``."""
+    names = [name for name, plain in plain_prefixes(model).items() if not plain]
+    return model.get_submodule(names[-1])
+
+
+def _snapshot_in(state: Mapping[str, Any], prefix: str) -> Arrays:
+    """Read a table's entry. A subclass with extra state of its own saves it under another name."""
+    if f"{prefix}table.header" in state:  # An older one, which is a separate entry for each array.
+        return {"header": state[f"{prefix}table.header"].numpy()}
+    name = "table" if f"{prefix}table" in state else table_state.EXTRA
+    return parts_in(state[prefix + name], "a table's saved state")[0]
+
+
+def _shape(name: str, value: Any) -> torch.Size | None:
+    free = not isinstance(value, torch.Tensor) or name.endswith(table_state.EXTRA)
+    return None if free or nn.parameter.is_lazy(value) else value.shape

@@ -1,0 +1,187 @@
+"""A table in its layer's ``state_dict``.
+
+``_extra_state`` holds it whole. ``weight`` holds a stamp of it, by which a load sees that the two
+come from different states, as when only entries of matching shape were taken, or that the
+floating entries were averaged.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradpipe.common.saved import Arrays, decode_json, encode_json, reading
+from gradpipe.kernels.runtime import memory
+from gradpipe.saving.packing import pack
+from gradpipe.tables.stores.sharded import ShardedStore
+from gradpipe.torch.distributed.workers import TorchWorkers
+from gradpipe.torch.training.backend import several_ranks
+from gradpipe.torch.weights.anchor import TableParameter
+from gradpipe.torch.weights.stand_in import STAMP_SHAPE, StandIn, unobserved
+
+from .entries import Origin, Parts, Stamp, parts_in
+
+EXTRA = "_extra_state"
+MEETING_SECONDS = 20.0
+_SOURCE = "a table's saved state"
+_ALONE = "the other ranks did not call it"
+_NOTES = "entry"  # The array, beside the table's, that has the stamp and the fields' places.
+
+
+_left_out = contextvars.ContextVar("left_out", default=False)
+
+
+@contextlib.contextmanager
+def left_out() -> Iterator[None]:
+    """Meanwhile, a model's state is saved and loaded without the rows that this process holds."""
+    token = _left_out.set(True)
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
+
+
+def is_left_out(anchor: TableParameter) -> bool:
+    return _left_out.get() and anchor.store.contents is not None
+
+
+def _stamp(clock: int, checksum: int) -> float:
+    """Make a number that differs between states, and is in float16's range."""
+    code = zlib.crc32(str([clock, checksum]).encode()) % 2**26
+    return (1 + code % 2**23 / 2**23) * 2.0 ** (code // 2**23 - 13)
+
+
+def _stamp_of_older_entry(header: Mapping[str, Any]) -> float:
+    marks = [header.get("clock", 0), 0 if header.get("shard") else header.get("rows", 0)]
+    code = 1 + zlib.crc32(str(marks).encode()) % 1023 if any(marks) else 0
+    return (128 + code % 128) * 2.0 ** (code // 128 - 20)
+
+
+def gathered(ranks: TorchWorkers, own: Tensor) -> Tensor | str:
+    """All shards' parts, or why they cannot be had."""
+    return _stacked(ranks, own) if ranks.meet(MEETING_SECONDS) else _ALONE
+
+
+def _stacked(ranks: TorchWorkers, own: Tensor) -> Tensor | str:
+    length, neighbours = int(ranks.highest(own.shape[1])), os.environ.get("LOCAL_WORLD_SIZE")
+    try:
+        memory.require(length * ranks.size * int(neighbours or ranks.size))
+        short = False
+    except MemoryError:
+        short = True
+    return (
+        "the whole does not fit in memory" if ranks.highest(short) else ranks.stack(own[0], length)
+    )
+
+
+def _not_whole(why: str) -> RuntimeError:
+    return RuntimeError(
+        f"state_dict() would have only this rank's part of a table, since {why}. Call it on all "
+        "ranks together, or use table.save(). For torch.distributed.checkpoint, or if each rank "
+        "saves its own part, create the table with gather=False."
+    )
+
+
+def _window_ranks(anchor: TableParameter) -> TorchWorkers | None:
+    owner = anchor.owner()
+    return owner.ranks() if owner is not None and owner.window_is_open() else None
+
+
+def entries(
+    anchor: TableParameter,
+    key: str,
+    state: Mapping[str, object],
+    places: Mapping[str, int] | None = None,
+) -> tuple[Parts, Stamp]:
+    """Make both entries. Layers that share a table get the same ones, as tied weights do."""
+    for entry in (entry for entry in state.values() if isinstance(entry, Parts)):
+        if entry.origin.owner() is anchor and key not in entry.origin.keys:
+            entry.origin.keys.append(key)
+            return entry, entry.stamp
+    store, arrays = anchor.store, anchor.store.snapshot()
+    origin = Origin(weakref.ref(anchor), load, keys=[key])
+    checksum = zlib.crc32(arrays["rows"].ravel().data) if "rows" in arrays else 0
+    gathers = False
+    if isinstance(store, ShardedStore) and store.peers.size > 1:
+        assert isinstance(store.peers, TorchWorkers)
+        origin.ranks, origin.partial, gathers = store.peers, not store.gathers, store.gathers
+        if gathers and not store.peers.meet(MEETING_SECONDS):
+            raise _not_whole(_ALONE)
+        checksum = int(store.peers.total(np.array([checksum]))[0]) if gathers else 0  # One for all.
+    elif store.replicated and store.space.kind == "string" and (ranks := _window_ranks(anchor)):
+        # Each knows the strings in its own window.
+        origin.ranks, origin.partial, origin.copies = ranks, True, True
+    stamp = _stamp(decode_json(arrays["header"]).get("clock", 0), checksum)
+    notes = encode_json({"stamp": stamp, "places": dict(places or {})})
+    arrays[_NOTES] = notes
+    content = torch.from_numpy(pack(arrays))[None]
+    if gathers and origin.ranks is not None:
+        if isinstance(whole := _stacked(origin.ranks, content), str):
+            raise _not_whole(whole)
+        content = whole
+    parts = Parts.of(content, origin)
+    weight = anchor.element().new_full(STAMP_SHAPE, stamp)
+    parts.stamp = Stamp.of(weight, Origin(weakref.ref(anchor), _check_copied_stamp))
+    return parts, parts.stamp
+
+
+def is_loaded_stamp(anchor: TableParameter, weight: Tensor) -> bool:
+    return anchor.loaded_stamp is not None and _agrees(weight, anchor.loaded_stamp)
+
+
+def _check_copied_stamp(anchor: TableParameter, weight: Tensor) -> None:
+    if not is_loaded_stamp(anchor, weight):
+        raise RuntimeError(
+            f"Copying into the weight of {anchor.table!r} does not reach the table's rows, which "
+            f"are in the entry {EXTRA}. Use load_state_dict()."
+        )
+
+
+def _agrees(weight: Tensor, stamp: float) -> bool:
+    """Say whether it is the stamp, which a cast of the whole state may have rounded."""
+    with unobserved():
+        if weight.shape != STAMP_SHAPE:
+            return False
+        exact = torch.tensor(stamp, dtype=torch.float32, device="cpu")
+        casts = [exact, exact.half(), exact.bfloat16()]
+        return any(float(weight) == float(cast.to(weight.dtype)) for cast in casts)
+
+
+def places_in(entry: object) -> dict[str, int]:
+    """Find the fields' places that an entry notes. What is wrong with it, `load` will say."""
+    try:
+        with reading(_SOURCE):
+            places = decode_json(parts_in(entry, _SOURCE)[0][_NOTES])["places"]
+            return {name: int(number) for name, number in places.items()}
+    except ValueError:
+        return {}
+
+
+def load(anchor: TableParameter, entry: object, weight: Tensor | None = None) -> None:
+    parts: list[Arrays] = parts_in(entry, _SOURCE)
+    with reading(_SOURCE):
+        if not parts:
+            raise ValueError("it was saved under the name of another layer, which shared the table")
+        header = decode_json(parts[0]["header"])
+        if not header.get("shard") and several_ranks():  # Each rank's copy, or one for all.
+            parts = [parts[dist.get_rank() % len(parts)]]
+        notes = [part.pop(_NOTES) for part in parts if _NOTES in part]
+        stamp = float(decode_json(notes[0])["stamp"]) if notes else _stamp_of_older_entry(header)
+        if not (weight is None or isinstance(weight, StandIn) or _agrees(weight, stamp)):
+            raise ValueError(
+                f"its weight and its {EXTRA}, which has the table's rows, come from different "
+                "states, or the weight was averaged. Take both from one state, whatever their "
+                "shapes. To average models, use lerp_() on their parameters"
+            )
+    anchor.store.restore(*parts)
+    anchor.loaded_stamp = stamp

@@ -1,0 +1,1 @@
+"""The PyTorch optimizer wrapper, and how it runs processors and applies an update."""

@@ -1,0 +1,56 @@
+"""The protocol by which ``GradScaler`` hands an optimizer the loss scale, from both sides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import optim
+
+from gradpipe.pipeline.entries import Entry
+
+SCALERS = "found_inf", "grad_scale"  # What it sets on the optimizer for one step.
+
+
+class SeesOverflows(optim.Optimizer):
+    """``GradScaler`` calls its ``step`` after an overflow too, and leaves unscaling to it."""
+
+    _step_supports_amp_scaling = True
+
+    def _loss_scaling(self) -> tuple[float, np.bool_] | None:
+        """In a scaler's step: the factor that unscales, and whether it saw an overflow."""
+        found, scale = map(vars(self).get, SCALERS)
+        if found is None:
+            return None
+        return 1.0 if scale is None else 1 / float(scale), np.bool_(float(found) > 0)
+
+    def _forget_loss_scaling(self) -> None:
+        """After a step that raised. The scaler would multiply its next scale by this one."""
+        for name in SCALERS:
+            vars(self).pop(name, None)
+
+
+def leave_unscaling_to_the_scaler(optimizer: optim.Optimizer) -> None:
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+def foldable_factor(optimizer: optim.Optimizer, entries: Sequence[Entry]) -> float | None:
+    """A factor that all gradients wait for, and that a fused optimizer can apply in its pass."""
+    factor = entries[0].factor if entries else None
+    if factor is None or type(optimizer) not in (optim.Adam, optim.AdamW):
+        return None
+    alike = all(e.factor == factor and e.parameter.native.dtype == torch.float32 for e in entries)
+    fused = all(group["fused"] for group in optimizer.param_groups)
+    return float(factor) if alike and fused and 1e-30 < factor < 1e30 else None
+
+
+def step(optimizer: optim.Optimizer, arguments: Sequence[Any], factor: float | None) -> None:
+    """Take a step, on the gradients times a `foldable_factor` if there is one."""
+    if factor is not None:
+        vars(optimizer)["grad_scale"] = torch.tensor(1 / factor, dtype=torch.float32, device="cpu")
+    try:
+        optimizer.step(*arguments)
+    finally:
+        vars(optimizer).pop("grad_scale", None)

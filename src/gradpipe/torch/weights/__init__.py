@@ -1,0 +1,1 @@
+"""What stands for a table among a PyTorch model's weights and gradients."""
