@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) -c constraints.txt
-QUICK := $(patsubst %,tests/test_%.py,processor_contract table)
-CORE := $(patsubst %,tests/test_%.py,admission checkpoints disk folders stores strings table)
+QUICK := tests/processors/test_contract.py tests/tables/test_table.py
+CORE := $(patsubst %,tests/%.py,engine/test_admission engine/test_disk ids/test_strings \
+	saving/test_folders saving/test_table_files tables/test_stores tables/test_table)
 WITH_FRAMEWORK := torch or eager or traced or device or failing_disk or home_folder
 
 .PHONY: install demo test quick test-oldest test-core lint docs bench tfra minio

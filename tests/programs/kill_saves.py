@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from busy_tables import advance, busy_table
 from rig import contents
-from test_checkpoints import advance, busy_table
 
 import gradpipe as gp
 from gradpipe.saving import chains

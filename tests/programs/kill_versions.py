@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from rig import same
-from test_versions import job, served, train
+from versioned_jobs import job, served, train
 
 from gradpipe.saving import chains, places, writing
 from gradpipe.saving import folder as folders

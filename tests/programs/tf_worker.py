@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import rig
 import tensorflow as tf
-import test_versions as versions
+import versioned_jobs as versions
 import worker_cases
 from rig import close, same
 from worker_cases import RANK, SIZE

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from rig import close, contents, same
-from test_torch import BATCHES, Model
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -20,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_state_dict,
 )
+from torch_models import BATCHES, Model
 from torch_worker import finish, start  # noqa: F401
 from worker_cases import RANK, SIZE
 

@@ -13,13 +13,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import rig
-import test_versions as versions
 import torch
 import torch.distributed as dist
+import versioned_jobs as versions
 import worker_cases
 from rig import close, contents, same, zeros_table
-from test_torch import BATCHES, Model
 from torch.nn.parallel import DistributedDataParallel
+from torch_models import BATCHES, Model
 from worker_cases import RANK, SIZE, own
 
 import gradpipe as gp
@@ -224,7 +224,7 @@ def sharded_fields_travel_together(folder):
 
 
 def sharded_features_equal_one_process(folder):
-    import test_features as features  # It loads TensorFlow, which the other jobs can do without.
+    import feature_models as features  # It loads TensorFlow, which the other jobs can do without.
 
     def sharded(table):
         return ShardedTable(**{**table.options, "max_rows": None})

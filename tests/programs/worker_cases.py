@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 import store_contract
+from random_jobs import random_batch, random_parts, random_processors, weights_of
 from rig import Stock, close, same, zeros_table
-from test_promises import random_batch, random_parts, random_processors, weights_of
 
 import gradpipe as gp
 

@@ -1,0 +1,162 @@
+"""Where checkpoints go: paths, file systems, and several users of one folder."""
+
+import errno
+import json
+import os
+import stat
+import threading
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from bare import train
+from busy_tables import advance, busy_table
+from processes import PROGRAMS, python
+from rig import contents, make, same
+
+import gradpipe as gp
+from gradpipe._command import main
+from gradpipe.engine.options import Options
+from gradpipe.saving import table_reading as checkpoint
+from gradpipe.saving.file_locks import taking_turns
+from gradpipe.saving.manifest import chunks_of, read_manifest
+from gradpipe.saving.packing import pack, unpack
+from gradpipe.tables.stores.local import LocalStore
+
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
+
+@pytest.mark.parametrize("locks", ["locks", "no locks"])
+def test_savers_and_readers_share_a_folder(tmp_path, locks):
+    done = python(PROGRAMS / "share_folder.py", tmp_path, locks)
+    outcome = json.loads(done.stdout)
+    assert outcome["codes"] == [0] * 5, done.stderr
+    assert outcome["last"] in ([224], [324], [424])
+    assert outcome["seen"] > 1
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_a_slow_reader_gets_a_whole_version_and_leaves_nothing(tmp_path, monkeypatch, links):
+    table, read, versions = busy_table(), checkpoint.read_chunks, []
+    table.save(tmp_path)
+
+    def overtaken(*arguments):
+        while len(versions) < 3:
+            versions.append(contents(table))
+            advance(table)
+            table.save(tmp_path)
+        return read(*arguments)
+
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(checkpoint, "read_chunks", overtaken)
+    if not links:
+        monkeypatch.setattr(os, "link", refuse)
+    same(contents(gp.Table.load(tmp_path)), versions[0] if links else contents(table))
+    table.save(tmp_path)
+    listed = {chunk["file"] for chunk in chunks_of(read_manifest(tmp_path))}
+    assert set(os.listdir(tmp_path)) == listed | {"manifest.json"}
+
+
+def test_a_table_is_usable_while_its_save_waits_for_another(tmp_path):
+    table = busy_table()
+    saver = threading.Thread(target=table.save, args=(tmp_path,))
+    with taking_turns(tmp_path / ".gradpipe.lock"):
+        saver.start()
+        saver.join(0.2)
+        advance(table)
+        assert saver.is_alive()
+    saver.join()
+    same(contents(gp.Table.load(tmp_path)), contents(table))
+
+
+def test_a_folder_that_cannot_be_synced(tmp_path, monkeypatch):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", sync)
+    table, code = busy_table(), errno.EINVAL
+    table.save(tmp_path)
+    same(contents(gp.Table.load(tmp_path)), contents(table))
+    code = errno.EIO
+    with pytest.raises(OSError, match="Input/output error"):
+        table.save(tmp_path)
+
+
+def test_saving_at_exit(tmp_path):
+    program = """import atexit, sys, gradpipe as gp
+table = gp.Table(1)
+atexit.register(table.save, sys.argv[1])
+table.upsert([1], [[2]])"""
+    python("-c", program, tmp_path)
+    same(gp.Table.load(tmp_path).lookup([1]), [[2]])
+
+
+def test_the_home_folder_and_file_urls(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "my home"))
+    monkeypatch.chdir(tmp_path)
+    table = busy_table()
+    table.save("~/t")
+    for path in (Path("~/t"), home / "t", (home / "t").as_uri()):
+        same(contents(gp.Table.load(path)), contents(table))
+    assert main(["export", "~/t", "~/t.npz"]) == 0
+    make("torch", [gp.SummaryGradient(logdir="~/logs")]).step(w=[1])
+    assert (os.listdir(), sorted(os.listdir(home))) == (["my home"], ["logs", "t", "t.npz"])
+
+
+@pytest.mark.parametrize(
+    "path", ["memory://b/t", Path("memory://b/t"), "cache::memory://t", "~-/t"]
+)
+def test_other_urls_never_become_folders(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    table = gp.Table(1)
+    for use in (
+        table.save,
+        table.restore,
+        gp.Table.load,
+        lambda path: gp.Table.from_tfra(path, "t", 1),
+        lambda path: gp.SummaryGradient(logdir=path),
+    ):
+        with pytest.raises(ValueError, match=r"local folders only|home folder"):
+            use(path)
+    assert main(["inspect", str(path)]) == 1
+    assert os.listdir() == []
+
+
+def test_sightings_count_once_however_often_the_shards_change():
+    table = gp.Table(1, seed=0, min_count=4, sketch_size=4096)
+    train(table, np.arange(300))
+    for _ in range(3):
+        shards = [LocalStore(table._store.options, None, (rank, 3)) for rank in range(3)]
+        for shard in shards:
+            shard.restore(contents(table))
+        table._store.restore(*(shard.snapshot() for shard in shards))
+    assert table._store.contents.head.sightings == 300
+    for rows in (0, 0, 300):
+        train(table, np.arange(300))
+        assert len(table) == rows
+
+
+def test_a_part_of_a_table_is_not_taken_for_the_whole():
+    parts = [LocalStore(Options(1), 0, (rank, 3)).snapshot() for rank in range(3)]
+    for given in (parts[:1], parts[1:], [parts[0]] * 3):
+        with pytest.raises(ValueError, match="part of 3"):
+            gp.Table(1)._store.restore(*given)
+
+
+def test_packed_arrays_are_safetensors():
+    arrays = {kind: np.arange(6).reshape(2, 3).astype(kind) for kind in "?bBhiqQefd"}
+    arrays |= {"scalar": np.array(2.5), "empty": np.zeros((0, 3), np.float32)}
+    same(safetensors.numpy.load(pack(dict(arrays)).tobytes()), arrays)
+    arrays["half"] = np.ones(3, ml_dtypes.bfloat16)
+    for data in (pack(dict(arrays)), np.frombuffer(safetensors.numpy.save(arrays), np.uint8)):
+        found = unpack(data)
+        same(found, arrays)
+        assert all(found[name].dtype == array.dtype for name, array in arrays.items())
+        for end in range(0, len(data) - 8, 7):
+            with pytest.raises(ValueError, match=r"cut short|not those of"):
+                unpack(data[:end])
