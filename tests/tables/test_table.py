@@ -334,8 +334,9 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 400_000)
 def test_an_install_with_nowhere_to_cache_still_works(tmp_path):
     package = tmp_path / "gradpipe"
     shutil.copytree(Path(gp.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    blocked = package / "kernels" / "__pycache__"
-    blocked.touch()  # A file in its place stops root too.
+    for folder in ("kernels", "kernels/runtime"):
+        blocked = package / folder / "__pycache__"
+        blocked.touch()  # A file in its place stops root too.
     program = "import gradpipe as gp; print(gp.__file__, gp.Table(2).lookup([1]))"
     environment = {name: str(blocked) for name in ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR")}
     out = python("-c", program, env={**environment, "PYTHONPATH": str(tmp_path)}).stdout
