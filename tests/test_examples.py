@@ -53,7 +53,7 @@ def wheel(unpacked, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", folder, unpacked[1])
     (built,) = folder.glob("gradpipe-*-py3-none-any.whl")
-    assert {"gradpipe/py.typed", "gradpipe/stores/redis_write.lua"} <= set(
+    assert {"gradpipe/py.typed", "gradpipe/tables/stores/redis/write.lua"} <= set(
         zipfile.ZipFile(built).namelist()
     )
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", folder / "site", built)

@@ -15,6 +15,8 @@ from feature_models import (
     KINDS,
     SETTINGS,
     WIDTH,
+    Separate,
+    SeparateInKeras,
     evaluate,
     fields,
     names,
@@ -27,26 +29,14 @@ from rig import close, same
 import gradpipe as gp
 import gradpipe.torch as gt
 
-KINDS |= {"history": "int64", "tags": "string", "clipped": "small", "fallback": "string"}
-
-
-class Separate(torch.nn.Module):
-    def __init__(self, own):
-        super().__init__()
-        for name, settings in SETTINGS.items():
-            kind = gt.DynamicEmbeddingBag if "combiner" in settings else gt.DynamicEmbedding
-            self.add_module(name, kind(own[name].dim, table=own[name], **settings))
-
-    def forward(self, frame):
-        weights = {"tags": (None, frame["relevance"])}
-        return torch.cat([f(frame[n], *weights.get(n, ())) for n, f in self.named_children()], 1)
-
 
 def check_training(front, frames):
     """``frames`` has each step's plain lists, and the same as the layer gets it."""
     ours, theirs, rng = tables(), tables(), np.random.default_rng(0)
-    layer, separate = names(front).DynamicFeatures(fields(ours)), Separate(theirs)
-    step, reference = trainer(front, layer), trainer("torch", separate)
+    layer = names(front).DynamicFeatures(fields(ours))
+    separate = Separate(theirs) if front == "torch" else SeparateInKeras(theirs)
+    step = trainer(front, layer)
+    reference = trainer("torch" if front == "torch" else "eager", separate)
     for plain, given in frames:
         upstream = rng.normal(size=(EXAMPLES, WIDTH)) / 10
         close(step(given, upstream), reference(plain, upstream), 1e-4, 1e-5)

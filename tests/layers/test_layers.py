@@ -112,7 +112,7 @@ def test_bags(front, combiner, weighted, padding, max_norm):
 
 
 def test_every_form_of_bag_input_agrees():
-    expected = reference("mean", [1.0] * 6, 0, None, MATRIX[:4])[0]
+    expected = reference("torch", "mean", [1.0] * 6, 0, None, MATRIX[:4])[0]
     padded = np.array([bag + [0] * (3 - len(bag)) for bag in BAGS])
     bag = gt.DynamicEmbeddingBag(3, table=filled(), padding_id=0)
     closed = gt.DynamicEmbeddingBag(3, table=filled(), padding_id=0, include_last_offset=True)

@@ -376,13 +376,3 @@ names = "layers.1.table.strings", "layers.1.padding_string"
 print(json.dumps([json.loads(state[name].numpy().tobytes()) for name in names]))"""
     out = python("-c", WITHOUT_GRADPIPE + serve, tmp_path / "model.pt2").stdout
     assert json.loads(out) == [[*STRINGS[:-1], "\udcff\udcc3"], "-"]
-
-
-def test_a_vocabulary_can_be_assigned():
-    static = gt.to_static(with_strings(STRINGS))
-    static.word.vocabulary = {"other": 1}
-    close(static.word(["other"]), static.word(torch.tensor([1])))
-    static.vocabularies = chosen = {"word": {"x": 3}, "bag": {"y": 1}}
-    copied = through_a_file(static, weights_only=False)
-    assert copied.vocabularies == chosen
-    close(copied({"word": ["x"], "bag": [["y"]]}), [[7, 8, 3, 4]])

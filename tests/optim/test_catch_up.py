@@ -136,7 +136,7 @@ def test_pytorch_matches_a_dense_matrix(number, name):
     state, known = dense.optimizer.state[dense.weight], rig["late"].keys()
     for slot, values in rig["late"].state(known).items():
         if slot != "steps":
-            expected = state[gt.formulas.STATE_KEYS[slot]].numpy()
+            expected = state[gt.training.formulas.STATE_KEYS[slot]].numpy()
             close(values, expected[known], 1e-3, 1e-4 * np.abs(expected).max())
 
 
@@ -382,7 +382,9 @@ def test_a_lazy_table_can_begin_to_catch_up(tmp_path):
     lazy = train(adamw(catch_up=False), 50)
     lazy.save(tmp_path)
     own, dense = gp.Table.load(tmp_path, catch_up=True), Dense(lazy, **ADAMW)
-    moments = {gt.formulas.STATE_KEYS[k]: torch.tensor(v) for k, v in lazy.state(IDS).items()}
+    moments = {
+        gt.training.formulas.STATE_KEYS[k]: torch.tensor(v) for k, v in lazy.state(IDS).items()
+    }
     dense.optimizer.state[dense.weight] = {"step": torch.tensor(50.0), **moments}
     close(seen(train(own, 100, dense)), dense.rows, 0, 1e-5)
 

@@ -209,7 +209,7 @@ def test_a_version_holds_the_state_at_the_call(tmp_path, monkeypatch, request, s
 def test_a_background_save_makes_no_copy_of_a_table(tmp_path, monkeypatch):
     monkeypatch.setattr(chains, "CHUNK_BYTES", 40_000)
     rig, backlogs, write = large(), [], folders.write_file
-    watched, table = gp.stores.contents.WATCHED, store_of(rig["t"]).contents
+    watched, table = gp.engine.contents.WATCHED, store_of(rig["t"]).contents
     monkeypatch.setattr(folders, "write_file", lambda *a: (threading.Event().wait(0.02), write(*a)))
     expected, checkpoints = contents(rig["t"]), rig.checkpoints(tmp_path)
     checkpoints.save(1, wait=False)
@@ -248,7 +248,7 @@ def test_a_full_disk_costs_only_that_version(tmp_path, monkeypatch, small_chunks
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_last_save_ends_at_exit(tmp_path, fails):
-    program = f"""import sys, time, test_versions as t
+    program = f"""import sys, time, versioned_jobs as t
 write = t.folders.write_file
 t.folders.write_file = lambda *a: (time.sleep(0.3), write(*a) if {not fails} else open("/", "w"))
 t.job().checkpoints(sys.argv[1]).save(1, wait=False)"""

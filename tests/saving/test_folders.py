@@ -18,9 +18,9 @@ from rig import contents, make, same
 
 import gradpipe as gp
 from gradpipe._command import main
+from gradpipe.common.file_locks import taking_turns
 from gradpipe.engine.options import Options
 from gradpipe.saving import table_reading as checkpoint
-from gradpipe.saving.file_locks import taking_turns
 from gradpipe.saving.manifest import chunks_of, read_manifest
 from gradpipe.saving.packing import pack, unpack
 from gradpipe.tables.stores.local import LocalStore

@@ -12,6 +12,7 @@ import gradpipe.torch as gt
 
 EXAMPLES = 12
 KINDS = {"user": "string", "item": "int64", "hash": "uint64", "year": "small"}
+KINDS |= {"history": "int64", "tags": "string", "clipped": "small", "fallback": "string"}
 SETTINGS = {
     "user": {"default_row": True},
     "item": {"padding_id": 0},
@@ -41,6 +42,37 @@ def fields(own):
     where |= {"history": {"share": "item"}, "fallback": {"share": "user"}}
     where["tags"]["weights"] = "relevance"
     return {name: gp.Field(**where[name], **SETTINGS[name]) for name in KINDS}
+
+
+class Separate(torch.nn.Module):
+    def __init__(self, own):
+        super().__init__()
+        for name, settings in SETTINGS.items():
+            kind = gt.DynamicEmbeddingBag if "combiner" in settings else gt.DynamicEmbedding
+            self.add_module(name, kind(own[name].dim, table=own[name], **settings))
+
+    def forward(self, frame):
+        weights = {"tags": (None, frame["relevance"])}
+        return torch.cat([f(frame[n], *weights.get(n, ())) for n, f in self.named_children()], 1)
+
+
+class SeparateInKeras:
+    """The frameworks differ in what `max_norm` does to a gradient and to the stored row."""
+
+    def __init__(self, own):
+        self.layers = {}
+        for name, settings in SETTINGS.items():
+            kind = gk.DynamicEmbeddingBag if "combiner" in settings else gk.DynamicEmbedding
+            self.layers[name] = kind(own[name].dim, table=own[name], **settings)
+        variables = [v for layer in self.layers.values() for v in layer.trainable_variables]
+        self.trainable_variables = list({id(v): v for v in variables}.values())
+
+    def __call__(self, frame, training):
+        rows = []
+        for name, layer in self.layers.items():
+            weights = [frame["relevance"]] if name == "tags" else []
+            rows.append(layer.call(frame[name], *weights, training=training))
+        return tf.concat(rows, 1)
 
 
 def random_frame(rng):
@@ -83,7 +115,7 @@ def trainer(front, layer):
 
 
 def evaluate(layer, frame):
-    if isinstance(layer, keras.Layer):
+    if not isinstance(layer, torch.nn.Module):
         return tf.nest.map_structure(np.array, layer(frame, training=False))
     with torch.no_grad():
         rows = layer.eval()(frame)

@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.common.file_locks import taking_turns, try_lock, unlock
 from gradpipe.common.saved import Json
 
-from .file_locks import taking_turns, try_lock, unlock
 from .manifest import CHUNK_NAME, MANIFEST, chunks_of, read_manifest
 
 _IN_USE = re.compile(r"[0-9a-f]{16}\.manifest\.old")

@@ -14,9 +14,9 @@ import numpy as np
 from numpy import ndarray
 
 from gradpipe.common import checks
+from gradpipe.common.file_locks import locked
 
 from . import folder as folders
-from .file_locks import locked
 
 IN_USE = ".old"  # The ending of a retired file that a reader still holds.
 

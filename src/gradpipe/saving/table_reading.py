@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from numpy import ndarray
 
+from gradpipe.common.file_locks import locked
 from gradpipe.common.saved import Arrays, Json, reading
 from gradpipe.common.signals import Background, deliver, held
 from gradpipe.engine.contents import Contents
@@ -18,7 +19,6 @@ from gradpipe.engine.snapshots import following, snapshot
 from gradpipe.optim.history import History
 from gradpipe.tables.stores.peers import Peers, own_result, together
 
-from .file_locks import locked
 from .manifest import MANIFEST, read_manifest
 from .packing import unpack
 from .places import Place

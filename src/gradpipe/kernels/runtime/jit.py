@@ -13,8 +13,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numba
 
+from gradpipe.common.file_locks import taking_turns
 from gradpipe.common.signals import held
-from gradpipe.saving.file_locks import taking_turns
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradpipe.common.signals import deliver
+from .signals import deliver
 
 _mine: dict[tuple[int, str], bool] = {}  # By thread and file.
 
