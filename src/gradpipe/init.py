@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gradpipe.common import checks
 from gradpipe.common.config import register
-
-from .common import checks
 
 __all__ = ["Normal", "TruncatedNormal", "Uniform"]
 

@@ -11,29 +11,30 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields
 
+from gradpipe.common import checks
 from gradpipe.common.config import register
+from gradpipe.optim import formulas
 from gradpipe.optim.formulas import Formula
 from gradpipe.optim.slots import Slots
-
-from .common import checks
-from .optim import formulas
 
 __all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "RowwiseAdagrad"]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What all rules have: a rate."""
+    """The base of the rules. It holds the rate, and checks that no setting is negative."""
 
     lr: float | Callable[[int], float]
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type == "float" or (field.name == "lr" and not callable(value)):
+            is_fixed_rate = field.name == "lr" and not callable(value)
+            if is_fixed_rate or field.type == "float":
                 checks.number(f"{type(self).__name__}'s {field.name}", value, 0)
 
-    def _at(self, lr: float) -> Formula:
+    def _formula(self, lr: float) -> Formula:
+        """Describe this rule to the kernels, with ``lr`` as its present rate."""
         raise NotImplementedError
 
 
@@ -61,7 +62,7 @@ class SGD(Rule):
     nesterov: bool = False
     weight_decay: float = 0.0
 
-    def _at(self, lr: float) -> Formula:
+    def _formula(self, lr: float) -> Formula:
         return formulas.sgd(
             lr, momentum=self.momentum, nesterov=self.nesterov, l2=self.weight_decay
         )
@@ -69,6 +70,8 @@ class SGD(Rule):
 
 @dataclass(frozen=True)
 class _Adaptive(Rule):
+    """The settings that `Adagrad` and `RowwiseAdagrad` share."""
+
     _: KW_ONLY
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
@@ -93,7 +96,7 @@ class Adagrad(_Adaptive):
         array([-0.5, -0.5], dtype=float32)
     """
 
-    def _at(self, lr: float) -> Formula:
+    def _formula(self, lr: float) -> Formula:
         initial = self.initial_accumulator_value
         return formulas.adagrad(lr, initial=initial, eps=self.eps, l2=self.weight_decay)
 
@@ -112,7 +115,7 @@ class RowwiseAdagrad(_Adaptive):
         array([-0.1, -0.7], dtype=float32)
     """
 
-    def _at(self, lr: float) -> Formula:
+    def _formula(self, lr: float) -> Formula:
         initial = self.initial_accumulator_value
         return formulas.rowwise_adagrad(lr, initial=initial, eps=self.eps, l2=self.weight_decay)
 
@@ -153,7 +156,7 @@ class Adam(Rule):
         super().__post_init__()
         checks.adam("Adam", self.betas, self.bias_correction)
 
-    def _at(self, lr: float) -> Formula:
+    def _formula(self, lr: float) -> Formula:
         return formulas.adam(
             lr,
             *self.betas,
@@ -195,24 +198,29 @@ class Ftrl(Rule):
     beta: float = 0.0
     initial_accumulator_value: float = 0.1
 
-    def _at(self, lr: float) -> Formula:
+    def _formula(self, lr: float) -> Formula:
         initial = self.initial_accumulator_value
         return formulas.ftrl(lr, initial=initial, l1=self.l1, l2=self.l2, beta=self.beta)
 
 
 def formula_of(rule: Rule, updates: Callable[[], int]) -> Formula:
-    """The rule's present formula. ``updates`` gives the table's step count, if that is needed."""
-    name, lr = f"{type(rule).__name__}'s lr", rule.lr
+    """Return the rule's formula for the next update.
+
+    ``updates`` gives the table's step count. It is called only if the rate has a schedule.
+    """
+    label = f"{type(rule).__name__}'s lr"
+    lr = rule.lr
     if callable(lr):
         count = updates()
-        name, lr = f"{name} at update {count}", float(lr(count))
-    checks.number(name, lr, 0, above=isinstance(rule, Ftrl))  # FTRL divides by its rate.
-    return rule._at(lr)
+        label += f" at update {count}"
+        lr = float(lr(count))
+    checks.number(label, lr, 0, above=isinstance(rule, Ftrl))  # FTRL divides by its rate.
+    return rule._formula(lr)
 
 
 def any_formula_of(rule: Rule) -> Formula:
-    """For what does not depend on the rate."""
-    return rule._at(1.0)
+    """Return the rule's formula at a made-up rate, for questions that no rate affects."""
+    return rule._formula(1.0)
 
 
 def slots_of(rule: Rule) -> Slots:

@@ -22,19 +22,24 @@ from gradpipe.kernels.widths import Widths, widths_of
 
 Count = Any  # An int, or a tensor in a graph.
 Floats = Any  # float32: an array, or for tables on a device, a tensor there.
-_PILE = 2**16
+_FEWEST_WORTH_MERGING = 2**16
+_MERGE_WORK = 16  # Grouping one id costs as much as moving this many floats.
 
 
 @dataclass(eq=False, slots=True)
 class RowGradients:
-    """For each of some fields, one after another: distinct ids and their summed gradients.
+    """The gradients of some fields: each field's distinct ids, and a summed row for each id.
+
+    The fields follow one another in ``ids``, ``values`` and ``positions``.
 
     Attributes:
-        values: A float32 vector.
+        dims: Each field's width.
+        values: The rows, as one float32 vector.
         starts: ``[2, fields + 1]``: where each field begins in ``ids``, and in ``values``.
         norms: Each field's L2 norm; NaN where it has not been taken.
-        positions: Where the lookup found each id. They hold while a table is at its field's
-            ``epochs``, so that the update need not search again.
+        positions: Where in its table the lookup found each id, or -1.
+        epochs: Each table's epoch at the lookup. While that stands, ``positions`` are still right,
+            and the update need not search again.
     """
 
     dims: tuple[int, ...]
@@ -54,37 +59,44 @@ class RowGradients:
         values: Floats,
         found: tuple[ndarray, ndarray] | None = None,
     ) -> RowGradients:
-        """From arrays that hold ``counts`` distinct ids of each field, and their positions and
-        epochs if those were ``found``. Kernels trust the result, so it is checked here."""
+        """Wrap arrays that hold ``counts`` distinct ids of each field, and their rows.
+
+        ``found`` has the lookup's positions and epochs, if there was one. Kernels trust the result,
+        so its shapes are checked here.
+        """
         starts = np.zeros((2, len(dims) + 1), np.int64)
-        starts[0, 1:], starts[1, 1:] = counts, np.multiply(counts, dims)
+        starts[0, 1:] = counts
+        starts[1, 1:] = np.multiply(counts, dims)
         starts.cumsum(axis=1, out=starts)
-        if ids.shape != (starts[0, -1],) or math.prod(values.shape) != starts[1, -1]:
+        id_count, float_count = starts[:, -1].tolist()
+        if ids.shape != (id_count,) or math.prod(values.shape) != float_count:
             raise ValueError(
                 f"A table's gradient has ids of shape {ids.shape} and values of shape "
                 f"{values.shape}, but its rows have width {dims[0]}. Keep a gradient's shape."
             )
-        if found is None or found[0].shape != ids.shape:
-            positions, epochs = np.empty(len(ids), np.int32), np.full(len(dims), STALE)
+        if found is not None and found[0].shape == ids.shape:
+            positions = np.array(found[0], np.int32)
+            epochs = np.array(found[1], np.int64)
         else:
-            positions, epochs = np.array(found[0], np.int32), np.array(found[1], np.int64)
-        values = np.ascontiguousarray(values, np.float32) if isinstance(values, ndarray) else values
+            positions = np.empty(len(ids), np.int32)
+            epochs = np.full(len(dims), STALE)
+        if isinstance(values, ndarray):
+            values = np.ascontiguousarray(values, np.float32)
+        ids = np.array(ids, np.int64)
         norms = np.full(len(dims), np.nan)
-        return cls(
-            dims, np.array(ids, np.int64), values.reshape(-1), starts, norms, positions, epochs
-        )
+        return cls(dims, ids, values.reshape(-1), starts, norms, positions, epochs)
 
     @classmethod
     def concatenated(
         cls, parts: Sequence[RowGradients], join: Callable[[list[Floats]], Floats]
     ) -> RowGradients:
-        """The fields of all parts, whose values ``join`` puts together."""
-        ids, positions, epochs = (
-            np.concatenate([getattr(part, name) for part in parts])
-            for name in ("ids", "positions", "epochs")
-        )
+        """Put the fields of all parts one after another. ``join`` concatenates their values."""
+        dims = tuple(dim for part in parts for dim in part.dims)
         counts = np.concatenate([np.diff(part.starts[0]) for part in parts])
-        dims, values = sum((part.dims for part in parts), ()), join([p.values for p in parts])
+        ids = np.concatenate([part.ids for part in parts])
+        values = join([part.values for part in parts])
+        positions = np.concatenate([part.positions for part in parts])
+        epochs = np.concatenate([part.epochs for part in parts])
         return cls.joined(dims, counts, ids, values, (positions, epochs))
 
     @property
@@ -92,30 +104,31 @@ class RowGradients:
         return type(self.values) is not ndarray
 
     def unmeasured(self) -> Sequence[Floats]:
-        """Each field's values, if they are on a device and their norms have not been taken."""
-        if type(self.values) is ndarray or not np.isnan(self.norms).any():
+        """Return each field's values, if they are on a device and some norm is still missing."""
+        if not self.on_device or not np.isnan(self.norms).any():
             return ()
         return self.values.split(np.diff(self.starts[1]).tolist())
 
     @property
     def rows(self) -> Floats:
-        """``values`` as a matrix, where all fields have one width."""
+        """The values as a matrix. All fields must have the same width."""
         return self.values.reshape(len(self.ids), self.dims[0])
 
     def field(self, number: int) -> RowGradients:
-        """One field, as views."""
+        """Return one field's gradients, which share their memory with these."""
         if len(self.dims) == 1:
             return self
-        starts, own = self.starts[:, number : number + 2], slice(number, number + 1)
-        (first, last), (begin, end) = starts.tolist()
+        this_field = slice(number, number + 1)
+        id_start, id_stop = self.starts[0, number : number + 2].tolist()
+        value_start, value_stop = self.starts[1, number : number + 2].tolist()
         return RowGradients(
-            self.dims[own],
-            self.ids[first:last],
-            self.values[begin:end],
-            np.array([[0, last - first], [0, end - begin]]),
-            self.norms[own],
-            self.positions[first:last],
-            self.epochs[own],
+            dims=self.dims[this_field],
+            ids=self.ids[id_start:id_stop],
+            values=self.values[value_start:value_stop],
+            starts=np.array([[0, id_stop - id_start], [0, value_stop - value_start]]),
+            norms=self.norms[this_field],
+            positions=self.positions[id_start:id_stop],
+            epochs=self.epochs[this_field],
         )
 
 
@@ -147,7 +160,7 @@ def merge_batch(
     scratch = memory.empty((merge_kernels.scratch_size(count, len(dims)),), np.int64)
     starts, norms = np.empty((2, len(dims) + 1), np.int64), np.empty(len(dims))
     merge_kernels.merge(
-        threads.team(count * (widths.widest + 16)),
+        threads.team(count * (widths.widest + _MERGE_WORK)),
         widths.summers(len(values)),
         widths.columns,
         chosen,
@@ -186,18 +199,25 @@ def merge(ids: ndarray, values: ndarray, threads: Threads, ordered: bool = False
 
 
 def is_worth_merging(unmerged: Count, merged: Count) -> Count:
-    """Whether to merge rows that have piled up. The total cost is then linear in their number."""
-    return (unmerged > 2 * merged) & (unmerged > _PILE)
+    """Tell whether enough unmerged rows have piled up beside the merged ones to merge them now.
+
+    Waiting for twice as many keeps the total cost of merging linear in the number of rows.
+    """
+    return (unmerged > 2 * merged) & (unmerged > _FEWEST_WORTH_MERGING)
 
 
 def norms(vectors: Sequence[tuple[int, int]], threads: Threads) -> ndarray:
-    """The L2 norms of float32 vectors, given by address and length, which the caller keeps alive.
+    """Return the L2 norms of float32 vectors, each of which is given by its address and length.
 
-    A norm is finite exactly if every element is.
+    The caller keeps the vectors alive. A norm is finite exactly if every element is.
     """
-    table, result = np.array(vectors, np.int64).reshape(-1, 2), np.empty(len(vectors))
-    firsts = np.zeros(len(vectors) + 1, np.int64)
-    np.cumsum(-(-table[:, 1] // norm_kernels.TASK_FLOATS), out=firsts[1:])
-    team = threads.team(int(table[:, 1].sum()) // 4)
-    norm_kernels.norms(team, table, firsts, np.empty(firsts[-1]), result)
+    addresses_and_lengths = np.array(vectors, np.int64).reshape(-1, 2)
+    lengths = addresses_and_lengths[:, 1]
+    task_counts = (lengths + norm_kernels.TASK_FLOATS - 1) // norm_kernels.TASK_FLOATS
+    first_tasks = np.zeros(len(vectors) + 1, np.int64)
+    np.cumsum(task_counts, out=first_tasks[1:])
+    task_sums = np.empty(first_tasks[-1])
+    result = np.empty(len(vectors))
+    team = threads.team(int(lengths.sum()) // 4)
+    norm_kernels.norms(team, addresses_and_lengths, first_tasks, task_sums, result)
     return result

@@ -47,16 +47,21 @@ class Accumulate(GradientProcessor):
     def process(self, grads: Gradients, context: Context) -> Gradients:
         state = context.state
         context.add_to_window(grads, context.weight if self.reduction == "mean" else 1.0)
-        state["count"] = count = state["count"] + 1
+        count = state["count"] + 1
+        state["count"] = count
         state["weight"] += context.weight
         if not context.flushing:
             context.hold_if(count < self.steps, "accumulating")
         return grads
 
     def on_continue(self, grads: Gradients, context: Context) -> Gradients:
-        context.weight = total = context.state["weight"]
-        context.state["count"], context.state["weight"] = 0, 0.0
+        """End the window: empty it, and pass on its sum or its weighted mean."""
+        total_weight = context.state["weight"]
+        context.weight = total_weight
+        context.state["count"] = 0
+        context.state["weight"] = 0.0
         sums = context.take_window(grads)
         if self.reduction == "sum":
             return sums
-        return sums.scaled(1 / context.ops.where(total > 0, total, 1.0))
+        divisor = context.ops.where(total_weight > 0, total_weight, 1.0)
+        return sums.scaled(1 / divisor)

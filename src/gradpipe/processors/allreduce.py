@@ -44,7 +44,7 @@ class AllReduce(GradientProcessor):
         return context.all_reduce(grads, self.op, self.compression)
 
     def on_continue(self, grads: Gradients, context: Context) -> Gradients:
-        """A subclass's ``process`` need not call this class's: then the reduction follows it."""
+        """Reduce now if a subclass's ``process`` has not called this class's."""
         return grads if context.reduced else context.all_reduce(grads, self.op, self.compression)
 
     def sums_replicas(self) -> bool:

@@ -80,12 +80,12 @@ class CheckGradient(GradientProcessor):
     role = "check"
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        faulty, blame = ~context.ops.isfinite(grads.global_norm()), grads.blame_non_finite
+        faulty = ~context.ops.isfinite(grads.global_norm())
         message = (
             "The gradient of {} has a NaN or an infinity, so nothing was updated. Check the "
             "batch and the learning rate, or use SkipNonFinite() to pass over such steps."
         )
-        context.raise_if(faulty, FloatingPointError, message, blame=blame)
+        context.raise_if(faulty, FloatingPointError, message, blame=grads.blame_non_finite)
         return grads
 
 
@@ -115,16 +115,16 @@ class SkipNonFinite(GradientProcessor):
         return {"consecutive": 0}
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        faulty, blame = ~context.ops.isfinite(grads.global_norm()), grads.blame_non_finite
+        faulty = ~context.ops.isfinite(grads.global_norm())
         message = (
             f"Gradients were not finite in more than {self.max_consecutive} steps in a row, this "
             "time in {}. Training has probably diverged: lower the rate, or check the data."
         )
         hopeless = faulty
-        if context.ops.known(faulty) is not False:
+        if context.ops.known(faulty) is not False:  # A good eager step need not read the state.
             hopeless = faulty & (context.state["consecutive"] >= self.max_consecutive)
-        context.skip_if(faulty, "non-finite", blame=blame)
-        context.raise_if(hopeless, FloatingPointError, message, blame=blame)
+        context.skip_if(faulty, "non-finite", blame=grads.blame_non_finite)
+        context.raise_if(hopeless, FloatingPointError, message, blame=grads.blame_non_finite)
         return grads
 
     def on_continue(self, grads: Gradients, context: Context) -> Gradients:

@@ -18,24 +18,32 @@ from gradpipe.pipeline.processor import GradientProcessor
 from .patterns import EVERYTHING, RegexProcessor
 
 
-def _over(ops: Ops, norm: Tensor, limit: Tensor) -> Tensor:
-    """A gradient that is not finite is left alone, so that a check can still name it."""
+def _needs_clipping(ops: Ops, norm: Tensor, limit: Tensor) -> Tensor:
+    """Tell whether a norm is above its limit, and finite.
+
+    A gradient that is not finite is left alone, so that a later check can still name it.
+    """
     return (norm > limit) & ops.isfinite(norm)
 
 
-def _shrink(ops: Ops, over: Tensor, norm: Tensor, limit: Tensor) -> Tensor:
-    return ops.where(over, limit / ops.where(over, norm, 1.0), 1.0)
+def _clip_factor(ops: Ops, clipped: Tensor, norm: Tensor, limit: Tensor) -> Tensor:
+    """Return ``limit / norm`` where ``clipped``, and 1 elsewhere, without dividing by zero."""
+    divisor = ops.where(clipped, norm, 1.0)
+    return ops.where(clipped, limit / divisor, 1.0)
 
 
 def _clip_together(grads: Gradients, context: Context, norm: Tensor, limit: Tensor) -> Gradients:
+    """Scale all gradients by one factor, so that their joint ``norm`` is at most ``limit``."""
     ops = context.ops
     context.record_norm(norm)
-    over = _over(ops, norm, limit)
-    known = ops.known(over)
-    if known is False:
+    clipped = _needs_clipping(ops, norm, limit)
+    outcome = ops.known(clipped)  # None in a graph, where only a run can tell.
+    if outcome is False:
         return grads
-    context.record_clip(grads, over)
-    return grads.scaled(limit / norm if known else _shrink(ops, over, norm, limit))
+    context.record_clip(grads, clipped)
+    if outcome is None:
+        return grads.scaled(_clip_factor(ops, clipped, norm, limit))
+    return grads.scaled(limit / norm)
 
 
 @register
@@ -89,11 +97,11 @@ class NormClip(RegexProcessor):
         checks.number("NormClip's max_norm", self.max_norm, 0, above=True)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        ops, chosen = context.ops, self._chosen(grads)
+        chosen = self._chosen(grads)
         norms = chosen.norms()
-        over = _over(ops, norms, self.max_norm)
-        factors = _shrink(ops, over, norms, self.max_norm)
-        context.record_clip(chosen, over)
+        clipped = _needs_clipping(context.ops, norms, self.max_norm)
+        factors = _clip_factor(context.ops, clipped, norms, self.max_norm)
+        context.record_clip(chosen, clipped)
         return grads.update(chosen.scaled([factors[i] for i in range(len(chosen))]))
 
 
@@ -150,19 +158,23 @@ class AdaptiveClip(RegexProcessor):
         checks.number("AdaptiveClip's eps", self.eps, 0)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        ops, chosen = context.ops, self._chosen(grads)
-        values, flags = [], []
-        for given, weights, axes in zip(
+        ops = context.ops
+        chosen = self._chosen(grads)
+        results = []
+        was_clipped = []
+        for grad, weights, axes in zip(
             chosen.values, chosen.weights, chosen.unit_axes, strict=True
         ):
-            value = ops.widen(given)
-            norm, size = ops.unit_norms(value, axes), ops.unit_norms(weights, axes)
-            limit = ops.maximum(size, self.eps) * self.ratio
-            over = _over(ops, norm, limit)
-            values.append(value * ops.widen(_shrink(ops, over, norm, limit)))
-            flags.append(ops.any(over))
-        context.record_clip(chosen, flags)
-        return grads.update(chosen.with_values(values))
+            grad = ops.widen(grad)
+            grad_norms = ops.unit_norms(grad, axes)
+            weight_norms = ops.unit_norms(weights, axes)
+            limits = ops.maximum(weight_norms, self.eps) * self.ratio
+            clipped = _needs_clipping(ops, grad_norms, limits)
+            factors = _clip_factor(ops, clipped, grad_norms, limits)
+            results.append(grad * ops.widen(factors))
+            was_clipped.append(ops.any(clipped))
+        context.record_clip(chosen, was_clipped)
+        return grads.update(chosen.with_values(results))
 
 
 @register
@@ -193,22 +205,49 @@ class AutoClip(GradientProcessor):
         checks.number("AutoClip's percentile", self.percentile, 0, 100)
         checks.integer("AutoClip's window", self.window)
 
+    @property
+    def _norms_key(self) -> str:
+        """The state's key for a ring of the last ``window`` norms, with infinity in unused places.
+
+        Both keys name the window, so that state which was saved with another one is not taken up.
+        """
+        return f"norms{self.window}"
+
+    @property
+    def _count_key(self) -> str:
+        """The state's key for the number of finite norms so far."""
+        return f"seen{self.window}"
+
     def initial_state(self) -> Mapping[str, ArrayLike]:
-        return {f"norms{self.window}": np.full(self.window, np.inf), f"seen{self.window}": 0.0}
+        return {self._norms_key: np.full(self.window, np.inf), self._count_key: 0.0}
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        ops, state = context.ops, context.state
-        norms_key, seen_key = f"norms{self.window}", f"seen{self.window}"
-        norm, seen = grads.global_norm(), state[seen_key]
-        finite = ops.isfinite(norm)
-        here = (abs(seen % self.window - np.arange(self.window, dtype=np.float64)) < 0.5) & finite
-        state[norms_key] = norms = ops.where(here, norm, state[norms_key])
-        state[seen_key] = seen = seen + ops.cast(finite, "float64")
+        norm = grads.global_norm()
+        norms, count = self._remember(norm, context)
+        limit = self._percentile_of(norms, count, context.ops)
+        return _clip_together(grads, context, norm, limit)
 
-        last = ops.maximum(ops.minimum(seen, self.window) - 1, 0)
-        position = last * (self.percentile / 100)
-        share = position % 1
-        pair = ops.stack([position - share, ops.minimum(position - share + 1, last)])
-        around = ops.take(ops.sort(norms), ops.cast(pair, "int64"))
-        around = ops.where(ops.isfinite(around), around, 0.0)
-        return _clip_together(grads, context, norm, around[0] + share * (around[1] - around[0]))
+    def _remember(self, norm: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Put a finite norm in the place of the oldest, and return the new ring and count."""
+        ops, state = context.ops, context.state
+        count = state[self._count_key]
+        finite = ops.isfinite(norm)
+        places = np.arange(self.window, dtype=np.float64)
+        is_oldest = abs(count % self.window - places) < 0.5
+        norms = ops.where(is_oldest & finite, norm, state[self._norms_key])
+        count = count + ops.cast(finite, "float64")
+        state[self._norms_key] = norms
+        state[self._count_key] = count
+        return norms, count
+
+    def _percentile_of(self, norms: Tensor, count: Tensor, ops: Ops) -> Tensor:
+        """Interpolate between the two recorded norms that are nearest to the percentile."""
+        highest_rank = ops.maximum(ops.minimum(count, self.window) - 1, 0)
+        rank = highest_rank * (self.percentile / 100)
+        fraction = rank % 1
+        rank_below = rank - fraction
+        rank_above = ops.minimum(rank_below + 1, highest_rank)
+        ranks = ops.cast(ops.stack([rank_below, rank_above]), "int64")
+        nearest = ops.take(ops.sort(norms), ranks)
+        nearest = ops.where(ops.isfinite(nearest), nearest, 0.0)  # The ring may still be empty.
+        return nearest[0] + fraction * (nearest[1] - nearest[0])

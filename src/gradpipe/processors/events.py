@@ -11,9 +11,22 @@ from pathlib import Path
 import numpy as np
 from numpy import ndarray
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from gradpipe.pipeline.context import Sample
+
 _BINS = 30
+
+
+def _fill_histogram(histogram: HistogramProto, values: ndarray) -> None:
+    histogram.min, histogram.max = values.min(), values.max()
+    histogram.num = values.size
+    histogram.sum = values.sum()
+    histogram.sum_squares = values @ values
+    counts, edges = np.histogram(values, np.linspace(histogram.min, histogram.max, _BINS + 1))
+    histogram.bucket_limit.extend(edges[1:])
+    histogram.bucket.extend(counts)
 
 
 class EventFile:
@@ -29,18 +42,13 @@ class EventFile:
         with open(self._path, "ab") as file:
             RecordWriter(file).write(event.SerializeToString())
 
-    def write(self, step: int, gradients: Sequence[tuple[str, ndarray, float]]) -> None:
-        """For each name, a histogram of the finite values, and the moving RMS."""
+    def write(self, step: int, samples: Sequence[Sample], moving_rms: Sequence[float]) -> None:
+        """Append an event with each gradient's moving RMS, and a histogram of its finite values."""
         event = Event(wall_time=time.time(), step=step)
-        for name, value, rms in gradients:
+        for sample, rms in zip(samples, moving_rms, strict=True):
+            name, values = sample.name, sample.value
             event.summary.value.add(tag=f"{name}/gradient_rms", simple_value=rms)
-            finite = value[np.isfinite(value)].astype(np.float64)
+            finite = values[np.isfinite(values)].astype(np.float64)
             if finite.size:
-                low, high = finite.min(), finite.max()
-                counts, edges = np.histogram(finite, np.linspace(low, high, _BINS + 1))
-                histogram = event.summary.value.add(tag=f"{name}/gradient").histo
-                histogram.min, histogram.max, histogram.num = low, high, finite.size
-                histogram.sum, histogram.sum_squares = finite.sum(), finite @ finite
-                histogram.bucket_limit.extend(edges[1:])
-                histogram.bucket.extend(counts)
+                _fill_histogram(event.summary.value.add(tag=f"{name}/gradient").histo, finite)
         self._append(event)

@@ -19,8 +19,12 @@ from .patterns import EVERYTHING, RegexProcessor
 if TYPE_CHECKING:
     from .events import EventFile
 
+_PRINTED_VALUES = 20
+
 
 class _Monitor(RegexProcessor):
+    """A processor that looks at the matching gradients once in ``every`` updates."""
+
     every: int
 
     def __post_init__(self) -> None:
@@ -51,15 +55,20 @@ class PrintGradient(_Monitor):
 
 
 def _print(update: int, samples: list[Sample]) -> None:
-    for name, value, *_ in samples:
-        flat = value.reshape(-1)
-        with np.errstate(invalid="ignore"):
-            mean = flat.sum(dtype=np.float64) / max(flat.size, 1)
-        rms = np.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64) / max(flat.size, 1))
-        first = " ".join(f"{x:.4g}" for x in flat[:20])
+    """Print one line for each gradient."""
+    for sample in samples:
+        values = sample.value.reshape(-1)
+        count = max(values.size, 1)
+        with np.errstate(invalid="ignore"):  # Infinities of both signs sum to NaN.
+            mean = values.sum(dtype=np.float64) / count
+        sum_of_squares = np.einsum("i,i->", values, values, dtype=np.float64)
+        rms = np.sqrt(sum_of_squares / count)
+        shown = " ".join(f"{value:.4g}" for value in values[:_PRINTED_VALUES])
+        if values.size > _PRINTED_VALUES:
+            shown += " ..."
         print(
-            f"update {update} {name}: shape {value.shape}, mean {mean:.4g}, "
-            f"rms {rms:.4g}, [{first}{' ...' * (value.size > 20)}]"
+            f"update {update} {sample.name}: shape {sample.value.shape}, mean {mean:.4g}, "
+            f"rms {rms:.4g}, [{shown}]"
         )
 
 
@@ -99,17 +108,19 @@ class SummaryGradient(_Monitor):
 
     @functools.cached_property
     def _events(self) -> EventFile:
+        """The event file. It is made, and TensorBoard imported, only at the first write."""
         from .events import EventFile
 
         return EventFile(checks.local_path(str(self.logdir)))
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        writes = self.logdir is not None and context.first_worker
+        writes_events = self.logdir is not None and context.first_worker
 
         def record(update: int, samples: list[Sample]) -> None:
-            events = [(s.name, s.value, s.record()) for s in samples if s.value.size]
-            if writes:
-                self._events.write(update, events)
+            samples = [sample for sample in samples if sample.value.size]
+            moving_rms = [sample.record() for sample in samples]
+            if writes_events:
+                self._events.write(update, samples, moving_rms)
 
         context.observe(self._chosen(grads), record, every=self.every, weights=True)
         return grads

@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from gradpipe.common import checks
 from gradpipe.common.config import register
@@ -18,15 +18,21 @@ from gradpipe.pipeline.processor import GradientProcessor
 from .patterns import EVERYTHING, RegexProcessor, check_matches, check_regex
 
 _log = logging.getLogger("gradpipe")
+_POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 def takes_two(func: Callable[..., Any]) -> bool:
-    """Whether a function requires a second positional argument."""
+    """Tell whether a function requires a second positional argument."""
     try:
-        arguments = inspect.signature(func).parameters.values()
+        parameters = inspect.signature(func).parameters.values()
     except (TypeError, ValueError):  # Many native operations have no signature.
         return False
-    return sum(a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD for a in arguments) >= 2
+    required = [
+        parameter
+        for parameter in parameters
+        if parameter.kind in _POSITIONAL and parameter.default is parameter.empty
+    ]
+    return len(required) >= 2
 
 
 @register
@@ -55,9 +61,28 @@ class MapGradient(RegexProcessor):
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         chosen = self._chosen(grads)
-        arguments = (chosen.values, chosen.weights) if takes_two(self.func) else (chosen.values,)
-        mapped = chosen.with_values(map(self.func, *arguments))
-        return grads.update(mapped, replacing=chosen)
+        if takes_two(self.func):
+            results = map(self.func, chosen.values, chosen.weights)
+        else:
+            results = map(self.func, chosen.values)
+        return grads.update(chosen.with_values(results), replacing=chosen)
+
+
+def is_one_multiplier(given: object) -> bool:
+    """Tell one ``(regex, factor)`` from a list of them."""
+    return isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], str)
+
+
+def _is_pair(given: object) -> bool:
+    return isinstance(given, list | tuple) and len(given) == 2
+
+
+def first_factor(multipliers: Sequence[tuple[str, float]], name: str) -> float:
+    """Return the factor of the first pattern that matches the whole name, or 1 if none does."""
+    for pattern, factor in multipliers:
+        if re.fullmatch(pattern, name):
+            return factor
+    return 1.0
 
 
 @register
@@ -81,26 +106,25 @@ class ScaleGradient(GradientProcessor):
     verbose: bool = True
 
     def __post_init__(self) -> None:
-        given: Any = self.multipliers
-        if isinstance(given, list | tuple) and given and isinstance(given[0], str):
-            given = [given]
-        if not isinstance(given, list | tuple) or not all(
-            isinstance(pair, list | tuple) and len(pair) == 2 for pair in given
-        ):
+        pairs: Any = [self.multipliers] if is_one_multiplier(self.multipliers) else self.multipliers
+        if not isinstance(pairs, list | tuple) or not all(_is_pair(pair) for pair in pairs):
             raise TypeError(
                 f"ScaleGradient got {self.multipliers!r}. Pass (regex, factor), or a list of them."
             )
-        for pattern, factor in given:
+        checked = []
+        for pattern, factor in pairs:
             check_regex("ScaleGradient", pattern)
             checks.number(f"ScaleGradient's factor for {pattern!r}", factor)
-        object.__setattr__(self, "multipliers", tuple((p, float(f)) for p, f in given))
+            checked.append((pattern, float(factor)))
+        object.__setattr__(self, "multipliers", tuple(checked))
 
     @property
-    def _pairs(self) -> Any:
-        return self.multipliers
+    def _pairs(self) -> Sequence[tuple[str, float]]:
+        """The multipliers, which `__post_init__` has turned into a tuple of pairs."""
+        return cast(Sequence[tuple[str, float]], self.multipliers)
 
     def _factor(self, name: str) -> float:
-        return next((f for pattern, f in self._pairs if re.fullmatch(pattern, name)), 1.0)
+        return first_factor(self._pairs, name)
 
     def freezes(self, name: str) -> bool:
         return self._factor(name) == 0
@@ -108,17 +132,23 @@ class ScaleGradient(GradientProcessor):
     def check_names(self, names: Sequence[str]) -> None:
         for pattern, _ in self._pairs:
             check_matches("ScaleGradient", pattern, pattern, names)
-        for name in names if self.verbose else ():
-            if self._factor(name) != 1:
-                _log.info("The gradient of %s is multiplied by %g", name, self._factor(name))
+        if not self.verbose:
+            return
+        for name in names:
+            factor = self._factor(name)
+            if factor != 1:
+                _log.info("The gradient of %s is multiplied by %g", name, factor)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        kept = grads.select(filter(self._factor, [*grads.names, *grads.missing]))
-        return kept.scaled(list(map(self._factor, kept.names)))
+        names = [*grads.names, *grads.missing]
+        kept = grads.select([name for name in names if self._factor(name) != 0])
+        return kept.scaled([self._factor(name) for name in kept.names])
 
 
 @dataclass(frozen=True)
 class _Scoped(GradientProcessor):
+    """A processor that picks the parameters under some scopes, such as all of one layer's."""
+
     scopes: str | Sequence[str]
 
     def __post_init__(self) -> None:
@@ -129,6 +159,7 @@ class _Scoped(GradientProcessor):
 
     @staticmethod
     def _regex(scopes: Sequence[str]) -> str:
+        """Build a regex for the names that are one of the scopes, or go on from it by . or /."""
         return "|".join(f"(?:{scope.removesuffix('/')})(?:[./].*)?" for scope in scopes)
 
     def check_names(self, names: Sequence[str]) -> None:
