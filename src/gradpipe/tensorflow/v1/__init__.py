@@ -93,6 +93,9 @@ _INSTEAD = {
 
 
 def __getattr__(name: str) -> object:
-    """For TFRA's names that have no counterpart."""
-    remedy = next((text for start, text in _INSTEAD.items() if name.startswith(start)), "")
+    """Say what to use in place of a name of TFRA's that has no counterpart here."""
+    remedy = ""
+    for prefix, advice in _INSTEAD.items():
+        if name.startswith(prefix):
+            remedy = advice
     raise AttributeError(f"{__name__} has no {name}. {remedy} See docs/migrating.md.")

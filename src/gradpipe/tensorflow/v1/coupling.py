@@ -24,7 +24,8 @@ _ELEMENT_WISE = {
 _REDUCTIONS = "Sum", "Mean", "Max", "Min"
 
 
-def _keeps_rows_apart(operation: tf.Operation) -> bool:
+def _is_row_wise(operation: tf.Operation) -> bool:
+    """Tell whether each row of an operation's result surely depends on that row alone."""
     if operation.type in _REDUCTIONS:
         axes = tf.get_static_value(operation.inputs[1])
         within_rows = axes is not None and set(axes.reshape(-1).tolist()) <= {1, -1}
@@ -37,14 +38,17 @@ def coupling_operation(optimizer: GraphOptimizer, variables: Sequence[Variable])
 
     ``variables`` are a matrix and its slots. The update is built, but never run.
     """
-    matrix, graph = variables[0], tf.compat.v1.get_default_graph()
+    matrix = variables[0]
+    graph = tf.compat.v1.get_default_graph()
     gradient = tf.compat.v1.placeholder_with_default(tf.zeros(matrix.shape), matrix.shape)
-    known = len(graph.get_operations())
+    count_before = len(graph.get_operations())
     optimizer.apply_gradients([(gradient, matrix)])
-    of_rows = {gradient.op, *(variable.handle.op for variable in variables)}
-    for operation in graph.get_operations()[known:]:
-        if any(tensor.op in of_rows for tensor in operation.inputs):
-            if not _keeps_rows_apart(operation):
+
+    # A graph lists each operation after its inputs, so one pass finds all that the rows reach.
+    carrying_rows = {gradient.op, *(variable.handle.op for variable in variables)}
+    for operation in graph.get_operations()[count_before:]:
+        if any(tensor.op in carrying_rows for tensor in operation.inputs):
+            if not _is_row_wise(operation):
                 return operation.type
-            of_rows.add(operation)
+            carrying_rows.add(operation)
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -27,10 +27,10 @@ from gradpipe.tensorflow.training.owners import owner_of
 from gradpipe.tensorflow.training.pairs import Pair, from_pairs, process_pairs
 from gradpipe.tensorflow.training.row_stepper import RowStepper, settings_of
 from gradpipe.tensorflow.training.stock_settings import CLIPS, clips_of
-from gradpipe.tensorflow.weights.anchor import link_of
 from gradpipe.tensorflow.weights.placeholder import Refused
 
 from .slots import TableSlots
+from .training import KernelRecipe, introduce_owner, split_off_tables
 
 
 def is_keras_2(optimizer: object) -> bool:
@@ -38,66 +38,93 @@ def is_keras_2(optimizer: object) -> bool:
 
 
 def _is_legacy(optimizer: GraphOptimizer) -> bool:
+    """Tell the optimizers of ``tf_keras.optimizers.legacy`` from the newer ones."""
     return hasattr(optimizer, "_decayed_lr")
 
 
-def _unclipped(optimizer: GraphOptimizer) -> Json:
+def _config_without_clips(optimizer: GraphOptimizer) -> Json:
     return {key: value for key, value in optimizer.get_config().items() if key not in CLIPS}
 
 
-class _Held:
-    """A variable, as `RowStepper` knows those of Keras 3."""
+class _Keras3Variable:
+    """Gives a variable of a Keras 2 optimizer the attributes that `RowStepper` reads."""
 
-    def __init__(self, variable: Variable, stem: str) -> None:
-        parts = [part for part in variable.name.removesuffix(":0").split("/") if part != stem]
-        self.value, self.name, self.dtype = variable, parts[-1], variable.dtype
-        self.numpy, self.assign = variable.numpy, variable.assign
+    def __init__(self, variable: Variable, trained_name: str) -> None:
+        # A slot is called "Adam/m/rows:0" or "rows/m:0", where "rows" is what it belongs to.
+        parts = variable.name.removesuffix(":0").split("/")
+        self.name = [part for part in parts if part != trained_name][-1]
+        self.value = variable
+        self.dtype = variable.dtype
+        self.numpy = variable.numpy
+        self.assign = variable.assign
 
 
-class _AsKeras3:
-    """An optimizer, as `RowStepper` knows those of Keras 3."""
+class _Keras3Optimizer:
+    """Gives a class of Keras 2 optimizers, and its config, the methods that `RowStepper` calls."""
 
-    def __init__(self, kind: type, config: Json, **_: object) -> None:
-        self._kind, self._config, self.weight_decay = kind, config, config.get("weight_decay")
+    def __init__(self, kind: Any, config: Json, **_: object) -> None:
+        self._kind = kind
+        self._config = config
+        self.weight_decay = config.get("weight_decay")
 
     def get_config(self) -> Json:
         return {"kind": self._kind, "config": self._config}
 
     @classmethod
-    def from_config(cls, config: Json) -> _AsKeras3:
+    def from_config(cls, config: Json) -> _Keras3Optimizer:
         return cls(**config)
 
     def build(self, variables: Sequence[Variable]) -> None:
-        changed = {"learning_rate": 0.1, "weight_decay": self.weight_decay}
-        changed |= {"jit_compile": False, "use_ema": False}
-        config = {key: changed.get(key, value) for key, value in self._config.items()}
-        self._inner = inner = self._kind.from_config(config)  # type: ignore[attr-defined]
-        (inner._create_all_weights if _is_legacy(inner) else inner.build)([raw(variables[0])])
-        self.variables = [_Held(own, variables[0].name) for own in inner.variables()]
+        """Make the real optimizer, with slots for the one variable that it is given."""
+        (scratch,) = variables
+        overrides = {
+            "learning_rate": 0.1,  # Any number, unlike a schedule, makes the rate assignable.
+            "weight_decay": self.weight_decay,
+            "jit_compile": False,
+            "use_ema": False,
+        }
+        config = {key: overrides.get(key, value) for key, value in self._config.items()}
+        self._inner = self._kind.from_config(config)
+        if _is_legacy(self._inner):
+            self._inner._create_all_weights([raw(scratch)])
+        else:
+            self._inner.build([raw(scratch)])
+        self.variables = [_Keras3Variable(state, scratch.name) for state in self._inner.variables()]
 
-    learning_rate = property(
-        lambda self: None, lambda self, rate: self._inner.learning_rate.assign(rate)
-    )
+    @property
+    def learning_rate(self) -> Tensor:
+        """Always None: `RowStepper` only assigns the rate."""
+        return None
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Tensor) -> None:
+        self._inner.learning_rate.assign(rate)
 
     def apply(self, grads: Sequence[Tensor], variables: Sequence[Variable]) -> None:
-        self._inner.apply_gradients(zip(grads, map(raw, variables), strict=True))
+        raw_variables = [raw(variable) for variable in variables]
+        self._inner.apply_gradients(zip(grads, raw_variables, strict=True))
 
 
-class _Tables:
-    """What an optimizer needs to train tables, apart from it so that Keras does not track it."""
+class _TableTraining:
+    """What an optimizer needs to train tables, in a plain object that Keras does not track."""
 
     def __init__(self, original: GraphOptimizer, write_back: str | None) -> None:
-        self.original, self.write_back = original, write_back
+        self.original = original
+        self.write_back = write_back
         self.steppers: dict[object, RowStepper] = {}
         self.slots = TableSlots()
 
 
 class _TrainsTables:
-    """Goes before the optimizer's own class. All attributes but one are the original's."""
+    """A mix-in that goes before a Keras 2 optimizer's own class, which is ``stock``.
 
-    __slots__ = ("_tables",)
+    An instance shares its ``__dict__`` with the user's optimizer, so both have the same settings
+    and state. Only ``_training`` is not shared, which is why it is in ``__slots__``.
+    """
+
+    __slots__ = ("_training",)
     stock: type
-    _tables: _Tables
+    _training: _TableTraining
 
     def _clip_gradients(self, grads: Tensor) -> Tensor:
         """Do nothing, since `apply_gradients` has clipped tables and weights together."""
@@ -105,67 +132,87 @@ class _TrainsTables:
 
     _transform_gradients = _clip_gradients  # The legacy optimizers' name for it.
 
-    def _formula(self: Any, decay: float) -> tuple[list[Tensor], tables.MakeFormula | None]:
-        """Its settings after the rate, and its formula. A subclass may differ, so has none."""
-        name, legacy = self.stock.__name__, _is_legacy(self)
-        name = name if self.stock.__module__.startswith("tf_keras.") else None
-        setting = partial(self._get_hyper, dtype=tf.float32) if legacy else partial(getattr, self)
-        if name == "SGD":
+    def _read_setting(self: Any, name: str) -> Tensor:
+        return self._get_hyper(name, dtype=tf.float32) if _is_legacy(self) else getattr(self, name)
+
+    def _kernel_recipe(self: Any, decay: float) -> KernelRecipe:
+        """Read the settings that follow the rate. A user's subclass gets no kernel."""
+        is_stock = self.stock.__module__.startswith("tf_keras.")
+        kind = self.stock.__name__ if is_stock else None
+        if kind == "SGD":
             sgd = partial(formulas.sgd, nesterov=self.nesterov, rate_inside=True, decay=decay)
-            return [setting("momentum")], lambda lr, momentum: sgd(lr, momentum=momentum)
-        if name == "Adagrad":
-            initial = getattr(self, "_" * legacy + "initial_accumulator_value")
-            eps = {"eps" if legacy else "eps_inside": self.epsilon}
-            return [], partial(formulas.adagrad, initial=initial, decay=decay, **eps)
-        if name in ("Adam", "AdamW"):
-            adam = partial(formulas.adam, raw_eps=self.epsilon, amsgrad=self.amsgrad, decay=decay)
-            return [setting("beta_1"), setting("beta_2")], adam
-        return [], None
-
-    def _rate(self: Any) -> Tensor:
-        """Before a legacy optimizer's ``decay``."""
-        rate = self._get_hyper("learning_rate") if _is_legacy(self) else self._learning_rate
-        return tf.cast(rate(self.iterations) if callable(rate) else rate, tf.float32)
-
-    def _updates(
-        self: Any, entries: Iterable[Entry], turn: tables.Turn, ops: TensorFlowBackend
-    ) -> Iterator[tables.Update]:
-        rate = self._rate()
-        for entry in entries:
-            store, decay = entry.parameter.store, getattr(self, "weight_decay", None) or 0.0
-            decay = decay if decay and self._use_weight_decay(raw(entry.parameter.native)) else 0.0
-            settings, formula = self._formula(decay)
-            assert store is not None
-            if has_kernel(store, formula):
-                self._tables.slots.by_formula(entry.parameter.native, formula, 1 + len(settings))
-                decayed = self._decayed_lr(tf.float32) if _is_legacy(self) else rate
-                yield from tables.by_formula([entry], ops, [decayed, *settings], formula)
+            settings = [self._read_setting("momentum")]
+            return KernelRecipe(settings, lambda lr, momentum: sgd(lr, momentum=momentum))
+        if kind == "Adagrad":
+            if _is_legacy(self):
+                options = {"initial": self._initial_accumulator_value, "eps": self.epsilon}
             else:
-                stepper = self._stepper(entry, bool(decay))
-                self._tables.slots.by_steps(entry.parameter.native, stepper.slots)
-                yield tables.by_stepper(entry, turn, ops, self.stock.__name__, stepper, rate)
+                options = {"initial": self.initial_accumulator_value, "eps_inside": self.epsilon}
+            return KernelRecipe([], partial(formulas.adagrad, decay=decay, **options))
+        if kind in ("Adam", "AdamW"):
+            adam = partial(formulas.adam, raw_eps=self.epsilon, amsgrad=self.amsgrad, decay=decay)
+            return KernelRecipe([self._read_setting("beta_1"), self._read_setting("beta_2")], adam)
+        return KernelRecipe([], None)
 
-    def _stepper(self: Any, entry: Entry, decay: bool) -> RowStepper:
-        refusal, key = (
-            "in graph mode, only SGD, Adagrad and Adam do",
-            (entry.parameter.shape[1:], decay, *settings_of(self).items()),
-        )
-        if not in_session_graph():
-            if key not in self._tables.steppers:
-                with tf.init_scope():
-                    adapted = _AsKeras3(self.stock, _unclipped(self))
-                self._tables.steppers[key] = RowStepper(
-                    adapted, entry.parameter.shape[1:], "float32", decay
-                )
-            refusal = self._tables.steppers[key].refusal
-        if refusal:
-            raise TypeError(
-                f"{self.stock.__name__} cannot train the table {entry.parameter.name}: {refusal}. "
+    def _scheduled_rate(self: Any) -> Tensor:
+        """Return this step's rate, without the ``decay`` that a legacy optimizer applies to it."""
+        rate = self._get_hyper("learning_rate") if _is_legacy(self) else self._learning_rate
+        if callable(rate):
+            rate = rate(self.iterations)
+        return tf.cast(rate, tf.float32)
+
+    def _weight_decay_of(self: Any, placeholder: Variable) -> float:
+        decay = getattr(self, "weight_decay", None)
+        return decay if decay and self._use_weight_decay(raw(placeholder)) else 0.0
+
+    def _table_updates(
+        self: Any, pairs: list[Pair], turn: tables.Turn, ops: TensorFlowBackend
+    ) -> list[tables.Update]:
+        """Describe each table's update: by a kernel if it has one, or else by the optimizer."""
+        grads, _ = from_pairs(pairs, ops)
+        rate = self._scheduled_rate()
+        slots = self._training.slots
+        updates: list[tables.Update] = []
+        for entry in entries_of(grads):
+            table = entry.parameter
+            decay = self._weight_decay_of(table.native)
+            settings, make_formula = self._kernel_recipe(decay)
+            assert table.store is not None
+            if has_kernel(table.store, make_formula):
+                decayed_rate = self._decayed_lr(tf.float32) if _is_legacy(self) else rate
+                settings = [decayed_rate, *settings]
+                slots.add_kernel_slots(table.native, make_formula, len(settings))
+                updates.extend(tables.by_formula([entry], ops, settings, make_formula))
+            else:
+                stepper = self._stepper_for(entry, bool(decay))
+                slots.add_stepped_slots(table.native, stepper.slots)
+                kind = self.stock.__name__
+                updates.append(tables.by_stepper(entry, turn, ops, kind, stepper, rate))
+        return updates
+
+    def _stepper_for(self: Any, entry: Entry, decays: bool) -> RowStepper:
+        """Return a copy of this optimizer that runs on a table's rows, or refuse the table."""
+
+        def refusal(reason: str) -> TypeError:
+            return TypeError(
+                f"{self.stock.__name__} cannot train the table {entry.parameter.name}: {reason}. "
                 "Use one of tf.compat.v1.train, or give the table its own rule."
             )
-        return self._tables.steppers[key]
 
-    def _check_settings(self: Any) -> None:
+        if in_session_graph():
+            raise refusal("in graph mode, only SGD, Adagrad and Adam do")
+        steppers = self._training.steppers
+        row_shape = entry.parameter.shape[1:]
+        key = (row_shape, decays, *settings_of(self).items())
+        if key not in steppers:
+            with tf.init_scope():
+                adapted = _Keras3Optimizer(self.stock, _config_without_clips(self))
+            steppers[key] = RowStepper(adapted, row_shape, "float32", decays)
+        if steppers[key].refusal:
+            raise refusal(steppers[key].refusal)
+        return steppers[key]
+
+    def _refuse_unsupported_settings(self: Any) -> None:
         if tf.distribute.get_strategy().num_replicas_in_sync > 1 or getattr(self, "use_ema", False):
             raise Refused(
                 "With a Keras 2 optimizer, tables train on one replica, and without use_ema. For a "
@@ -181,38 +228,37 @@ class _TrainsTables:
     def apply_gradients(
         self: Any, grads_and_vars: Iterable[Pair], *args: object, **kwargs: object
     ) -> Any:
-        pairs, original = list(grads_and_vars), self._tables.original
+        pairs = list(grads_and_vars)
+        original = self._training.original
         owner = owner_of(original)
-        for link in filter(None, (link_of(variable) for _, variable in pairs)):
-            link.add_owner(owner)
+        introduce_owner(pairs, owner)
         if not owner.stores:
             return original.apply_gradients(pairs, *args, **kwargs)
-        self._check_settings()
+        self._refuse_unsupported_settings()
         ops = TensorFlowBackend()
-        if clips := clips_of(self):
+        clips = clips_of(self)
+        if clips:
             pairs = process_pairs(pairs, clips)
-        tabled = [(grad, variable) for grad, variable in pairs if link_of(variable)]
-        dense = [(grad, variable) for grad, variable in pairs if not link_of(variable)]
+        table_pairs, dense_pairs = split_off_tables(pairs)
         with whole_step():
-            if _is_legacy(self):
+            if _is_legacy(self):  # Its count and its settings are variables only after this.
                 with tf.init_scope():
-                    self._create_all_weights([variable for _, variable in dense])
+                    self._create_all_weights([variable for _, variable in dense_pairs])
             turn = tables.Turn(owner, self.iterations)
-            updates = list(self._updates(entries_of(from_pairs(tabled, ops)[0]), turn, ops))
-            tables.apply([(turn, updates)], ops, self._tables.write_back)
+            updates = self._table_updates(table_pairs, turn, ops)
+            tables.apply([(turn, updates)], ops, self._training.write_back)
             with tf.control_dependencies(ops.effects.pending):
-                if updates and all(grad is None for grad, _ in dense):
+                if updates and all(grad is None for grad, _ in dense_pairs):
                     return self.iterations.assign_add(1)
-                return self.stock.apply_gradients(self, dense, *args, **kwargs)
+                return self.stock.apply_gradients(self, dense_pairs, *args, **kwargs)
 
     def get_slot_names(self: Any) -> list[str]:
-        own = self.stock.get_slot_names(self) if _is_legacy(self) else []
-        return list(dict.fromkeys([*own, *self._tables.slots.names]))
+        dense_names = self.stock.get_slot_names(self) if _is_legacy(self) else []
+        return list(dict.fromkeys([*dense_names, *self._training.slots.names]))
 
     def get_slot(self: Any, var: Variable, slot_name: str) -> Any:
-        return self._tables.slots.find(
-            var, slot_name, partial(self.stock.get_slot, self) if _is_legacy(self) else None
-        )
+        get_dense_slot = partial(self.stock.get_slot, self) if _is_legacy(self) else None
+        return self._training.slots.find(var, slot_name, get_dense_slot)
 
 
 @cache
@@ -221,10 +267,13 @@ def _subclass(stock: type) -> Any:
 
 
 def for_keras_2(optimizer: GraphOptimizer, write_back: str | None) -> GraphOptimizer:
-    """One of a subclass, as ``compile`` requires, with the given one's settings and state."""
-    original = optimizer._tables.original if isinstance(optimizer, _TrainsTables) else optimizer
+    """Make an optimizer that also trains tables, and shares the given one's settings and state.
+
+    It is of a subclass, since ``compile`` takes no wrapper.
+    """
+    original = optimizer._training.original if isinstance(optimizer, _TrainsTables) else optimizer
     stock: type = type(original)
     twin = object.__new__(_subclass(stock))
     object.__setattr__(twin, "__dict__", vars(original))
-    object.__setattr__(twin, "_tables", _Tables(original, write_back))
+    object.__setattr__(twin, "_training", _TableTraining(original, write_back))
     return twin

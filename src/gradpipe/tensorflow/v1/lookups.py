@@ -62,16 +62,20 @@ def enable_inference_mode() -> None:
     ModelMode.CURRENT_SETTING = ModelMode.INFERENCE
 
 
-def _only(params: Variable | Sequence[Variable]) -> Variable:
-    own = params[0] if isinstance(params, list | tuple) and len(params) == 1 else params
-    if not isinstance(own, Variable):
-        raise TypeError(f"params is a {type(own).__name__}. Pass one result of get_variable.")
-    return own
+def _single_table(params: Variable | Sequence[Variable]) -> Variable:
+    """Return the table that ``params`` names. As in TFRA, it may be a list of one."""
+    table = params[0] if isinstance(params, list | tuple) and len(params) == 1 else params
+    if not isinstance(table, Variable):
+        raise TypeError(f"params is a {type(table).__name__}. Pass one result of get_variable.")
+    return table
 
 
-def _result(rows: Tensor, params: Variable, return_trainable: bool) -> Tensor:
-    anchor = params.layer.embeddings
-    return (rows, anchor.value if in_session_graph() else anchor) if return_trainable else rows
+def _result(rows: Tensor, table: Variable, return_trainable: bool) -> Tensor:
+    """Return the rows, and if it is asked for, the variable that stands for their table."""
+    if not return_trainable:
+        return rows
+    placeholder = table.layer.embeddings
+    return rows, (placeholder.value if in_session_graph() else placeholder)
 
 
 @plain_python
@@ -100,31 +104,39 @@ def embedding_lookup(
         >>> v1.embedding_lookup(v1.Variable(dim=2, initializer=0.5), [2**60]).numpy()
         array([[0.5, 0.5]], dtype=float32)
     """
-    params = _only(params)
-    ids, layer = tf.convert_to_tensor(ids, params.key_dtype), params.layer
+    table = _single_table(params)
+    ids = tf.convert_to_tensor(ids, table.key_dtype)
     with tf.compat.v1.name_scope(name, "embedding_lookup"):
         if get_model_mode() == ModelMode.INFERENCE:
-            rows = tf.stop_gradient(params.lookup(ids))
+            rows = tf.stop_gradient(table.lookup(ids))
         else:
-            rows = layer.embed(layer.ids_in(ids), None, True)
-        return _result(pooling.limit_norm(rows, max_norm), params, return_trainable)
+            rows = table.layer.embed(table.layer.ids_in(ids), None, True)
+        return _result(pooling.limit_norm(rows, max_norm), table, return_trainable)
 
 
 embedding_lookup_unique = embedding_lookup  # Repeated ids are always merged.
 
 
-def _pooled(rows: Tensor, weights: Tensor, bags: Tensor, count: Tensor, combiner: str) -> Tensor:
+def _pooled(
+    rows: Tensor, weights: Tensor, bag_numbers: Tensor, bag_count: Tensor, combiner: str
+) -> Tensor:
+    """Combine the weighted rows that have the same bag number. An empty bag gives zeros."""
     check_combiner(combiner)
-    shares = tf.ones_like(rows[:, :1]) if weights is None else tf.cast(weights, rows.dtype)[:, None]
-    sums = tf.math.unsorted_segment_sum(rows * shares, bags, count)
+    if weights is None:
+        weights = tf.ones_like(rows[:, :1])
+    else:
+        weights = tf.cast(weights, rows.dtype)[:, None]
+    sums = tf.math.unsorted_segment_sum(rows * weights, bag_numbers, bag_count)
     if combiner == "sum":
         return sums
-    totals = tf.math.unsorted_segment_sum(shares if combiner == "mean" else shares**2, bags, count)
+    terms = weights if combiner == "mean" else weights**2
+    totals = tf.math.unsorted_segment_sum(terms, bag_numbers, bag_count)
     totals = tf.where(tf.equal(totals, 0), 1.0, totals)
     return sums / (totals if combiner == "mean" else tf.sqrt(totals))
 
 
-def _values(ids: tf.SparseTensor, weights: tf.SparseTensor | None) -> Tensor:
+def _flat_weights(ids: tf.SparseTensor, weights: tf.SparseTensor | None) -> Tensor:
+    """Return one weight for each id, or None, after checking that both arguments are sparse."""
     if not isinstance(ids, tf.SparseTensor) or not isinstance(weights, tf.SparseTensor | None):
         raise TypeError("The ids and any weights must be sparse. Pass them as tf.SparseTensor.")
     return None if weights is None else weights.values
@@ -157,10 +169,13 @@ def embedding_lookup_sparse(
         >>> rows.numpy().tolist()
         [[2.0], [1.0]]
     """
-    weights, bags = _values(sp_ids, sp_weights), sp_ids.indices[:, 0]
-    rows = embedding_lookup(params, sp_ids.values, name=name, max_norm=max_norm)
-    count = tf.maximum(tf.reduce_max(bags), -1) + 1
-    return _result(_pooled(rows, weights, bags, count, combiner), _only(params), return_trainable)
+    weights = _flat_weights(sp_ids, sp_weights)
+    table = _single_table(params)
+    rows = embedding_lookup(table, sp_ids.values, name=name, max_norm=max_norm)
+    bag_numbers = sp_ids.indices[:, 0]
+    bag_count = tf.maximum(tf.reduce_max(bag_numbers), -1) + 1  # With no ids, it is 0.
+    pooled = _pooled(rows, weights, bag_numbers, bag_count, combiner)
+    return _result(pooled, table, return_trainable)
 
 
 @plain_python
@@ -191,22 +206,32 @@ def safe_embedding_lookup_sparse(
         >>> v1.safe_embedding_lookup_sparse(table, bags.to_sparse()).numpy().tolist()
         [[1.0], [0.0]]
     """
-    params, weights = _only(embedding_weights), _values(sparse_ids, sparse_weights)
-    shape, ids = sparse_ids.dense_shape[:-1], sparse_ids.values
-    strides = tf.math.cumprod(shape, exclusive=True, reverse=True)
-    bags, count = tf.reduce_sum(sparse_ids.indices[:, :-1] * strides, 1), tf.reduce_prod(shape)
+    table = _single_table(embedding_weights)
+    weights = _flat_weights(sparse_ids, sparse_weights)
+    ids = sparse_ids.values
+
+    # Number the bags through all axes but the last, in row-major order.
+    bags_shape = sparse_ids.dense_shape[:-1]
+    strides = tf.math.cumprod(bags_shape, exclusive=True, reverse=True)
+    bag_numbers = tf.reduce_sum(sparse_ids.indices[:, :-1] * strides, 1)
+    bag_count = tf.reduce_prod(bags_shape)
+
     if weights is not None and combiner != "sum":
-        ids, bags, weights = (tf.boolean_mask(own, weights > 0) for own in (ids, bags, weights))
-    if default_id is not None:
-        empty = tf.where(
-            tf.equal(tf.math.unsorted_segment_sum(tf.ones_like(bags), bags, count), 0)
-        )[:, 0]
-        ids = tf.concat([ids, tf.fill(tf.shape(empty), tf.constant(default_id, ids.dtype))], 0)
-        bags = tf.concat([bags, empty], 0)
+        is_positive = weights > 0
+        ids = tf.boolean_mask(ids, is_positive)
+        bag_numbers = tf.boolean_mask(bag_numbers, is_positive)
+        weights = tf.boolean_mask(weights, is_positive)
+
+    if default_id is not None:  # Put it into each empty bag.
+        sizes = tf.math.unsorted_segment_sum(tf.ones_like(bag_numbers), bag_numbers, bag_count)
+        empty_bags = tf.where(tf.equal(sizes, 0))[:, 0]
+        default_ids = tf.fill(tf.shape(empty_bags), tf.constant(default_id, ids.dtype))
+        ids = tf.concat([ids, default_ids], 0)
+        bag_numbers = tf.concat([bag_numbers, empty_bags], 0)
         if weights is not None:
-            weights = tf.concat([weights, tf.ones_like(empty, weights.dtype)], 0)
-    rows = embedding_lookup(params, ids, name=name, max_norm=max_norm)
-    pooled = tf.reshape(
-        _pooled(rows, weights, bags, count, combiner), tf.concat([shape, [params.dim]], 0)
-    )
-    return _result(pooled, params, return_trainable)
+            weights = tf.concat([weights, tf.ones_like(empty_bags, weights.dtype)], 0)
+
+    rows = embedding_lookup(table, ids, name=name, max_norm=max_norm)
+    pooled = _pooled(rows, weights, bag_numbers, bag_count, combiner)
+    pooled = tf.reshape(pooled, tf.concat([bags_shape, [table.dim]], 0))
+    return _result(pooled, table, return_trainable)

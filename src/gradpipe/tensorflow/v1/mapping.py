@@ -13,57 +13,68 @@ import tensorflow as tf
 from gradpipe.pipeline.backend import Tensor
 from gradpipe.tensorflow.graph import Variable
 from gradpipe.tensorflow.training.backend import raw
-from gradpipe.tensorflow.weights.placeholder import NotAMatrix
+from gradpipe.tensorflow.weights.placeholder import OPERATORS, NotAMatrix
 
 
-class _Rows:
-    """Some of a variable's rows, with its names."""
+class _TouchedRows:
+    """Stands for a variable: it has the variable's names, but computes as some of its rows."""
 
     def __init__(self, variable: Variable, rows: Tensor) -> None:
-        self._variable, self._rows = variable, rows
+        self._variable = variable
+        self._rows = rows
 
     def __getattr__(self, name: str) -> Tensor:
-        if name in ("value", "read_value"):
-            return self.__tf_tensor__
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._variable if name in ("name", "op", "path") else self._rows, name)
+        if name in ("value", "read_value"):
+            return self.__tf_tensor__
+        if name in ("name", "op", "path"):
+            return getattr(self._variable, name)
+        return getattr(self._rows, name)
 
     def __tf_tensor__(self, dtype: object = None, name: str | None = None) -> Tensor:
         return tf.convert_to_tensor(self._rows, dtype)
 
 
-def _operator(name: str) -> Callable[..., Tensor]:
-    return lambda rows, *operands: getattr(tf.convert_to_tensor(rows), name)(*operands)
+def _tensor_operator(name: str) -> Callable[..., Tensor]:
+    """Make a method that applies the tensors' operator of this name to `_TouchedRows`."""
+
+    def operator(rows: _TouchedRows, *operands: object) -> Tensor:
+        return getattr(tf.convert_to_tensor(rows), name)(*operands)
+
+    return operator
 
 
-for _name in ("getitem", "neg", "abs", "lt", "le", "gt", "ge"):
-    setattr(_Rows, f"__{_name}__", _operator(f"__{_name}__"))
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
-    for _side in ("", "r"):
-        setattr(_Rows, f"__{_side}{_name}__", _operator(f"__{_side}{_name}__"))
+for _name in OPERATORS:  # Python does not ask `__getattr__` for these.
+    setattr(_TouchedRows, _name, _tensor_operator(_name))
 
 
-def _readers(variable: Variable) -> int:
-    """How many operations read a reference variable, which no tape sees."""
-    if hasattr(variable, "handle"):
+def _count_untaped_reads(variable: Variable) -> int:
+    """Count the operations that read an old reference variable, whose reads no tape sees."""
+    if hasattr(variable, "handle"):  # It is a resource variable.
         return 0
     return len(variable.value().consumers()) + len(variable.op.outputs[0].consumers())
 
 
 def call_on_sparse(
-    func: Callable[..., Tensor], grad: Tensor, variable: Variable, rows: Callable[[], Tensor]
+    func: Callable[..., Tensor], grad: Tensor, variable: Variable, read_rows: Callable[[], Tensor]
 ) -> Tensor:
-    own, failure = raw(variable), None
-    before = _readers(own)
+    """Return ``func(grad, variable)``, in which only the touched rows take part in arithmetic."""
+    raw_variable = raw(variable)
+    reads_before = _count_untaped_reads(raw_variable)
+    failure = None
     with tf.GradientTape() as tape:
         try:
-            result = func(grad, own)
-        except (ValueError, tf.errors.InvalidArgumentError, NotAMatrix) as error:  # If it was read.
-            failure = error
-    watched = any(read is own for read in tape.watched_variables())
-    if watched or isinstance(failure, NotAMatrix) or _readers(own) > before:
-        return func(grad, _Rows(variable, rows()))
+            result = func(grad, raw_variable)
+        except (ValueError, tf.errors.InvalidArgumentError, NotAMatrix) as error:
+            failure = error  # The whole variable has another shape than the gradient.
+    was_read = (
+        any(watched is raw_variable for watched in tape.watched_variables())
+        or isinstance(failure, NotAMatrix)
+        or _count_untaped_reads(raw_variable) > reads_before
+    )
+    if was_read:
+        return func(grad, _TouchedRows(variable, read_rows()))
     if failure is not None:
         raise failure
     return result

@@ -1,4 +1,4 @@
-"""tfutils' optimizers."""
+"""The optimizers of tfutils, which take another optimizer's class and build it themselves."""
 
 from __future__ import annotations
 
@@ -27,14 +27,33 @@ from gradpipe.tensorflow.training.pairs import (
 
 from .optimizers import Proxy
 
+_COUNT_KEY = "minibatch/count"  # In the memory: how many minibatches are being held.
 
-def _build(optimizer: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+
+def _build_optimizer(optimizer: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if not callable(optimizer):
         raise TypeError(
             f"Got a {type(optimizer).__name__} object. Pass an optimizer's class, or a function "
             "that builds one, followed by its arguments."
         )
     return optimizer(*args, **kwargs)
+
+
+def _under_scopes(variables: list[Variable], scopes: str | Sequence[str]) -> list[Variable]:
+    """Keep the variables whose names start with a scope, and refuse a scope that starts none."""
+    if isinstance(scopes, str):
+        scopes = [scopes]
+    identities: set[int] = set()
+    for scope in scopes:
+        found = tf.compat.v1.trainable_variables(scope)
+        if not found:
+            names = ", ".join(variable.name for variable in tf.compat.v1.trainable_variables()[:5])
+            raise ValueError(
+                f"trainable_names has {scope!r}, which starts no trainable variable's "
+                f"name. Use the start of one, such as: {names}."
+            )
+        identities.update(id(variable) for variable in found)
+    return [variable for variable in variables if id(raw(variable)) in identities]
 
 
 class ClipOptimizer(Proxy):
@@ -64,8 +83,9 @@ class ClipOptimizer(Proxy):
         *args: object,
         **kwargs: object,
     ) -> None:
-        super().__init__(_build(optimizer_class, args, kwargs))
-        self.clip, self.trainable_names = clip, trainable_names
+        super().__init__(_build_optimizer(optimizer_class, args, kwargs))
+        self.clip = clip
+        self.trainable_names = trainable_names
         self.var_list: list[Variable] | None = None
 
     def compute_gradients(
@@ -75,28 +95,17 @@ class ClipOptimizer(Proxy):
         *args: object,
         **kwargs: object,
     ) -> list[Pair]:
-        trainable = tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES
-        chosen = tf.compat.v1.trainable_variables() if var_list is None else list(var_list)
+        variables = tf.compat.v1.trainable_variables() if var_list is None else list(var_list)
         if self.trainable_names is not None:
-            scopes = (
-                [self.trainable_names]
-                if isinstance(self.trainable_names, str)
-                else self.trainable_names
-            )
-            kept = set()
-            for scope in scopes:
-                if not (found := tf.compat.v1.get_collection(trainable, scope)):
-                    names = ", ".join(v.name for v in tf.compat.v1.trainable_variables()[:5])
-                    raise ValueError(
-                        f"trainable_names has {scope!r}, which starts no trainable variable's "
-                        f"name. Use the start of one, such as: {names}."
-                    )
-                kept |= set(map(id, found))
-            chosen = [variable for variable in chosen if id(raw(variable)) in kept]
-        self.var_list = chosen
-        arguments = ((chosen, *args), kwargs) if args else ((), {"var_list": chosen, **kwargs})
-        pairs = super().compute_gradients(loss, *arguments[0], **arguments[1])
-        return process_pairs(pairs, [FilterNoneGrad(False), ValueClip(1.0)]) if self.clip else pairs
+            variables = _under_scopes(variables, self.trainable_names)
+        self.var_list = variables
+        if args:
+            pairs = super().compute_gradients(loss, variables, *args, **kwargs)
+        else:  # By name, since a user's optimizer need not take it second.
+            pairs = super().compute_gradients(loss, var_list=variables, **kwargs)
+        if not self.clip:
+            return pairs
+        return process_pairs(pairs, [FilterNoneGrad(verbose=False), ValueClip(1.0)])
 
 
 class MinibatchOptimizer(Proxy):
@@ -121,7 +130,7 @@ class MinibatchOptimizer(Proxy):
     """
 
     def __init__(self, optimizer: Callable[..., Any], *args: object, **kwargs: object) -> None:
-        super().__init__(_build(optimizer, args, kwargs))
+        super().__init__(_build_optimizer(optimizer, args, kwargs))
         self.var_list: list[Variable] | None = getattr(self._inner, "var_list", None)
         self.mini_flag: Tensor = tf.zeros(1)
         self.grads_and_vars: list[Pair] | None = None
@@ -140,13 +149,14 @@ class MinibatchOptimizer(Proxy):
 
     def compute_gradients(self, *args: object, **kwargs: object) -> list[Pair]:
         pairs = super().compute_gradients(*args, **kwargs)
-        self.var_list = getattr(self._inner, "var_list", None) or [v for _, v in pairs]
+        variables = [variable for _, variable in pairs]
+        self.var_list = getattr(self._inner, "var_list", None) or variables
         return pairs
 
     def accumulate_gradients(
         self, minibatch_grads: Iterable[Pair], num_minibatches: int = 1
     ) -> tuple[Any, list[Pair]]:
-        """An operation for every minibatch but the last, and the pairs to apply on the last.
+        """Return an operation to run on every minibatch but the last, and the pairs for the last.
 
         The pairs are the mean of this minibatch and of those that the operation has added.
         Missing gradients are dropped.
@@ -162,23 +172,28 @@ class MinibatchOptimizer(Proxy):
                 "here both would run at once. Use apply_grad_processors with gp.Accumulate."
             )
         ops = TensorFlowBackend()
-        memory, (grads, parameters) = self._memory_for(pairs, ops), from_pairs(pairs, ops)
+        memory = self._memory_for(pairs, ops)
+        grads, parameters = from_pairs(pairs, ops)
         window = Window(memory, "minibatch/", ops)
-        window.add(entries_of(grads), 1.0)
-        memory.write("minibatch/count", memory.read("minibatch/count", np.float64(0)) + 1)
-        accumulate, ops.effects.pending = tf.group(ops.effects.pending), []
 
-        count = memory.read("minibatch/count", np.float64(0)) + 1
-        held = window.sums(parameters, entries_of(grads))
-        means = combine_towers([held, entries_of(grads)], 1 / count, ops)
-        shares = combine_towers([held], 1 / num_minibatches, ops)
+        # The operation that adds a minibatch to the held sums.
+        window.add(entries_of(grads), 1.0)
+        memory.write(_COUNT_KEY, memory.read(_COUNT_KEY, np.float64(0)) + 1)
+        accumulate = tf.group(ops.effects.pending)
+        ops.effects.pending = []  # What follows runs in its place, so it must not wait for it.
+
+        # The mean of the held minibatches and the present one.
+        count = memory.read(_COUNT_KEY, np.float64(0)) + 1
+        sums = window.sums(parameters, entries_of(grads))
+        means = combine_towers([sums, entries_of(grads)], 1 / count, ops)
+        shares = combine_towers([sums], 1 / num_minibatches, ops)
         self.mini_flag = tf.cast(count > 1, tf.float32)[None]
         self.grads_and_vars = [(native(share), share.parameter.native) for share in shares]
 
         def clear() -> Any:
             ops.effects.pending = []
             window.clear(parameters)
-            memory.clear("minibatch/count")
+            memory.clear(_COUNT_KEY)
             return tf.group(ops.effects.pending)
 
         self._clear = clear

@@ -27,33 +27,42 @@ from gradpipe.tensorflow.weights.placeholder import NotAMatrix
 from .processors import OnPairs
 
 _PIPELINES = ("gradpipe_pipelines",)  # A tuple, so that a MetaGraph leaves it out.
-TABLES = "gradpipe_tables"  # The name of an optimizer's `load_notice` in a checkpoint.
+LOAD_NOTICE_NAME = "gradpipe_tables"  # Where a checkpoint has an optimizer's `load_notice`.
 
 
 class Proxy(tf.compat.v1.train.Optimizer):
     """Passes everything on to an object that has ``compute_gradients`` and ``apply_gradients``."""
 
     def __init__(self, optimizer: GraphOptimizer, name: str | None = None) -> None:
-        methods = ("compute_gradients", "apply_gradients")
-        if lacking := [m for m in methods if not callable(getattr(optimizer, m, None))]:
+        methods = "compute_gradients", "apply_gradients"
+        lacking = [method for method in methods if not callable(getattr(optimizer, method, None))]
+        if lacking:
             raise TypeError(
                 f"{type(optimizer).__name__} has no {' or '.join(lacking)}. Pass a "
                 "tf.compat.v1.train.Optimizer; for a Keras one, use gradpipe.tensorflow.Optimizer."
             )
-        super().__init__(False, name or type(self).__name__.lstrip("_"))
+        super().__init__(use_locking=False, name=name or type(self).__name__.lstrip("_"))
         self._inner = optimizer
         self._memories: dict[object, VariableMemory] = {}
-        self.track_tables(optimizer.load_notice if isinstance(optimizer, Proxy) else None)
+        self.track_load_notice(optimizer.load_notice if isinstance(optimizer, Proxy) else None)
 
-    def track_tables(self, load_notice: Saved | None) -> None:
-        """Put into checkpoints of this optimizer what tells its tables that it has been loaded."""
+    def track_load_notice(self, load_notice: Saved | None) -> None:
+        """Add an empty object to this optimizer's checkpoints, which hears when they are loaded.
+
+        Its tables then know that their optimizer was restored along with them.
+        """
         self.load_notice = load_notice
         if load_notice is not None:
-            self._track_trackable(load_notice, TABLES, overwrite=True)
+            self._track_trackable(load_notice, LOAD_NOTICE_NAME, overwrite=True)
 
     def _memory_for(self, pairs: Sequence[Pair], ops: TensorFlowBackend) -> VariableMemory:
-        """A session runs one operation many times. Elsewhere, each call goes on from the last."""
-        key = object() if in_session_graph() else tuple(id(raw(v)) for _, v in pairs)
+        """Return the variables in which a call for these pairs keeps its state between steps.
+
+        In a session's graph, a call builds an operation that runs many times, so it gets its own.
+        Elsewhere each call is one step, and goes on from the last call for the same variables.
+        """
+        variables = tuple(id(raw(variable)) for _, variable in pairs)
+        key = object() if in_session_graph() else variables
         memory = self._memories.setdefault(key, VariableMemory())
         memory.effects = ops.effects
         return memory
@@ -64,10 +73,12 @@ class Proxy(tf.compat.v1.train.Optimizer):
     def apply_gradients(
         self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Any:
-        given = {"global_step": global_step, "name": name}
-        return self._inner.apply_gradients(
-            list(grads_and_vars), **{k: v for k, v in given.items() if v is not None}
-        )
+        options = {}  # Only those that were given, since a user's optimizer may not take them.
+        if global_step is not None:
+            options["global_step"] = global_step
+        if name is not None:
+            options["name"] = name
+        return self._inner.apply_gradients(list(grads_and_vars), **options)
 
     def minimize(
         self,
@@ -77,88 +88,104 @@ class Proxy(tf.compat.v1.train.Optimizer):
         **kwargs: Any,
     ) -> Any:
         name = kwargs.pop("name", None)
-        kwargs |= {} if var_list is None else {"var_list": var_list}
+        if var_list is not None:
+            kwargs["var_list"] = var_list
         return self.apply_gradients(self.compute_gradients(loss, **kwargs), global_step, name)
 
     def get_slot(self, var: Variable, name: str) -> Any:
         return self._inner.get_slot(var, name) if hasattr(self._inner, "get_slot") else None
 
     def get_slot_names(self) -> list[str]:
-        return list(getattr(self._inner, "get_slot_names", list)())
+        return list(self._inner.get_slot_names()) if hasattr(self._inner, "get_slot_names") else []
 
     def variables(self) -> list[Any]:
-        own = [v for memory in self._memories.values() for v in memory.variables.values()]
-        return [*getattr(self._inner, "variables", list)(), *own]
+        variables = list(self._inner.variables()) if hasattr(self._inner, "variables") else []
+        for memory in self._memories.values():
+            variables.extend(memory.variables.values())
+        return variables
 
 
 def inner_of(proxy: Proxy) -> GraphOptimizer:
     return proxy._inner
 
 
-def around(proxy: Proxy, optimizer: GraphOptimizer) -> Proxy:
-    """A copy of a wrapper, around another optimizer."""
+def with_inner(proxy: Proxy, optimizer: GraphOptimizer) -> Proxy:
+    """Copy a wrapper, and put another optimizer inside the copy."""
     twin = copy.copy(proxy)
-    twin._inner, twin._memories = optimizer, dict(proxy._memories)
-    twin.track_tables(optimizer.load_notice if isinstance(optimizer, Proxy) else None)
+    twin._inner = optimizer
+    twin._memories = dict(proxy._memories)
+    twin.track_load_notice(optimizer.load_notice if isinstance(optimizer, Proxy) else None)
     return twin
 
 
 def _takes_pairs(processor: object) -> bool:
+    """Tell whether a processor has tensorpack's ``process(pairs)``, and not the pipeline's."""
     return hasattr(processor, "process") and not isinstance(processor, GradientProcessor | type)
 
 
 class _Processed(Proxy):
+    """Runs a pipeline of processors on the gradients before the wrapped optimizer gets them."""
+
     def __init__(self, optimizer: GraphOptimizer, processors: Iterable[Any]) -> None:
         super().__init__(optimizer)
-        given = processors if isinstance(processors, Iterable) else [processors]
-        adapted = [OnPairs(p) if _takes_pairs(p) else p for p in given]
-        self._stages = tuple(check_processors(adapted))
+        if not isinstance(processors, Iterable):
+            processors = [processors]
+        stages = [OnPairs(given) if _takes_pairs(given) else given for given in processors]
+        self._stages = tuple(check_processors(stages))
         self._pipeline: Pipeline | None = None
 
     def apply_gradients(
         self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Any:
-        ops, given = TensorFlowBackend(), list(grads_and_vars)
-        pipeline = Pipeline(self._stages, self._memory_for(given, ops))
+        ops = TensorFlowBackend()
+        pairs = list(grads_and_vars)
+        pipeline = Pipeline(self._stages, self._memory_for(pairs, ops))
         reduces = any(processor.role == "reduce" for processor in self._stages)
         if reduces and tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise ValueError(
                 "In graph mode AllReduce does not see the replicas. Leave it out, and wrap this "
                 "optimizer in ZooOptimizer."
             )
-        parameters = describe([variable for _, variable in given])
+        parameters = describe([variable for _, variable in pairs])
         pipeline.bind(parameters, [parameter.name for parameter in parameters])
         # A table is frozen only while the pipeline lives, and a session outlives this optimizer.
         self._pipeline = pipeline
         if in_session_graph():
             tf.compat.v1.add_to_collection(_PIPELINES, pipeline)
-        grads = to_gradients([grad for grad, _ in given], parameters, ops)
+        grads = to_gradients([grad for grad, _ in pairs], parameters, ops)
 
-        def apply(result: Gradients) -> None:
-            # One graph adds to these buffers, so what it lacks is missing in every piece.
-            pairs = to_pairs(rebuilt(result, [e for e in entries_of(result) if e.present is True]))
-            ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, pairs, global_step)))
+        def apply(processed: Gradients) -> None:
+            # Every micro-batch comes from this one graph. So a gradient that is not sure to be
+            # present is one that the graph lacks, and it is missing from the whole window.
+            present = [entry for entry in entries_of(processed) if entry.present is True]
+            results = to_pairs(rebuilt(processed, present))
+            ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, results, global_step)))
 
-        with _branches_for([parameter.native for parameter in parameters] + [global_step]):
+        variables = [parameter.native for parameter in parameters]
+        with _cond_that_can_update([*variables, global_step]):
             Run(pipeline, ops, ALONE, apply).step([MicroBatch(grads, 1.0)])
         return tf.group(ops.effects.pending, name=name)
 
 
 @contextlib.contextmanager
-def _branches_for(variables: Sequence[Variable]) -> Iterator[None]:
-    """Only the old kind of ``cond`` can update reference variables."""
-    references = any(isinstance(v, tf.Variable) and not hasattr(v, "handle") for v in variables)
-    switch = references and tf.compat.v1.control_flow_v2_enabled()
-    if switch:
-        tf.compat.v1.disable_control_flow_v2()
+def _cond_that_can_update(variables: Sequence[Variable]) -> Iterator[None]:
+    """Switch to TensorFlow 1's ``cond`` if there are reference variables: no other updates them."""
+    has_references = any(
+        isinstance(variable, tf.Variable) and not hasattr(variable, "handle")
+        for variable in variables
+    )
+    if not (has_references and tf.compat.v1.control_flow_v2_enabled()):
+        yield
+        return
+    tf.compat.v1.disable_control_flow_v2()
     try:
         yield
     finally:
-        if switch:
-            tf.compat.v1.enable_control_flow_v2()
+        tf.compat.v1.enable_control_flow_v2()
 
 
 def as_op(result: Any) -> Any:
+    """Turn what an optimizer's ``apply_gradients`` returned into an operation, or None."""
     return None if result is None else tf.group(result)
 
 
@@ -229,22 +256,26 @@ class PostProcessOptimizer(Proxy):
         self, opt: GraphOptimizer, func: Callable[..., Tensor], colocate: bool = True
     ) -> None:
         super().__init__(opt)
-        self._func, self._colocate = func, colocate
+        self._func = func
+        self._colocate = colocate
 
     def _operation(self, variable: Variable, result: Tensor) -> Tensor:
+        """Turn what ``func`` returned for a variable into the operation to run."""
         return result
 
     def apply_gradients(
         self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Tensor:
         pairs = list(grads_and_vars)
-        operations = [tf.group(super().apply_gradients(pairs, global_step))]
+        update = tf.group(super().apply_gradients(pairs, global_step))
+        operations = [update]
         for _, variable in pairs:
-            beside = (
-                tf.compat.v1.colocate_with(variable) if self._colocate else contextlib.nullcontext()
-            )
-            with tf.control_dependencies(operations[:1]), beside:
-                if (result := self._func(variable)) is None:
+            placement = contextlib.nullcontext()
+            if self._colocate:
+                placement = tf.compat.v1.colocate_with(variable)
+            with tf.control_dependencies([update]), placement:
+                result = self._func(variable)
+                if result is None:
                     continue
                 if link_of(variable) is not None:
                     raise NotAMatrix(

@@ -18,7 +18,7 @@ from gradpipe.pipeline.context import Context, shared_of
 from gradpipe.pipeline.gradients import Gradients, entries_of
 from gradpipe.pipeline.history import DECAY
 from gradpipe.processors.patterns import EVERYTHING, RegexProcessor
-from gradpipe.processors.selection import takes_two
+from gradpipe.processors.selection import first_factor, is_one_multiplier, takes_two
 from gradpipe.tensorflow.graph import Variable
 from gradpipe.tensorflow.training.backend import TensorFlowBackend, widened
 from gradpipe.tensorflow.training.memory import VariableMemory
@@ -39,7 +39,7 @@ class GradientProcessor:
     """
 
     def process(self, grads: Iterable[Pair]) -> list[Pair]:
-        """The processed pairs."""
+        """Return the processed pairs."""
         with tf.name_scope(type(self).__name__.lstrip("_")):
             return list(self._process(list(grads)))
 
@@ -48,16 +48,18 @@ class GradientProcessor:
 
 
 class _Builtin(GradientProcessor):
+    """A processor of pairs that does its work by running some of the pipeline's processors."""
+
     _processor: core.GradientProcessor
 
-    def _pipeline(self) -> list[core.GradientProcessor]:
+    def _stages(self) -> list[core.GradientProcessor]:
+        """List the pipeline's processors that do this one's work."""
         return [self._processor]
 
     def _process(self, grads: list[Pair]) -> Iterable[Pair]:
-        step = tf.compat.v1.train.get_global_step()
-        return process_pairs(
-            grads, self._pipeline(), 0 if step is None else tf.convert_to_tensor(step)
-        )
+        global_step = tf.compat.v1.train.get_global_step()
+        update_count = 0 if global_step is None else tf.convert_to_tensor(global_step)
+        return process_pairs(grads, self._stages(), update_count)
 
 
 class FilterNoneGrad(_Builtin):
@@ -107,36 +109,48 @@ class MapGradient(_Builtin):
     """
 
     def __init__(self, func: Callable[..., Any], regex: str = EVERYTHING) -> None:
-        core.MapGradient(func, regex)  # It checks them.
+        core.MapGradient(func, regex)  # Building one checks the arguments.
         self.func = func if takes_two(func) else lambda grad, var: func(grad)
         self.regex = regex if regex.endswith("$") else regex + "$"
 
-    def _stages(self, regex: str) -> list[core.GradientProcessor]:
+    def _stages_for(self, regex: str) -> list[core.GradientProcessor]:
         return [_WarnsOfNoMatch(_Map(regex, self.func), "MapGradient", (regex,))]
 
-    def _pipeline(self) -> list[core.GradientProcessor]:
-        return self._stages(re.sub(r"(?<!\\)\$$", "", self.regex))
+    def _stages(self) -> list[core.GradientProcessor]:
+        regex = re.sub(
+            r"(?<!\\)\$$", "", self.regex
+        )  # Without its final $, unless that is escaped.
+        return self._stages_for(regex)
 
 
-class _Together(MapGradient):
-    """One that sees all pairs at once, unless its ``func`` is replaced."""
+class _BuiltinMap(MapGradient):
+    """A processor that tensorpack derives from `MapGradient`, so programs may use its ``func``.
+
+    It processes all pairs at once, by `_core_stages`. Only if ``func`` is replaced, or a subclass
+    overrides ``_mapper``, is that called for each pair instead.
+    """
 
     def __init__(self, regex: str = EVERYTHING) -> None:
         super().__init__(self._mapper, regex)
 
-    def _all(self, regex: str) -> list[core.GradientProcessor]:
+    def _core_stages(self, regex: str) -> list[core.GradientProcessor]:
+        """List the pipeline's processors that do this one's work on the matching pairs."""
         raise NotImplementedError
 
     def _mapper(self, grad: Tensor, var: Variable) -> Tensor:
-        pairs = process_pairs([(grad, var)], self._all(EVERYTHING))
-        return pairs[0][0] if pairs else None
+        """Process one pair, and return its gradient, or None if it was dropped."""
+        pairs = process_pairs([(grad, var)], self._core_stages(EVERYTHING))
+        if not pairs:
+            return None
+        result, _ = pairs[0]
+        return result
 
-    def _stages(self, regex: str) -> list[core.GradientProcessor]:
-        own = getattr(self.func, "__func__", None) is _Together._mapper
-        return self._all(regex) if own else super()._stages(regex)
+    def _stages_for(self, regex: str) -> list[core.GradientProcessor]:
+        has_stock_func = getattr(self.func, "__func__", None) is _BuiltinMap._mapper
+        return self._core_stages(regex) if has_stock_func else super()._stages_for(regex)
 
 
-class ScaleGradient(_Together):
+class ScaleGradient(_BuiltinMap):
     """Multiply each gradient by the factor of the first pattern that matches its whole name.
 
     Args:
@@ -155,25 +169,24 @@ class ScaleGradient(_Together):
 
     def __init__(self, multipliers: Any, verbose: bool = True) -> None:
         super().__init__()
-        one = (
-            isinstance(multipliers, list | tuple)
-            and multipliers
-            and isinstance(multipliers[0], str)
-        )
-        self.multipliers, self._verbose = [tuple(multipliers)] if one else multipliers, verbose
-        self._all(EVERYTHING)  # It checks them.
+        self.multipliers = [tuple(multipliers)] if is_one_multiplier(multipliers) else multipliers
+        self._verbose = verbose
+        self._core_stages(EVERYTHING)  # Building them checks the multipliers.
 
-    def _all(self, regex: str) -> list[core.GradientProcessor]:
-        numbers = tf.nest.map_structure(lambda x: 1 if tf.is_tensor(x) else x, self.multipliers)
+    def _core_stages(self, regex: str) -> list[core.GradientProcessor]:
+        # The pipeline's processor takes only numbers, so the tensors are applied after it.
+        numbers = tf.nest.map_structure(
+            lambda value: 1 if tf.is_tensor(value) else value, self.multipliers
+        )
         by_numbers = core.ScaleGradient(numbers, self._verbose)
         patterns = tuple(pattern for pattern, _ in self.multipliers)
         return [
             _WarnsOfNoMatch(by_numbers, "ScaleGradient", patterns),
-            _ByTensors(self.multipliers),
+            _ScaleByTensors(self.multipliers),
         ]
 
 
-class CheckGradient(_Together):
+class CheckGradient(_BuiltinMap):
     """Fail the run on a NaN or an infinity, naming the variable, before any gradient is used.
 
     Example:
@@ -185,11 +198,11 @@ class CheckGradient(_Together):
     def __init__(self) -> None:
         super().__init__()
 
-    def _all(self, regex: str) -> list[core.GradientProcessor]:
+    def _core_stages(self, regex: str) -> list[core.GradientProcessor]:
         return [core.CheckGradient()]
 
 
-class PrintGradient(_Together):
+class PrintGradient(_BuiltinMap):
     """Print each matching gradient's shape, mean, RMS and first 20 values.
 
     Args:
@@ -201,11 +214,11 @@ class PrintGradient(_Together):
         update 0 w: shape (2,), mean 4, rms 5, [1 7]
     """
 
-    def _all(self, regex: str) -> list[core.GradientProcessor]:
+    def _core_stages(self, regex: str) -> list[core.GradientProcessor]:
         return [_WarnsOfNoMatch(core.PrintGradient(regex), "PrintGradient", (regex,))]
 
 
-class SummaryGradient(_Together):
+class SummaryGradient(_BuiltinMap):
     """Add graph summaries of gradients.
 
     For each: the histogram ``<name>/gradient``, and ``<name>/gradient_rms``, a debiased moving
@@ -226,7 +239,7 @@ class SummaryGradient(_Together):
         super().__init__(regex)
         self._collections = collections
 
-    def _all(self, regex: str) -> list[core.GradientProcessor]:
+    def _core_stages(self, regex: str) -> list[core.GradientProcessor]:
         summaries = _GraphSummaries(regex, self._collections)
         return [_WarnsOfNoMatch(summaries, "SummaryGradient", (regex,))]
 
@@ -236,7 +249,7 @@ class _WarnsOfNoMatch(core.GradientProcessor):
     """Runs a processor whose patterns may match nothing, which tensorpack only warns of."""
 
     processor: core.GradientProcessor
-    owner: str
+    processor_name: str
     patterns: tuple[str, ...]
 
     def check_names(self, names: Sequence[str]) -> None:
@@ -247,8 +260,8 @@ class _WarnsOfNoMatch(core.GradientProcessor):
         ]
         for pattern in unmatched:
             warn(
-                f'{self.owner}("{pattern}") matches no parameter, so it does nothing. A regex must '
-                f"match a whole name, such as: {', '.join(names[:3])}."
+                f'{self.processor_name}("{pattern}") matches no parameter, so it does nothing. A '
+                f"regex must match a whole name, such as: {', '.join(names[:3])}."
             )
         if not unmatched:
             self.processor.check_names(names)
@@ -262,80 +275,93 @@ class _WarnsOfNoMatch(core.GradientProcessor):
 
 @dataclass(frozen=True)
 class _Map(RegexProcessor):
+    """Calls ``func(grad, var)`` with the variable itself, where the pipeline gives its value."""
+
     regex: str
     func: Callable[..., Tensor]
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        chosen, ops, results = self._chosen(grads), shared_of(context).ops, []
-        for value, entry in zip(chosen.values, entries_of(chosen), strict=True):
-            variable, rows = (
-                entry.parameter.native,
-                partial(ops.weights, entry.parameter, entry.ids, False),
-            )
-            sparse = entry.ids is not None
-            results.append(
-                call_on_sparse(self.func, value, variable, rows)
-                if sparse
-                else self.func(value, variable)
-            )
+        ops = shared_of(context).ops
+        chosen = self._chosen(grads)
+        results = []
+        for grad, entry in zip(chosen.values, entries_of(chosen), strict=True):
+            variable = entry.parameter.native
+            if entry.ids is None:
+                results.append(self.func(grad, variable))
+            else:
+                read_rows = partial(ops.weights, entry.parameter, entry.ids, False)
+                results.append(call_on_sparse(self.func, grad, variable, read_rows))
         return grads.update(chosen.with_values(results), replacing=chosen)
 
 
 @dataclass(frozen=True)
-class _ByTensors(core.GradientProcessor):
+class _ScaleByTensors(core.GradientProcessor):
+    """Applies those factors of a `ScaleGradient` that are tensors, and passes over the numbers."""
+
     multipliers: Sequence[tuple[str, Tensor]]
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        firsts = (
-            next((f for p, f in self.multipliers if re.fullmatch(p, n)), 1) for n in grads.names
-        )
-        return grads.scaled([tf.cast(f, tf.float64) if tf.is_tensor(f) else 1 for f in firsts])
+        factors = []
+        for name in grads.names:
+            factor = first_factor(self.multipliers, name)
+            factors.append(tf.cast(factor, tf.float64) if tf.is_tensor(factor) else 1)
+        return grads.scaled(factors)
+
+
+def _moving_rms(grad: Tensor, key: str, memory: VariableMemory, context: Context) -> Tensor:
+    """Add a finite gradient's RMS to the moving average under ``key``, and return that average."""
+    rms = context.ops.norms([grad])[0] / tf.sqrt(tf.cast(tf.size(grad), tf.float64))
+    # The second average is that of a constant 1. Dividing by it removes the bias towards zero.
+    before = memory.read(key, np.zeros(2))
+    after = DECAY * before + (1 - DECAY) * tf.stack([rms, 1])
+    after = tf.where(tf.math.is_finite(rms), after, before)
+    memory.write(key, after)
+    return tf.math.divide_no_nan(after[0], after[1])
 
 
 @dataclass(frozen=True)
 class _GraphSummaries(RegexProcessor):
+    """Adds the two summaries of `SummaryGradient` to the graph, for each matching gradient."""
+
     regex: str
     collections: Sequence[str] | None
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        chosen, memory, summary = self._chosen(grads), VariableMemory(), tf.compat.v1.summary
-        memory.effects = shared_of(context).ops.effects  # type: ignore[attr-defined]
-        for name, value in zip(chosen.names, map(widened, chosen.values), strict=True):
-            key = f"{name}/moving_rms"
-            size = context.ops.norms([value])[0] / tf.sqrt(tf.cast(tf.size(value), tf.float64))
-            before = memory.read(key, np.zeros(2))
-            after = DECAY * before + (1 - DECAY) * tf.stack([size, 1])
-            after = tf.where(tf.math.is_finite(size), after, before)
-            memory.write(key, after)
-            with tf.name_scope(""), tf.compat.v1.name_scope(None):
-                finite = tf.boolean_mask(
-                    tf.reshape(value, [-1]), tf.reshape(tf.math.is_finite(value), [-1])
-                )
-                summary.histogram(f"{name}/gradient", finite, self.collections)
-                summary.scalar(
-                    f"{name}/gradient_rms",
-                    tf.math.divide_no_nan(after[0], after[1]),
-                    self.collections,
-                )
+        chosen = self._chosen(grads)
+        memory = VariableMemory()
+        memory.effects = cast(TensorFlowBackend, shared_of(context).ops).effects
+        for name, grad in zip(chosen.names, chosen.values, strict=True):
+            grad = widened(grad)
+            rms = _moving_rms(grad, f"{name}/moving_rms", memory, context)
+            values = tf.reshape(grad, [-1])
+            finite_values = tf.boolean_mask(values, tf.math.is_finite(values))
+            with tf.name_scope(""), tf.compat.v1.name_scope(None):  # So the tags get no prefix.
+                tf.compat.v1.summary.histogram(f"{name}/gradient", finite_values, self.collections)
+                tf.compat.v1.summary.scalar(f"{name}/gradient_rms", rms, self.collections)
         return grads
 
 
 @dataclass(frozen=True)
 class OnPairs(core.GradientProcessor):
-    """Any object with ``process(pairs)``, as a stage of the pipeline."""
+    """Runs any object that has ``process(pairs)`` as a stage of the pipeline."""
 
     processor: GradientProcessor
 
     def freezes(self, name: str) -> bool:
-        stages = self.processor._pipeline() if isinstance(self.processor, _Builtin) else []
+        stages = self.processor._stages() if isinstance(self.processor, _Builtin) else []
         return any(stage.freezes(name) for stage in stages)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        parameters = {id(p.native): p for p in shared_of(context).parameters}
-        present = {entry.parameter: entry.present for entry in entries_of(grads)}
         ops = cast(TensorFlowBackend, shared_of(context).ops)
+        by_identity = {
+            id(parameter.native): parameter for parameter in shared_of(context).parameters
+        }
+        # Pairs cannot say that a gradient is present only in some runs, so that is put back after.
+        presence = {entry.parameter: entry.present for entry in entries_of(grads)}
+
         pairs = list(self.processor.process(to_pairs(grads)))
-        result = to_gradients([g for g, _ in pairs], [parameters[id(v)] for _, v in pairs], ops)
+        parameters = [by_identity[id(variable)] for _, variable in pairs]
+        result = to_gradients([grad for grad, _ in pairs], parameters, ops)
         for entry in entries_of(result):
-            entry.present = present.get(entry.parameter, True)
+            entry.present = presence.get(entry.parameter, True)
         return result

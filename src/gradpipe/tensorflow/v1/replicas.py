@@ -20,39 +20,52 @@ from .optimizers import Proxy
 
 
 def _mean(replicas: list[list[Pair]]) -> list[Pair]:
+    """Average the pairs of this process's replicas, and then those of all workers."""
     strategy = tf.distribute.get_strategy()
     if strategy.num_replicas_in_sync == 1:
         return replicas[0]
-    ops, workers = TensorFlowBackend(), StrategyWorkers(strategy)
+    ops = TensorFlowBackend()
+    workers = StrategyWorkers(strategy)
     # The trainable collection may list each replica's copy, with a gradient on that replica only.
-    whole = strategy.extended.value_container
-    variables = {id(whole(v)): whole(v) for _, v in replicas[0]}
-    parameters, pieces = describe(list(variables.values())), []
+    # So gradients are matched by the distributed variable that the copy belongs to.
+    container_of = strategy.extended.value_container
+    containers = [container_of(variable) for _, variable in replicas[0]]
+    variables = {id(container): container for container in containers}
+    parameters = describe(list(variables.values()))
+
+    weighted_grads = []
     for pairs in replicas:
-        grads = {id(whole(variable)): grad for grad, variable in pairs if grad is not None}
-        pieces.append(
-            (to_gradients(list(map(grads.get, variables)), parameters, ops, workers), 1.0)
-        )
-    own = across_replicas(pieces, False, parameters, ops)
-    return to_pairs(Reduction(ops, workers, "mean").across_workers(*own, parameters)[0])
+        by_variable = {id(container_of(var)): grad for grad, var in pairs if grad is not None}
+        grads = [by_variable.get(identity) for identity in variables]
+        weighted_grads.append((to_gradients(grads, parameters, ops, workers), 1.0))
+    local_mean, weight = across_replicas(weighted_grads, False, parameters, ops)
+    mean, _ = Reduction(ops, workers, "mean").across_workers(local_mean, weight, parameters)
+    return to_pairs(mean)
+
+
+def _zeros_like(grad: Tensor) -> Any:
+    if isinstance(grad, tf.IndexedSlices):
+        return tf.IndexedSlices(grad.values[:0], grad.indices[:0], grad.dense_shape)
+    return tf.zeros_like(grad)
 
 
 class _Averaged(Reduced):
-    """A graph-mode optimizer sums over replicas in its ``merge_call``: all but one add nothing."""
+    """The replica context in which an optimizer applies gradients that are averaged already.
+
+    A graph-mode optimizer sums over the replicas in its ``merge_call``. So the first replica is
+    given the mean, and the others zeros.
+    """
+
+    def _on_first_replica(self, grad: Tensor) -> Any:
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: _zeros_like(grad) if context.replica_id_in_sync_group else grad
+        )
 
     def merge_call(self, merge_fn: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def nothing(grad: Tensor) -> Any:
-            if isinstance(grad, tf.IndexedSlices):
-                return tf.IndexedSlices(grad.values[:0], grad.indices[:0], grad.dense_shape)
-            return tf.zeros_like(grad)
-
-        def spread(grad: Tensor) -> Any:
-            return self.strategy.experimental_distribute_values_from_function(
-                lambda context: nothing(grad) if context.replica_id_in_sync_group else grad
-            )
-
         if getattr(merge_fn, "__name__", "") == "_distributed_apply":
-            args = ([(spread(g), v) for g, v in args[0] if g is not None], *args[1:])
+            pairs, *other_args = args
+            pairs = [(self._on_first_replica(grad), var) for grad, var in pairs if grad is not None]
+            args = (pairs, *other_args)
         return super().merge_call(merge_fn, args, kwargs)
 
 
@@ -108,9 +121,8 @@ def get_gradients_for_keras(
         2.0
     """
     variables = [raw(variable) for variable in tf.nest.flatten(params)]
-    pairs = once_per_process(
-        _mean, list(zip(tf.gradients(loss, variables), variables, strict=True))
-    )
+    grads = tf.gradients(loss, variables)
+    pairs = once_per_process(_mean, list(zip(grads, variables, strict=True)))
     if any(grad is None for grad, _ in pairs):
-        process_pairs(pairs, [RequireGradients()])
+        process_pairs(pairs, [RequireGradients()])  # It raises, with the variables' names.
     return [grad for grad, _ in process_pairs(pairs, clips_of(optimizer))]

@@ -11,38 +11,70 @@ from gradpipe.tensorflow.graph import Variable
 from gradpipe.tensorflow.training.tables import MakeFormula
 from gradpipe.tensorflow.weights.anchor import link_of
 
-from . import variable as tfra
+from .variable import SlotReader
+from .variable import Variable as TableVariable
 
-_KNOWN_AS = {"velocity": "momentum", "v_max": "vhat"}  # Fused slots, by the frameworks' names.
+_FRAMEWORK_NAMES = {"velocity": "momentum", "v_max": "vhat"}  # Where the kernels' names differ.
+_ANY_SETTING = 0.5  # It serves as a rate, a momentum or a beta.
+
+
+def _checkpoint_is_asking() -> bool:
+    """Tell whether ``tf.train.Checkpoint`` is collecting an optimizer's slot variables.
+
+    It calls ``get_slot`` exactly as a user does, and fails on anything but a variable or None.
+    """
+    return called_from("checkpoint.util", depth=7)
 
 
 class TableSlots:
+    """The slots that one optimizer keeps in tables, under the names that its framework uses."""
+
     def __init__(self) -> None:
-        self._slots: dict[tuple[object, str], tfra.Slot] = {}
+        self._readers: dict[tuple[object, str], SlotReader] = {}  # By table's link, and name.
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(name for _, name in self._slots))
+        """The slots' distinct names, in the order in which they were added."""
+        return list(dict.fromkeys(name for _, name in self._readers))
 
-    def _add(self, placeholder: Variable, name: str, stored_as: str, first: Tensor) -> None:
+    def _add(self, placeholder: Variable, name: str, stored_as: str, first_value: Tensor) -> None:
         link = link_of(placeholder)
         if link is not None and isinstance(link.table, Table):
-            self._slots[link, name] = tfra.Slot(link.table, stored_as, first)
+            self._readers[link, name] = SlotReader(link.table, stored_as, first_value)
 
-    def by_formula(self, placeholder: Variable, formula: MakeFormula | None, settings: int) -> None:
-        """A table with a rule of its own has none of the optimizer's."""
+    def add_kernel_slots(
+        self, placeholder: Variable, make_formula: MakeFormula | None, setting_count: int
+    ) -> None:
+        """Note the slots of a table that a kernel trains by the optimizer's formula.
+
+        A table with a rule of its own has none of the optimizer's slots.
+        """
         link = link_of(placeholder)
-        if formula is not None and link is not None and link.store.options.rule is None:
-            for slot in formula(*[0.5] * settings).slots:
-                self._add(placeholder, _KNOWN_AS.get(slot.name, slot.name), slot.name, slot.initial)
+        if make_formula is None or link is None or link.store.options.rule is not None:
+            return
+        # The real settings may be tensors that only a run can tell.
+        formula = make_formula(*[_ANY_SETTING] * setting_count)
+        for slot in formula.slots:
+            name = _FRAMEWORK_NAMES.get(slot.name, slot.name)
+            self._add(placeholder, name, slot.name, slot.initial)
 
-    def by_steps(self, placeholder: Variable, firsts: Mapping[str, Tensor]) -> None:
-        for name, first in firsts.items():
-            self._add(placeholder, name, name, 0.0 if first is None else first)
+    def add_stepped_slots(self, placeholder: Variable, first_values: Mapping[str, Tensor]) -> None:
+        """Note the slots of a table on whose rows the optimizer itself runs."""
+        for name, first_value in first_values.items():
+            self._add(placeholder, name, name, 0.0 if first_value is None else first_value)
 
-    def find(self, var: Variable, name: str, otherwise: Callable[..., Tensor] | None) -> Tensor:
-        """Of a table, by its `Variable` or its placeholder; of any other, ``otherwise``."""
-        link = link_of(var.layer.embeddings if isinstance(var, tfra.Variable) else var)
-        if link is not None:  # A checkpoint asks too, and has them with the table.
-            return None if called_from("checkpoint.util", 6) else self._slots.get((link, name))
-        return None if otherwise is None else otherwise(var, name)
+    def find(
+        self, variable: Variable, name: str, get_dense_slot: Callable[..., Tensor] | None
+    ) -> Tensor:
+        """Return a slot of a table, given by its `Variable` or its placeholder, or else None.
+
+        For any other variable, ``get_dense_slot`` answers.
+        """
+        if isinstance(variable, TableVariable):
+            variable = variable.layer.embeddings
+        link = link_of(variable)
+        if link is None:
+            return None if get_dense_slot is None else get_dense_slot(variable, name)
+        if _checkpoint_is_asking():  # It saves a table's slots with the table.
+            return None
+        return self._readers.get((link, name))

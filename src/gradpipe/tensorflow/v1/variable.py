@@ -17,8 +17,8 @@ from gradpipe.tensorflow.embeddings.layers import DynamicEmbedding
 from gradpipe.tensorflow.graph import GraphOptimizer, callback, in_session_graph
 
 _COLLECTION = ("gradpipe_variables",)  # A tuple, so that a MetaGraph leaves it out.
-_FIXED = "dim", "key_dtype", "value_dtype", "initializer", "trainable", "bp_v2"
-_KINDS = {tf.int64: "int64", tf.int32: "int64", tf.string: "string"}
+_FIXED_ATTRIBUTES = "dim", "key_dtype", "value_dtype", "initializer", "trainable", "bp_v2"
+_ID_KINDS = {tf.int64: "int64", tf.int32: "int64", tf.string: "string"}
 
 
 class TimestampRestrictPolicy:
@@ -87,83 +87,105 @@ class CuckooHashTableCreator:
     saver: FileSystemSaver | None = None
 
 
-def _as_keys(keys: ndarray) -> ndarray:
+def _with_strings_as_bytes(keys: ndarray) -> ndarray:
     if keys.dtype != object:
         return keys
     return np.array([key.encode() if isinstance(key, str) else key for key in keys], object)
 
 
 def _initializer(given: Tensor, dim: int) -> object:
-    """TFRA's default is zeros, and it also takes one row."""
-    if given is None or not (tf.is_tensor(given) or isinstance(given, list | tuple | ndarray)):
-        return 0.0 if given is None else given
-    if (value := tf.get_static_value(given) if tf.is_tensor(given) else given) is None:
-        raise ValueError("initializer is a tensor that only a run can tell. Pass a constant.")
-    row = np.broadcast_to(np.float32(value).reshape(-1), (dim,))
-    return float(row[0]) if (row == row[0]).all() else lambda ids: np.tile(row, (len(ids), 1))
+    """Translate TFRA's initializer into a `Table`'s. Its default is zeros, and it may be a row."""
+    if given is None:
+        return 0.0
+    if tf.is_tensor(given):
+        given = tf.get_static_value(given)
+        if given is None:
+            raise ValueError("initializer is a tensor that only a run can tell. Pass a constant.")
+    elif not isinstance(given, list | tuple | ndarray):
+        return given
+    row = np.broadcast_to(np.float32(given).reshape(-1), (dim,))
+    if (row == row[0]).all():
+        return float(row[0])
+    return lambda ids: np.tile(row, (len(ids), 1))
+
+
+def _check_one_task(devices: Sequence[str]) -> None:
+    specs = [tf.DeviceSpec.from_string(device) for device in devices]
+    tasks = {spec.replace(device_type=None, device_index=None) for spec in specs}
+    if len(tasks) > 1:
+        raise ValueError(
+            "devices are of several tasks, but a table lives in one process. Use "
+            "gradpipe.tensorflow.ShardedTable, or gp.RedisTable."
+        )
 
 
 class _Readable:
-    """Rows of ``table``, or one of its slots."""
+    """TFRA's operations that read a table. A subclass says whether they give rows or a slot."""
 
     table: Table
     key_dtype: tf.DType
     dim: int
 
-    def _values(self, keys: ndarray) -> ndarray:
+    def _read(self, keys: ndarray) -> ndarray:
+        """Return a float32 row of values for each key."""
         raise NotImplementedError
 
-    def _keys(self, keys: Tensor) -> Tensor:
+    def _key_tensor(self, keys: Tensor) -> Tensor:
         return tf.convert_to_tensor(keys, self.key_dtype)
 
     def lookup(self, keys: Tensor, return_exists: bool = False, name: str | None = None) -> Tensor:
-        """With no gradient. An absent key reads as its first value."""
+        """Read the keys' values, with no gradient. An absent key reads as its first value."""
 
-        def read(flat: ndarray) -> list[ndarray]:
-            return [self._values(flat), self.table.usage(flat)["last_update"] >= 0]
+        def read(flat_keys: ndarray) -> list[ndarray]:
+            values = self._read(flat_keys)
+            exists = self.table.usage(flat_keys)["last_update"] >= 0
+            return [values, exists]
 
-        keys = self._keys(keys)
+        keys = self._key_tensor(keys)
         values, exists = callback(read, [tf.reshape(keys, [-1])], [tf.float32, tf.bool])
         values = tf.reshape(values, tf.concat([tf.shape(keys), [self.dim]], 0), name)
         values.set_shape(keys.shape.concatenate([self.dim]))
         return (values, tf.reshape(exists, tf.shape(keys))) if return_exists else values
 
     def export(self, name: str | None = None) -> tuple[Tensor, Tensor]:
-        """All keys, in rising order, and their values."""
+        """Read all keys, in rising order, and their values."""
 
         def read() -> list[ndarray]:
             with store_of(self.table).lock:
                 keys = self.table.keys()
-                return [_as_keys(keys).astype(self.key_dtype.as_numpy_dtype), self._values(keys)]
+                values = self._read(keys)
+            return [_with_strings_as_bytes(keys).astype(self.key_dtype.as_numpy_dtype), values]
 
         keys, values = callback(read, [], [self.key_dtype, tf.float32])
         return tf.reshape(keys, [-1], name), tf.reshape(values, [-1, self.dim])
 
     def size(self, index: int | None = None, name: str | None = None) -> Tensor:
-        """The number of rows. There is one shard, whatever the ``devices``."""
+        """Count the rows. There is one shard, whatever the ``devices``."""
         checks.choice("index, of the one shard,", index, (None, 0))
-        return tf.reshape(
-            callback(lambda: [np.int64(len(self.table))], [], [tf.int64])[0], [], name
-        )
+        (count,) = callback(lambda: [np.int64(len(self.table))], [], [tf.int64])
+        return tf.reshape(count, [], name)
 
 
-class Slot(_Readable):
-    """One of an optimizer's slots for a table, as ``get_slot`` gives it."""
+class SlotReader(_Readable):
+    """Reads one of an optimizer's slots from a table. ``get_slot`` returns one of these."""
 
-    def __init__(self, table: Table, name: str, first: Tensor) -> None:
-        self.table, self.name, self.dim, self._first = table, name, table.dim, first
+    def __init__(self, table: Table, name: str, first_value: Tensor) -> None:
+        self.table = table
+        self.name = name
+        self.dim = table.dim
+        self._first_value = first_value
         self.key_dtype = tf.string if store_of(table).space.kind == "string" else tf.int64
-        self.params = self
+        self.params = self  # TFRA's programs read a slot through this attribute.
 
-    def _values(self, keys: ndarray) -> ndarray:
+    def _read(self, keys: ndarray) -> ndarray:
         state = self.table.state(keys)
-        return (
-            state[self.name] if self.name in state else np.zeros((len(keys), self.dim), np.float32)
-        )
+        if self.name not in state:  # The table has had no update yet.
+            return np.zeros((len(keys), self.dim), np.float32)
+        return state[self.name]
 
     def lookup(self, keys: Tensor, return_exists: bool = False, name: str | None = None) -> Tensor:
-        values, exists = super().lookup(keys, True, name)
-        values = tf.where(exists[..., None], values, self._first)
+        values, exists = super().lookup(keys, return_exists=True, name=name)
+        values = tf.where(exists[..., None], values, self._first_value)
         return (values, exists) if return_exists else values
 
 
@@ -202,8 +224,9 @@ class Variable(_Readable):
         bp_v2: bool = False,
         short_file_name: bool = False,
     ) -> None:
-        self.key_dtype, self.value_dtype = tf.as_dtype(key_dtype), tf.as_dtype(value_dtype)
-        checks.choice("key_dtype", self.key_dtype, list(_KINDS))
+        self.key_dtype = tf.as_dtype(key_dtype)
+        self.value_dtype = tf.as_dtype(value_dtype)
+        checks.choice("key_dtype", self.key_dtype, list(_ID_KINDS))
         checks.choice("value_dtype (see a Table's row_dtype)", self.value_dtype, [tf.float32])
         policies = None, TimestampRestrictPolicy, FrequencyRestrictPolicy
         checks.choice("restrict_policy", restrict_policy, policies)
@@ -212,14 +235,13 @@ class Variable(_Readable):
                 "kv_creator is not supported. Use DynamicEmbedding(dim, table=gp.RedisTable(...)), "
                 "or its storage=gp.OnDisk(...)."
             )
-        specs = map(tf.DeviceSpec.from_string, devices or ())
-        if len({spec.replace(device_type=None, device_index=None) for spec in specs}) > 1:
-            raise ValueError(
-                "devices are of several tasks, but a table lives in one process. Use "
-                "gradpipe.tensorflow.ShardedTable, or gp.RedisTable."
-            )
-        self.name, self.dim, self.trainable, self.bp_v2 = name, dim, trainable, bp_v2
-        self.initializer, self.restrict_policy = initializer, restrict_policy
+        _check_one_task(devices or ())
+        self.name = name
+        self.dim = dim
+        self.trainable = trainable
+        self.bp_v2 = bp_v2
+        self.initializer = initializer
+        self.restrict_policy = restrict_policy
         self.layer = DynamicEmbedding(
             dim,
             name=name.rpartition("/")[2],
@@ -229,29 +251,33 @@ class Variable(_Readable):
         )
         # In TFRA an absent id has one value, its first, whether or not the table is trained.
         self.layer.reader.zeros_if_frozen = False
-        self.table, anchor = self.layer.table, self.layer.embeddings
-        anchor.store.space.kind = _KINDS[self.key_dtype]
-        self.saveable, anchor.value.params = anchor.saveable, self
+        self.table = self.layer.table
+        anchor = self.layer.embeddings
+        anchor.store.space.kind = _ID_KINDS[self.key_dtype]
+        anchor.value.params = self  # TFRA's programs get from a trainable to its table by this.
+        self.saveable = anchor.saveable
         if self.saveable is not None:
-            self.saveable.probe = None
+            self.saveable.probe = None  # A checkpoint has no placeholder for a TFRA table.
             if not checkpoint:
                 saved = tf.compat.v1.get_collection_ref(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
                 saved.remove(self.saveable)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FIXED and name in vars(self):
+        if name in _FIXED_ATTRIBUTES and name in vars(self):
             raise AttributeError(
                 f"{name} is fixed when {self.name} is created, so assigning it would change "
                 "nothing. Pass it to get_variable."
             )
         super().__setattr__(name, value)
 
-    def _values(self, keys: ndarray) -> ndarray:
+    def _read(self, keys: ndarray) -> ndarray:
         return self.table.lookup(keys, training=True)
 
     def _operation(
         self, change: Callable[..., object], name: str | None, *inputs: Tensor
     ) -> Tensor:
+        """Make an operation that calls ``change`` on the inputs' values, under the table's lock."""
+
         def run(*arrays: ndarray) -> None:
             with store_of(self.table).lock:
                 change(*arrays)
@@ -259,13 +285,14 @@ class Variable(_Readable):
         return tf.group(callback(run, inputs, []), name=name)
 
     def upsert(self, keys: Tensor, values: Tensor, name: str | None = None) -> Tensor:
-        """Set rows."""
+        """Set the keys' rows, adding those that are absent."""
         rows = tf.reshape(tf.convert_to_tensor(values, tf.float32), [-1, self.dim])
-        return self._operation(self.table.upsert, name, tf.reshape(self._keys(keys), [-1]), rows)
+        keys = tf.reshape(self._key_tensor(keys), [-1])
+        return self._operation(self.table.upsert, name, keys, rows)
 
     def remove(self, keys: Tensor, name: str | None = None) -> Tensor:
         """Remove rows, with their optimizer state."""
-        return self._operation(self.table.remove, name, tf.reshape(self._keys(keys), [-1]))
+        return self._operation(self.table.remove, name, tf.reshape(self._key_tensor(keys), [-1]))
 
     def clear(self, name: str | None = None) -> Tensor:
         """Remove all rows."""
@@ -274,7 +301,8 @@ class Variable(_Readable):
     def restrict(self, num_reserved: int, *, trigger: int | None = None) -> Tensor:
         """Keep ``num_reserved`` rows by the ``restrict_policy``, if there are over ``trigger``."""
         checks.integer("num_reserved", num_reserved, 0)
-        checks.integer("trigger", trigger := num_reserved if trigger is None else trigger, 0)
+        trigger = num_reserved if trigger is None else trigger
+        checks.integer("trigger", trigger, 0)
         if self.restrict_policy is None:
             raise ValueError(
                 f"{self.name} has no restrict_policy, so nothing says which rows to keep. Create "
@@ -290,10 +318,18 @@ class Variable(_Readable):
 
         return self._operation(evict, None)
 
-    def get_slot_variables(self, optimizer: GraphOptimizer) -> list[Slot]:
-        """The optimizer's slots for this table."""
-        slots = (optimizer.get_slot(self, name) for name in optimizer.get_slot_names())
+    def get_slot_variables(self, optimizer: GraphOptimizer) -> list[SlotReader]:
+        """List the slots that an optimizer keeps for this table."""
+        slots = [optimizer.get_slot(self, name) for name in optimizer.get_slot_names()]
         return [slot for slot in slots if slot is not None]
+
+
+def _tables_by_name() -> dict[str, Variable]:
+    """Return the default graph's register of the tables that `get_variable` has made."""
+    collection = tf.compat.v1.get_collection_ref(_COLLECTION)
+    if not collection:
+        collection.append({})
+    return collection[0]
 
 
 def get_variable(
@@ -336,12 +372,12 @@ def get_variable(
         model/users
     """
     scope = tf.compat.v1.get_variable_scope()
-    name = f"{scope.name}/{name}" if scope.name and not short_file_name else name
+    if scope.name and not short_file_name:
+        name = f"{scope.name}/{name}"
     with tf.init_scope():
-        known = tf.compat.v1.get_collection_ref(_COLLECTION)
-        known += [{}] * (not known)
-        if name not in known[0]:
-            known[0][name] = Variable(
+        tables = _tables_by_name()
+        if name not in tables:
+            tables[name] = Variable(
                 key_dtype,
                 value_dtype,
                 dim,
@@ -359,4 +395,4 @@ def get_variable(
                 f"The table {name} already exists. Give this one another name, or share it with "
                 "reuse=True in the variable scope."
             )
-    return known[0][name]
+    return tables[name]

@@ -29,19 +29,35 @@ _COMBINERS = "sum", "mean", "max", "min", "prod", "std"
 
 
 class _Keras3Layer(keras.layers.Layer):
+    """The layers' base under Keras 3, where a table's own layer is simply a sublayer."""
+
     def _track(self, params: Variable) -> None:
-        self.rows, self.supports_jit, self.built = params.layer, False, True
+        self.rows = params.layer
+        self.supports_jit = False
+        self.built = True
+
+
+def _h5_format_is_asking() -> bool:
+    """Tell whether Keras 2 is listing weights for a ``.h5`` file, which would leave tables out.
+
+    That format calls no method of a layer: it only reads the lists of weights.
+    """
+    return called_from("hdf5_format")
 
 
 class _Keras2Layer(tf.keras.layers.Layer):
-    """It does not know Keras 3's layers, so it takes the placeholder and the saving for its own."""
+    """The layers' base under Keras 2, which cannot track a table's layer, as that is of Keras 3.
+
+    So this one takes the table's placeholder for its own weight, and saves the table itself.
+    """
 
     def _track(self, params: Variable) -> None:
-        self.placeholder, self.table_state = params.layer.embeddings.value, params.layer.table_state
+        self.placeholder = params.layer.embeddings.value
+        self.table_state = params.layer.table_state
 
     @property
     def trainable_weights(self) -> list[Tensor]:
-        if called_from("hdf5_format"):
+        if _h5_format_is_asking():
             raise ValueError(f"The .h5 format cannot hold {self.name}. Save without that suffix.")
         return super().trainable_weights
 
@@ -98,10 +114,13 @@ class Embedding(_Layer):
         **kwargs: Any,
     ) -> None:
         checks.choice("combiner", combiner, _COMBINERS)
-        options = {key: kwargs.pop(key) for key in _FOR_THE_TABLE if key in kwargs}
+        table_options = {key: kwargs.pop(key) for key in _FOR_THE_TABLE if key in kwargs}
         max_norm = kwargs.pop("max_norm", None)
-        super().__init__(name=name, **{k: v for k, v in kwargs.items() if k not in _IGNORED})
-        self.embedding_size, self.combiner, self.max_norm = int(embedding_size), combiner, max_norm
+        layer_options = {key: value for key, value in kwargs.items() if key not in _IGNORED}
+        super().__init__(name=name, **layer_options)
+        self.embedding_size = int(embedding_size)
+        self.combiner = combiner
+        self.max_norm = max_norm
         self.params = Variable(
             key_dtype,
             value_dtype,
@@ -109,7 +128,7 @@ class Embedding(_Layer):
             devices,
             name=f"{self.name}-parameter",
             initializer="random_normal" if initializer is None else initializer,
-            **options,
+            **table_options,
         )
         self._track(self.params)
         self.trainable = kwargs.get("trainable", True)  # Now that it has a weight.
@@ -117,16 +136,19 @@ class Embedding(_Layer):
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
         ids = tf.convert_to_tensor(ids)
-        ids = tf.cast(ids, self.params.key_dtype) if ids.dtype.is_integer else ids
-        if self.trainable or _Layer is _Keras3Layer:
-            return embedding_lookup(self.params, ids, max_norm=self.max_norm)
-        return tf.stop_gradient(embedding_lookup(self.params, ids, max_norm=self.max_norm))
+        if ids.dtype.is_integer:
+            ids = tf.cast(ids, self.params.key_dtype)
+        rows = embedding_lookup(self.params, ids, max_norm=self.max_norm)
+        if _Layer is _Keras2Layer and not self.trainable:  # Keras 3 freezes the sublayer itself.
+            return tf.stop_gradient(rows)
+        return rows
 
     def compute_output_shape(self, shape: Sequence[int | None]) -> Sequence[int | None]:
         return (*shape, self.embedding_size)
 
     def get_config(self) -> Json:
-        initializer, policy = self.params.initializer, self.params.restrict_policy
+        policy = self.params.restrict_policy
+        initializer = self.params.initializer
         if hasattr(initializer, "get_config"):
             initializer = tf.keras.initializers.serialize(initializer)
         return {
@@ -137,12 +159,13 @@ class Embedding(_Layer):
             "combiner": self.combiner,
             "initializer": initializer,
             "max_norm": self.max_norm,
-            "restrict_policy": policy and policy.__name__,
+            "restrict_policy": None if policy is None else policy.__name__,
         }
 
     @classmethod
     def from_config(cls, config: Json) -> Embedding:
-        initializer, policy = config["initializer"], _POLICIES.get(config["restrict_policy"])
+        policy = _POLICIES.get(config["restrict_policy"])
+        initializer = config["initializer"]
         if isinstance(initializer, dict):
             initializer = tf.keras.initializers.deserialize(initializer)
         return cls(**{**config, "initializer": initializer, "restrict_policy": policy})
@@ -165,10 +188,16 @@ class SquashedEmbedding(Embedding):
 
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
-        rows, combine = super().call(ids), getattr(tf.math, f"reduce_{self.combiner}")
-        for axis in [0] if rows.shape.rank == 2 else [1] * (rows.shape.rank - 2):
-            rows = combine(rows, axis)
+        rows = super().call(ids)
+        combine = getattr(tf.math, f"reduce_{self.combiner}")
+        id_axes = rows.shape.rank - 1
+        if id_axes == 1:
+            return combine(rows, axis=0)
+        for _ in range(id_axes - 1):  # One at a time, as in TFRA. That matters for "std".
+            rows = combine(rows, axis=1)
         return rows
 
     def compute_output_shape(self, shape: Sequence[int | None]) -> Sequence[int | None]:
-        return (*shape[: len(shape) > 1], self.embedding_size)
+        if len(shape) > 1:
+            return shape[0], self.embedding_size
+        return (self.embedding_size,)
