@@ -1,5 +1,7 @@
 """A signal's handler never sees half a change, and no signal is lost."""
 
+import signal
+
 import pytest
 from processes import PROGRAMS, python, redis_server
 
@@ -51,6 +53,24 @@ except KeyboardInterrupt:
     print(job["w"].item(), job.rows("t", [1]).item(), job.optimizer.updates)
 """
     assert python("-c", program).stdout == "-2.0 -2.0 2\n"
+
+
+def test_a_second_ctrl_c_ends_a_step_that_never_would():
+    program = """
+import signal, time, gradpipe as gp, gradpipe.torch as gt, torch
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def stuck(grad):
+    signal.raise_signal(signal.SIGINT)
+    print("held", flush=True)
+    signal.raise_signal(signal.SIGINT)
+    time.sleep(100)
+model = torch.nn.Linear(1, 1)
+optimizer = gt.Optimizer(torch.optim.SGD(model.parameters()), [gp.MapGradient(stuck)], model=model)
+model(torch.ones(1)).backward()
+optimizer.step()
+"""
+    result = python("-c", program, check=False, timeout=60)
+    assert (result.stdout, result.returncode) == ("held\n", -signal.SIGINT)
 
 
 def test_every_held_signal_is_handled_though_one_handler_raises():

@@ -88,7 +88,7 @@ def test_nothing_table_sized_is_held(framework):
             rig.optimizer.state_dict()["gradpipe"], rig.optimizer._workers, torch.device("cpu")
         )
     else:
-        held = rig.optimizer._engine.memory.save()
+        held = rig.optimizer._core.memory.save()
     assert max(np.asarray(value).size for value in held.values()) == 8
 
 

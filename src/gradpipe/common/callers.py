@@ -1,4 +1,4 @@
-"""Who is calling: for a warning's place, and for the few stock tools that offer no other hook."""
+"""Reading the call stack: for a warning's place, and for each front end's ``quirks.py``."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LIBRARIES = ("gradpipe", "torch", "keras", "tensorflow")
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    """The running calls, from ``start`` or else the caller of this outwards."""
+    """Go through the running calls, outwards from ``start`` or else from the caller."""
     return _outwards(start or sys._getframe(1))
 
 
@@ -27,7 +27,7 @@ def module_of(frame: FrameType) -> str:
 
 
 def called_from(module: str, depth: int | None = None) -> bool:
-    """Whether one of the nearest ``depth`` callers is in a module whose name ends so."""
+    """Say whether one of the nearest ``depth`` callers is in a module whose name ends so."""
     return any(module_of(frame).endswith(module) for frame in itertools.islice(frames(), depth))
 
 

@@ -3,6 +3,7 @@
 Python runs a handler between any two bytecodes of the main thread. A lock does not keep it out,
 and neither does a signal mask, since another thread then takes the signal. So while a change is
 made, each Python handler is swapped for one that notes the signal, and is called afterwards.
+A second Ctrl-C does not wait: it ends the process.
 """
 
 from __future__ import annotations
@@ -66,7 +67,10 @@ class _Hold:
             self.release()
 
     def swap(self) -> None:
-        for number in itertools.compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
+        """Put a stand-in in the place of each Python handler."""
+        # Every step asks about some sixty signals, so that loop runs in C.
+        has_handler = map(callable, map(_signal.getsignal, _NUMBERS))
+        for number in itertools.compress(_NUMBERS, has_handler):
             handler = _signal.getsignal(number)
             stand_in = handler if isinstance(handler, _StandIn) else _StandIn(number, handler)
             self.stand_ins.append(stand_in)
@@ -92,15 +96,22 @@ class _Hold:
 
 
 class _StandIn:
+    """A handler that notes its signal, for the user's ``handler`` to be called later."""
+
     def __init__(self, number: int, handler: Handler) -> None:
-        self.number, self.handler = number, handler
+        self.number = number
+        self.handler = handler
         self.frame: FrameType | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if held.depth:
-            held.noted[number], self.frame = self, frame
-        else:  # The swap has not ended, or another handler's exception cut it short.
+        if not held.depth:  # The swap has not ended, or another handler's exception cut it short.
             self.handler(number, frame)
+        elif number == _signal.SIGINT and number in held.noted:
+            _signal.signal(number, _signal.SIG_DFL)
+            _signal.raise_signal(number)
+        else:
+            held.noted[number] = self
+            self.frame = frame
 
     def step_aside(self) -> None:
         if _signal.getsignal(self.number) is self:
@@ -122,7 +133,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def deliver() -> bool:
-    """Inside `held`, where all is whole: run the handlers whose signals came. Says if any did."""
+    """Run the handlers whose signals have come, at a point inside `held` where all is whole.
+
+    Returns whether there were any.
+    """
     if not held.noted or threading.get_ident() != held.main:
         return False
     depth = held.depth

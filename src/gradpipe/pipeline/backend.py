@@ -9,26 +9,38 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
+import numpy as np
 from numpy import ndarray
 
 from gradpipe.tables.stores.protocol import Store
 
-Tensor = Any  # Of whichever framework runs, or a number.
-F = TypeVar("F", bound=Callable[..., list[Tensor]])
+from .tensors import Flag, Native, Operand, Scalar, Tensor
+
+Method = TypeVar("Method", bound=Callable[..., list[Any]])
 
 
-def one_or_many(method: F) -> F:
+def one_or_many(method: Method) -> Method:
     """Let an operation on a list of values take a single one too."""
 
     @functools.wraps(method)
-    def call(self: object, values: Tensor, *arguments: object, **options: object) -> Tensor:
+    def call(self: object, values: Native, *arguments: object, **options: object) -> Native:
         if hasattr(values, "shape"):
             return method(self, [values], *arguments, **options)[0]
         return method(self, values, *arguments, **options)
 
-    return cast(F, call)
+    return cast(Method, call)
+
+
+def one_factor_each(factors: Native, count: int) -> Sequence[Native]:
+    """Turn the argument of `Ops.scale`, which may be one factor for all values, into a list."""
+    return factors if isinstance(factors, list | tuple) else [factors] * count
+
+
+def sum_type(dtype: str) -> str:
+    """Name the type in which sums of ``dtype`` are kept."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
 
 
 @dataclass(eq=False)
@@ -38,12 +50,26 @@ class Parameter:
     name: str
     key: str  # Unique, and the same after loading: state is kept under it.
     index: int
-    native: Tensor
+    native: Native
     shape: tuple[int, ...]  # A table's first size means nothing.
     dtype: str
-    store: Store | None = None
+    store: Store | None = None  # Only a table has one.
     units_first: bool = True  # Whether output units, or embedding rows, lie along the first axis.
     reduced: bool = False  # Something else has already averaged its gradient across workers.
+
+    @property
+    def table(self) -> Store:
+        """The ``store``, for code that has only tables to deal with."""
+        assert self.store is not None
+        return self.store
+
+
+class MergedRows(NamedTuple):
+    """Distinct ids and their summed rows, with the L2 norm of those if it came for free."""
+
+    ids: Tensor
+    rows: Tensor
+    norm: Scalar | None = None
 
 
 class Ops(Protocol):
@@ -70,7 +96,11 @@ class Ops(Protocol):
         """For each value, whether a magnitude is above the limit. The flags stay on its device."""
 
     def scale(
-        self, values: Sequence[Tensor], factors: Tensor, *, overwrite: bool = False
+        self,
+        values: Sequence[Tensor],
+        factors: Scalar | Sequence[Scalar],
+        *,
+        overwrite: bool = False,
     ) -> list[Tensor]:
         """Multiply by one scalar, or by a list with one for each value.
 
@@ -97,147 +127,155 @@ class Ops(Protocol):
     def any(self, x: Tensor) -> Tensor:
         """Whether any element is true."""
 
-    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def where(self, condition: Operand, a: Operand, b: Operand) -> Tensor:
         """``a`` where the condition holds, and ``b`` elsewhere."""
 
-    def minimum(self, a: Tensor, b: Tensor) -> Tensor:
+    def minimum(self, a: Operand, b: Operand) -> Tensor:
         """The smaller of each pair of elements."""
 
-    def maximum(self, a: Tensor, b: Tensor) -> Tensor:
+    def maximum(self, a: Operand, b: Operand) -> Tensor:
         """The larger of each pair of elements."""
 
     def sqrt(self, x: Tensor) -> Tensor:
         """Each element's square root."""
 
-    def isfinite(self, x: Tensor) -> Tensor:
+    def isfinite(self, x: Operand) -> Tensor:
         """Whether each element is neither NaN nor infinite."""
 
-    def cast(self, x: Tensor, dtype: str) -> Tensor:
+    def cast(self, x: Operand, dtype: str) -> Tensor:
         """Convert to the type of that name, such as ``"float32"``."""
 
-    def stack(self, scalars: Sequence[Tensor]) -> Tensor:
+    def stack(self, scalars: Sequence[Operand]) -> Tensor:
         """Scalars as a float64 vector."""
 
     def sort(self, x: Tensor) -> Tensor:
         """A vector of statistics in rising order."""
 
-    def take(self, x: Tensor, positions: Tensor) -> Tensor:
+    def take(self, x: Tensor, positions: Operand) -> Tensor:
         """``x[positions]``."""
 
-    def known(self, predicate: Tensor) -> bool | None:
+    def known(self, predicate: Operand) -> bool | None:
         """A predicate's value, or None if it depends on a graph's input."""
 
 
 class Backend(Ops, Protocol):
-    """The rest, for gradpipe's own use."""
+    """The operations that only gradpipe itself uses."""
 
     traced: bool  # A graph is being built, so no tensor has a value yet.
     fixed_shapes: bool  # XLA: state cannot change shape, and nothing can call back or raise.
 
-    def branch(self, predicate: Tensor, yes: Callable[[], None], no: Callable[[], None]) -> None:
+    def branch(self, predicate: Flag, yes: Callable[[], None], no: Callable[[], None]) -> None:
         """Run one of two functions for their effects."""
 
     def host(
-        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], *dtypes: str
+        self, function: Callable[..., Any], inputs: Sequence[Operand], *dtypes: str
     ) -> list[Tensor]:
         """Call a NumPy function, which returns a vector of each of ``dtypes``."""
 
     def check(
-        self, failed: Tensor, error: type[Exception], messages: list[str], which: Tensor
+        self, failed: Flag, error: type[Exception], messages: list[str], which: Scalar
     ) -> None:
         """Raise ``messages[which]`` if ``failed``."""
 
-    def would_wait(self, scalars: Sequence[Tensor]) -> bool:
-        """Whether `stack` would have to wait for a device."""
+    def would_wait(self, scalars: Sequence[Operand]) -> bool:
+        """Say whether `stack` would have to wait for a device."""
 
-    def hypot(self, scalars: Sequence[Tensor]) -> Tensor:
-        """The L2 norm of scalars, in float64."""
+    def hypot(self, scalars: Sequence[Scalar]) -> Tensor:
+        """Return the L2 norm of scalars, in float64."""
 
     def add_scaled(
-        self, totals: Sequence[Tensor], values: Sequence[Tensor], factors: Sequence[Tensor]
+        self, totals: Sequence[Tensor | None], values: Sequence[Tensor], factors: Sequence[Scalar]
     ) -> list[Tensor]:
-        """``total + factor * value``, in at least float32. Overwrites totals; None is zero."""
+        """Return each ``total + factor * value``, in at least float32.
+
+        The totals may be overwritten. A total of None is zero.
+        """
 
     def discard(
-        self, predicate: Tensor, values: Sequence[Tensor], sparse: Sequence[bool]
+        self, predicate: Flag, values: Sequence[Tensor], sparse: Sequence[bool]
     ) -> list[Tensor]:
-        """If ``predicate``: no rows for sparse ones (ids too), and zeros for the others."""
+        """If ``predicate`` holds, empty the tensors that are ``sparse`` and zero the others."""
 
-    def merge(
-        self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Distinct ids, their summed rows, and the norm of those if it came for free.
+    def merge(self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False) -> MergedRows:
+        """Sum the rows that have the same id. ``table`` says whether they are a table's.
 
         ``ordered`` ids come in an order that merging some of them beforehand would not change.
         """
 
     def from_host(self, array: ndarray) -> Tensor:
-        """A value that shares the array's memory."""
+        """Return a value that shares the array's memory."""
 
-    def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor: ...
+    def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor:
+        """Return ``count`` rows of zeros, with ``rows`` at the distinct ``ids``."""
 
-    def zeros(self, parameter: Parameter, sparse: bool) -> tuple[Tensor, Tensor]:
-        """The ids (None if dense) and value of a gradient that adds nothing."""
+    def zeros(self, parameter: Parameter, sparse: bool) -> tuple[Tensor | None, Tensor]:
+        """Return the ids (None if dense) and the value of a gradient that adds nothing."""
 
-    def weights(self, parameter: Parameter, ids: Tensor, owned: bool) -> Tensor:
-        """A parameter's present value, or its rows at ``ids``."""
+    def weights(self, parameter: Parameter, ids: Tensor | None, owned: bool) -> Tensor:
+        """Return a parameter's present value, or its rows at ``ids``.
 
-    def adopt(self, value: Tensor, like: Tensor) -> Tensor:
-        """A user's result as a tensor of ``like``'s type that the pipeline may overwrite."""
+        ``owned`` says that the ids are in this worker's shard of a table.
+        """
 
-    def concat(self, tensors: Sequence[Tensor]) -> Tensor: ...
-    def length(self, x: Tensor) -> Tensor: ...
+    def adopt(self, value: Operand, model: Tensor) -> Tensor:
+        """Copy a value into a tensor of ``model``'s type, which the pipeline may overwrite."""
+
+    def concat(self, tensors: Sequence[Operand]) -> Tensor: ...
+    def length(self, x: Tensor) -> Scalar: ...
     def argmax(self, x: Tensor) -> Tensor: ...
     def nonzero(self, x: Tensor) -> Tensor: ...
 
 
 class WithoutDevices:
-    """The operations that are special only where a wait for a device, or float64 on it, costs."""
+    """Plain forms of the operations that are special only where a device makes them costly."""
 
-    def exceed(self: Ops, values: Sequence[Tensor], limit: float) -> list[Tensor]:
+    def exceed(self: Ops, values: Sequence[Native], limit: float) -> list[Native]:
         flags = self.peaks(values) > limit
         return [flags[number] for number in range(len(values))]
 
-    def widen(self: Ops, x: Tensor) -> Tensor:
+    def widen(self: Ops, x: Native) -> Native:
         return self.cast(x, "float64")
 
-    def unit_norms(self: Ops, x: Tensor, axes: Sequence[int] | None) -> Tensor:
+    def unit_norms(self: Ops, x: Native, axes: Sequence[int] | None) -> Native:
         return self.sqrt(self.sum(self.widen(x) ** 2, axes))
 
-    def would_wait(self, scalars: Sequence[Tensor]) -> bool:
+    def would_wait(self, scalars: Sequence[Native]) -> bool:
         return False
 
 
 class Memory(Protocol):
-    """The pipeline's state, kept by the front end so that ordinary checkpoints cover it."""
+    """The pipeline's state, kept by the front end so that ordinary checkpoints cover it.
+
+    A *pile* is a list of tensors under one key, to which adding costs the same at any length.
+    """
 
     keeps_piles: bool  # Whether it has `pile` and `push`.
 
     def __contains__(self, key: str) -> bool: ...
 
-    def read(self, key: str, initial: Tensor) -> Tensor:
-        """The value last written, or ``initial``, a NumPy value. A first size of 0 can grow."""
+    def read(self, key: str, initial: ndarray | np.generic) -> Tensor:
+        """Return the value last written, or else ``initial``. A first size of 0 can grow."""
 
-    def buffer(self, key: str, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """The same for a value that starts as zeros, which the front end may give as None."""
+    def buffer(self, key: str, shape: tuple[int, ...], dtype: str) -> Tensor | None:
+        """Read a value that starts as zeros, which the front end may give as None."""
 
     def pile(self, key: str, shape: tuple[int, ...], dtype: str) -> list[Tensor]:
-        """All that has been pushed since the key was cleared, in order."""
+        """Return all that has been pushed since the key was cleared, in order."""
 
     def push(self, key: str, value: Tensor) -> None:
-        """Add to a pile, at a cost that does not depend on its size."""
+        """Add a tensor to a pile."""
 
-    def write(self, key: str, value: Tensor) -> None:
+    def write(self, key: str, value: Operand) -> None:
         """Set a key that has been read."""
 
     def clear(self, key: str) -> None:
         """Go back to the initial value."""
 
-    def peek(self, key: str, default: Tensor) -> Tensor:
-        """The present value in NumPy, from outside a step."""
+    def peek(self, key: str, default: object) -> Any:
+        """Return the present value in NumPy, from outside a step."""
 
-    def save(self) -> dict[str, Tensor]:
-        """Every value, from outside a step. A pile is a list."""
+    def save(self) -> dict[str, Any]:
+        """Return every value, from outside a step. A pile is a list."""
 
 
 class Workers:
@@ -248,25 +286,25 @@ class Workers:
     loss_divisor = 1  # What the framework has divided each replica's loss by.
 
     def agree(self, row: ndarray) -> ndarray:
-        """Every worker's int64 vector, as a matrix. It is exchanged now, also while tracing."""
+        """Return every worker's int64 vector, as a matrix. It is sent now, also while tracing."""
         return row[None]
 
     def total(self, statistics: Tensor) -> Tensor:
-        """The sum of a float64 vector over the workers."""
+        """Sum a float64 vector over the workers."""
         return statistics
 
     def highest(self, statistic: Tensor) -> Tensor:
-        """The maximum of a float64 scalar over the workers."""
+        """Return the maximum of a float64 scalar over the workers."""
         return statistic
 
     def sum(
-        self, values: list[Tensor], factors: list[Tensor], compression: str | None
+        self, values: Sequence[Tensor], factors: Sequence[Scalar], compression: str | None
     ) -> list[Tensor]:
-        """The sum of ``factor * value`` over the workers, for each value."""
+        """Sum ``factor * value`` over the workers, for each value."""
         raise NotImplementedError
 
-    def gather(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Each tensor joined along its first axis, in the order of the workers."""
+    def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Join each tensor along its first axis, in the order of the workers."""
         raise NotImplementedError
 
     def to_owners(

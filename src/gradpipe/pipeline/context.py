@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,28 +12,46 @@ import numpy as np
 from numpy import ndarray
 
 from . import reduction
-from .backend import Backend, Memory, Ops, Parameter, Tensor, Workers
-from .gradients import Gradients, absent_of, entries_of, parameters_of, rebuilt
+from .backend import Backend, Memory, Ops, Parameter, Workers
+from .gradients import Gradients
 from .history import Trace
+from .tensors import Flag, Operand, Scalar, Tensor
 from .window import Window
 
-Blame = Callable[[], Tensor]
-TRACES = "trace/"
+Blame = Callable[[], Tensor]  # It gives the index of the parameter at fault, or -1.
+TRACES = "trace/"  # What the keys of `Trace` objects begin with.
 
 
 class Gate(NamedTuple):
-    """A condition that ends a step early. ``blame`` gives the parameter's index, or -1."""
+    """A condition on which a step ends early.
 
-    predicate: Tensor
+    Attributes:
+        error: What to raise, if anything. ``reason`` is then the message, with {} for the name.
+        hold: Whether the step only waits. That is the same on every worker, and no fault.
+    """
+
+    predicate: Flag
     reason: str
     blame: Blame | None = None
-    error: type[Exception] | None = None  # With it, `reason` is a message, and {} the parameter.
-    hold: bool = False  # The same on every worker, and no fault.
+    error: type[Exception] | None = None
+    hold: bool = False
+
+
+class Clip(NamedTuple):
+    """Which parameters a processor has clipped: one flag for all, a vector, or a list."""
+
+    parameters: list[Parameter]
+    flags: Flag | list[Tensor]
 
 
 @dataclass(eq=False, slots=True)
-class Shared:
-    """What the stages of one step have in common."""
+class StepState:
+    """What all processors of one step have in common.
+
+    Attributes:
+        warned: The warnings that this optimizer has given, in this step or an earlier one.
+        reduced: Whether the workers' gradients have been combined.
+    """
 
     ops: Backend
     workers: Workers
@@ -42,8 +61,8 @@ class Shared:
     warned: set[str]
     flushing: bool = False
     reduced: bool = False
-    global_norm: Tensor = None
-    clips: list[tuple[list[Parameter], Tensor]] = field(default_factory=list)
+    global_norm: Scalar | None = None
+    clips: list[Clip] = field(default_factory=list)
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
@@ -54,8 +73,10 @@ class Shared:
 class State:
     """A processor's declared state, which is saved with the optimizer."""
 
-    def __init__(self, memory: Memory, prefix: str, declared: Mapping[str, Tensor]) -> None:
-        self._memory, self._prefix, self._declared = memory, prefix, declared
+    def __init__(self, memory: Memory, prefix: str, declared: Mapping[str, ndarray]) -> None:
+        self._memory = memory
+        self._prefix = prefix
+        self._declared = declared
 
     def _key(self, name: str) -> str:
         if name not in self._declared:
@@ -65,8 +86,8 @@ class State:
     def __getitem__(self, name: str) -> Tensor:
         return self._memory.read(self._key(name), self._declared[name])
 
-    def __setitem__(self, name: str, value: Tensor) -> None:
-        self[name]
+    def __setitem__(self, name: str, value: Operand) -> None:
+        self[name]  # In a graph, the first read makes the variable.
         self._memory.write(self._key(name), value)
 
 
@@ -117,110 +138,114 @@ class Context:
 
     ops: Ops
     state: State
-    weight: Tensor
+    weight: Scalar
 
     def __init__(
-        self, shared: Shared, prefix: str, declared: Mapping[str, Tensor], weight: Tensor
+        self, step: StepState, prefix: str, declared: Mapping[str, ndarray], weight: Scalar
     ) -> None:
-        self.ops, self.weight = shared.ops, weight
-        self.state = State(shared.memory, prefix, declared)
-        self._shared, self._prefix = shared, prefix
-        self._gates: list[Gate] = []
+        self.ops = step.ops
+        self.weight = weight
+        self.state = State(step.memory, prefix, declared)
+        self._prefix = prefix
+        # For the pipeline. A processor needs neither.
+        self.step = step
+        self.gates: list[Gate] = []
 
     @property
     def updates(self) -> Tensor:
         """How many updates have been applied before this one."""
-        return self._shared.memory.read("updates", np.int64(0))
+        return self.step.memory.read("updates", np.int64(0))
 
     @property
     def traced(self) -> bool:
         """Whether a graph is being built, so that no tensor has a value yet."""
-        return self._shared.ops.traced
+        return self.step.ops.traced
 
     @property
     def flushing(self) -> bool:
         """Whether this is a ``flush()``, which brings no gradients of its own."""
-        return self._shared.flushing
+        return self.step.flushing
 
     @property
     def reduced(self) -> bool:
         """Whether the workers' gradients have been combined."""
-        return self._shared.reduced
+        return self.step.reduced
 
     @property
     def first_worker(self) -> bool:
         """True on exactly one replica of one worker, which is the one to write files."""
-        return self._shared.workers.rank == 0 and "@" not in self._prefix
+        return self.step.workers.rank == 0 and "@" not in self._prefix
 
     # Ending a step. Of several conditions that hold, the last counts.
 
-    def skip_if(self, predicate: Tensor, reason: str, *, blame: Blame | None = None) -> None:
+    def skip_if(self, predicate: Flag, reason: str, *, blame: Blame | None = None) -> None:
         """Skip the whole update, on all workers, if the scalar ``predicate`` is true on any.
 
         ``blame``, such as ``grads.blame_non_finite``, tells ``health()`` who is at fault.
         """
-        self._gates.append(Gate(predicate, str(reason), blame))
+        self.gates.append(Gate(predicate, str(reason), blame))
 
     def raise_if(
-        self, predicate: Tensor, error: type[Exception], message: str, *, blame: Blame | None = None
+        self, predicate: Flag, error: type[Exception], message: str, *, blame: Blame | None = None
     ) -> None:
         """Skip as `skip_if` does, and then raise. A ``{}`` in the message is the blamed name."""
-        self._gates.append(Gate(predicate, message, blame, error))
+        self.gates.append(Gate(predicate, message, blame, error))
 
-    def hold_if(self, predicate: Tensor, reason: str) -> None:
+    def hold_if(self, predicate: Flag, reason: str) -> None:
         """End the step with no update and no fault. ``predicate`` is the same on all workers."""
-        self._gates.append(Gate(predicate, str(reason), hold=True))
+        self.gates.append(Gate(predicate, str(reason), hold=True))
 
     # For the roles
 
-    def add_to_window(self, grads: Gradients, factor: Tensor) -> None:
+    def add_to_window(self, grads: Gradients, factor: Scalar) -> None:
         """Add ``factor`` times the gradients to this processor's sums, which are saved with it."""
         window = self._window()
-        window.add(entries_of(grads), factor, self.weight > 0)
+        window.add(grads.entries(), factor, self.weight > 0)
         if self.traced:
-            window.expect(absent_of(grads))
+            window.expect(grads.absent)
 
     def take_window(self, grads: Gradients) -> Gradients:
         """The sums, which start again from nothing. ``grads`` are the last that were added."""
-        shared, window = self._shared, self._window()
-        entries = window.sums(shared.parameters, entries_of(grads))
-        window.clear(shared.parameters)
-        for entry in entries:
+        window = self._window()
+        sums = window.sums(self.step.parameters, grads.entries())
+        window.clear(self.step.parameters)
+        for entry in sums:
             store = entry.parameter.store
-            entry.partial = shared.reduced and store is not None and not store.replicated
-        summed = {entry.parameter for entry in entries if entry.present is True}
-        return rebuilt(grads, entries, [p for p in absent_of(grads) if p not in summed])
+            entry.partial = self.step.reduced and store is not None and not store.replicated
+        summed = {entry.parameter for entry in sums if entry.present is True}
+        absent = [parameter for parameter in grads.absent if parameter not in summed]
+        return grads.with_parts(sums, absent)
 
     def _window(self) -> Window:
-        return Window(self._shared.memory, self._prefix, self._shared.ops)
+        return Window(self.step.memory, self._prefix, self.step.ops)
 
     def all_reduce(
         self, grads: Gradients, op: str | None = None, compression: str | None = None
     ) -> Gradients:
         """Everyone's gradients, as `AllReduce` describes. ``weight`` becomes their total."""
-        shared = self._shared
-        how = reduction.Reduction(shared.ops, shared.workers, op, compression)
-        grads, self.weight = how.across_workers(grads, self.weight, shared.parameters)
-        shared.reduced = True
+        step = self.step
+        method = reduction.Reduction(step.ops, step.workers, op, compression)
+        grads, self.weight = method.across_workers(grads, self.weight, step.parameters)
+        step.reduced = True
         return grads
 
     # Telling the user
 
-    def record_norm(self, norm: Tensor) -> None:
+    def record_norm(self, norm: Scalar) -> None:
         """Give ``last_step.global_norm`` its value, unless an earlier processor has."""
-        if self._shared.global_norm is None:
-            self._shared.global_norm = norm
+        if self.step.global_norm is None:
+            self.step.global_norm = norm
 
-    def record_clip(self, grads: Gradients, clipped: Tensor) -> None:
+    def record_clip(self, grads: Gradients, clipped: Flag | list[Tensor]) -> None:
         """Tell ``health()`` which of these were clipped: one flag for all, a vector, or a list.
 
         Flags in a list may be on a device, for which the step then does not wait.
         """
-        self._shared.clips.append((parameters_of(grads), clipped))
+        self.step.clips.append(Clip(grads.parameters(), clipped))
 
     def warn(self, message: str) -> None:
         """Warn once for each optimizer."""
-        self._shared.warn_once(message)
+        self.step.warn_once(message)
 
     def observe(
         self,
@@ -231,43 +256,46 @@ class Context:
         weights: bool = False,
     ) -> None:
         """In every ``every``-th update, call ``function(update, samples)`` in plain Python."""
-        ops, traces, prefix = self._shared.ops, self._shared.traces, self._prefix
+        ops = self.step.ops
         if ops.fixed_shapes:
             raise ValueError(
-                f"{prefix.partition('#')[0]} calls back into Python, which XLA cannot do. "
+                f"{self._prefix.partition('#')[0]} calls back into Python, which XLA cannot do. "
                 "Compile with jit_compile=False."
             )
-        parameters, values, update = parameters_of(grads), grads.values, self.updates
+        sampler = _Sampler(function, grads.parameters(), self.step.traces, self._prefix)
+        values = grads.values
+        update = self.updates
 
-        def sample(
-            number: int, parameter: Parameter, value: ndarray, own: ndarray | None
-        ) -> Sample:
-            def record() -> float:
-                if own is None:
-                    raise ValueError("record() needs the weights. Pass weights=True to observe().")
-                trace = traces.setdefault(f"{TRACES}{prefix}{parameter.key}", Trace())
-                trace.record(number, value, own)
-                return trace.averages()[0]
+        def call_back() -> None:
+            ops.host(sampler.call, [update, *values, *(grads.weights if weights else ())])
 
-            return Sample(parameter.name, value, own, record)
-
-        def call(number: ndarray, *arrays: ndarray) -> None:
-            owns = arrays[len(parameters) :] or [None] * len(parameters)
-            given = zip(parameters, arrays, owns, strict=False)
-            function(int(number), [sample(int(number), *each) for each in given])
-
-        def look() -> None:
-            ops.host(call, [update, *values, *(grads.weights if weights else ())])
-
-        ops.branch(update % every < 1, look, lambda: None)
+        ops.branch(update % every < 1, call_back, lambda: None)
 
 
-# For the pipeline and the front ends.
+class _Sampler(NamedTuple):
+    """Turns the arrays that `Context.observe` brings to the host into the user's samples."""
 
+    function: Callable[[int, list[Sample]], object]
+    parameters: list[Parameter]
+    traces: dict[str, Trace]
+    prefix: str
 
-def shared_of(context: Context) -> Shared:
-    return context._shared
+    def call(self, update: ndarray, *arrays: ndarray) -> None:
+        """``arrays`` are each parameter's gradient, and then perhaps each one's weights."""
+        count = len(self.parameters)
+        samples = []
+        for number, parameter in enumerate(self.parameters):
+            value = arrays[number]
+            weights = arrays[count + number] if len(arrays) > count else None
+            record = functools.partial(self._record, int(update), parameter, value, weights)
+            samples.append(Sample(parameter.name, value, weights, record))
+        self.function(int(update), samples)
 
-
-def gates_of(context: Context) -> list[Gate]:
-    return context._gates
+    def _record(
+        self, update: int, parameter: Parameter, value: ndarray, weights: ndarray | None
+    ) -> float:
+        if weights is None:
+            raise ValueError("record() needs the weights. Pass weights=True to observe().")
+        trace = self.traces.setdefault(f"{TRACES}{self.prefix}{parameter.key}", Trace())
+        trace.record(update, value, weights)
+        return trace.averages().gradient_rms

@@ -1,87 +1,141 @@
-"""The gradients of parameters, as the pipeline keeps them."""
+"""The two forms in which the pipeline keeps gradients: one parameter's, and one layer call's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numpy import ndarray
+
 from gradpipe.optim.gradients import RowGradients
 from gradpipe.tables.stores.group import StoreGroup
+from gradpipe.tables.stores.protocol import Store
 
-from .backend import Backend, Parameter, Tensor
+from .backend import Backend, MergedRows, Parameter
+from .tensors import Flag, Scalar, Tensor
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    """One parameter's gradient: ``factor * value``. Scaling waits, so that it is done once."""
+    """One parameter's gradient, which is ``factor * value``.
+
+    Multiplying waits as the ``factor``, so that several scalings cost one pass over the value.
+
+    Attributes:
+        ids: If it is sparse, the distinct ids that the value has a row for.
+        norm: The L2 norm of ``value``, if that has been taken.
+        present: Whether there is a gradient at all. In a graph, only the run may be able to tell.
+        partial: Whether these are one shard's rows, and other workers have the rest.
+        lookup: The front end's note of the lookup that found ``ids``, while they are unchanged.
+            With it the update need not search the table again.
+    """
 
     parameter: Parameter
     value: Tensor
-    ids: Tensor = None  # Distinct rows, if it is sparse.
-    norm: Tensor = None  # Of `value`, if it is known.
-    factor: Tensor = None
-    present: Tensor = True  # In a graph, a predicate where only the run can tell if there is one.
-    partial: bool = False  # These are one shard's rows, and other workers have the rest.
-    origin: Any = None  # The front end's note of the lookup, while `ids` are still that one's.
+    ids: Tensor | None = None
+    norm: Scalar | None = None
+    factor: Scalar | None = None
+    present: Flag = True
+    partial: bool = False
+    lookup: Any = None
+
+    @classmethod
+    def of_merged(cls, parameter: Parameter, merged: MergedRows) -> Entry:
+        return cls(parameter, merged.rows, merged.ids, merged.norm)
+
+    @property
+    def parameters(self) -> Sequence[Parameter]:
+        return (self.parameter,)
+
+    @property
+    def sparse_ids(self) -> Tensor:
+        """The ``ids``, for code that has only sparse gradients to deal with."""
+        assert self.ids is not None
+        return self.ids
+
+    @property
+    def factor_or_one(self) -> Scalar:
+        return 1.0 if self.factor is None else self.factor
 
     def with_value(self, value: Tensor) -> Entry:
-        own = self.present, self.partial, self.origin
-        return Entry(self.parameter, value, self.ids, None, None, *own)
+        """Return a gradient of the same ids that is exactly ``value``."""
+        return self._changed(value, None, None)
 
-    def times(self, factor: Tensor) -> Entry:
-        factor = factor if self.factor is None else self.factor * factor
-        own = self.present, self.partial, self.origin
-        return Entry(self.parameter, self.value, self.ids, self.norm, factor, *own)
+    def times(self, factor: Scalar) -> Entry:
+        return self._changed(self.value, self.norm, _product(self.factor, factor))
+
+    def _changed(self, value: Tensor, norm: Scalar | None, factor: Scalar | None) -> Entry:
+        return Entry(
+            self.parameter, value, self.ids, norm, factor, self.present, self.partial, self.lookup
+        )
+
+    def dense_value(self, ops: Backend) -> Tensor:
+        """Return ``value`` in the parameter's whole shape, without the factor."""
+        if self.ids is None:
+            return self.value
+        return ops.densify(self.ids, self.value, self.parameter.shape[0])
 
 
 @dataclass(eq=False, slots=True)
-class Bundle:
-    """The entries of one layer call's tables, as the kernels left them.
+class TableGradients:
+    """The gradients of all tables of one layer call, which are ``factor * rows``.
 
-    A norm, a factor and the update take it whole. It is split only if a processor looks closer.
+    The backward pass makes it, and the commit takes it. In between, norms and factors work on it
+    whole. It is split into an `Entry` for each field only if a processor looks closer.
+
+    Attributes:
+        group: The tables, one for each field.
+        untaught: The tables whose gradients lack some ids: see `StoreGroup.untaught`.
+        parameters: The optimizer's parameter for each field, once a step has taken it.
+        stepped_factors: What each field was multiplied by, once a step has taken it.
     """
 
-    parameters: Sequence[Parameter]
     group: StoreGroup
-    gradients: RowGradients
-    factor: Tensor = None
+    rows: RowGradients
+    untaught: Container[Store] = ()
+    parameters: Sequence[Parameter] = ()
+    factor: Scalar | None = None
+    stepped_factors: ndarray | None = None
 
     @property
     def norm(self) -> float:
-        return math.hypot(*self.gradients.norms.tolist())
+        """The L2 norm of all fields' ``rows`` together."""
+        return math.hypot(*self.rows.norms.tolist())
 
-    def times(self, factor: Tensor) -> Bundle:
-        factor = factor if self.factor is None else self.factor * factor
-        return Bundle(self.parameters, self.group, self.gradients, factor)
+    def times(self, factor: Scalar) -> TableGradients:
+        product = _product(self.factor, factor)
+        return TableGradients(self.group, self.rows, self.untaught, self.parameters, product)
 
-    def entries(self, ops: Backend) -> list[Entry]:
-        result = []
+    def split(self, ops: Backend) -> list[Entry]:
+        """Return an entry for each field, which shares this object's memory."""
+        entries = []
         for number, parameter in enumerate(self.parameters):
-            own = self.gradients.field(number)
-            tensors = ops.from_host(own.rows), ops.from_host(own.ids)
-            norm = None if math.isnan(own.norms[0]) else own.norms[0]
-            result.append(Entry(parameter, *tensors, norm, self.factor))
-            result[-1].origin = own.positions, own.epochs
-        return result
+            field = self.rows.field(number)
+            entry = Entry(parameter, ops.from_host(field.rows), ops.from_host(field.ids))
+            entry.norm = None if math.isnan(field.norms[0]) else field.norms[0]
+            entry.factor = self.factor
+            entry.lookup = field.positions, field.epochs
+            entries.append(entry)
+        return entries
+
+
+Part = Entry | TableGradients
+
+
+def _product(earlier: Scalar | None, factor: Scalar) -> Scalar:
+    return factor if earlier is None else earlier * factor
 
 
 def apply_factors(entries: Sequence[Entry], ops: Backend, *, overwrite: bool = True) -> None:
+    """Multiply the entries' values by the factors that are waiting, in one operation."""
     waiting = [entry for entry in entries if entry.factor is not None]
-    if waiting:
-        values, factors = [e.value for e in waiting], [e.factor for e in waiting]
-        scaled = ops.scale(values, factors, overwrite=overwrite)
-        for entry, value in zip(waiting, scaled, strict=True):
-            entry.value, entry.factor, entry.norm = value, None, None
-
-
-def dense_value(entry: Entry, ops: Backend) -> Tensor:
-    if entry.ids is None:
-        return entry.value
-    return ops.densify(entry.ids, entry.value, entry.parameter.shape[0])
-
-
-def wide(dtype: str) -> str:
-    """The type that sums of ``dtype`` are kept in."""
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
+    if not waiting:
+        return
+    values = [entry.value for entry in waiting]
+    factors = [entry.factor_or_one for entry in waiting]
+    for entry, value in zip(waiting, ops.scale(values, factors, overwrite=overwrite), strict=True):
+        entry.value = value
+        entry.factor = None
+        entry.norm = None

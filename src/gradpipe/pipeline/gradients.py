@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar, cast
 
-from .backend import Backend, Parameter, Tensor, Workers
-from .entries import Bundle, Entry, apply_factors
+from .backend import Backend, Parameter, Workers
+from .entries import Entry, Part, TableGradients, apply_factors
+from .tensors import Native, Scalar, Tensor
+
+T = TypeVar("T")
 
 ALONE = Workers()
-Part = Entry | Bundle
+NOBODY = -1.0  # What a blame gives in place of a parameter's index if none is at fault.
 
 
 class Gradients:
@@ -35,14 +39,14 @@ class Gradients:
         workers: Workers = ALONE,
         report_missing: bool = True,
     ) -> None:
-        self._parts = parts
-        self._absent = absent
+        self.parts = parts
+        self.absent = absent  # The trainable parameters without a gradient, `missing` or not.
         self._ops = ops
         self._workers = workers
         self._report_missing = report_missing
 
     def __len__(self) -> int:
-        return len(parameters_of(self))
+        return len(self.parameters())
 
     def __repr__(self) -> str:
         return f"Gradients({self.names})"
@@ -50,12 +54,12 @@ class Gradients:
     @property
     def names(self) -> list[str]:
         """The names of the parameters that have a gradient."""
-        return [parameter.name for parameter in parameters_of(self)]
+        return [parameter.name for parameter in self.parameters()]
 
     @property
     def values(self) -> list[Tensor]:
         """The gradients as native tensors; for a sparse one, its rows with repeated ids summed."""
-        entries = entries_of(self)
+        entries = self.entries()
         apply_factors(entries, self._ops, overwrite=False)
         for entry in entries:
             entry.norm = None  # The caller may change the value in place.
@@ -64,20 +68,22 @@ class Gradients:
     @property
     def ids(self) -> list[Tensor | None]:
         """None for a dense gradient; for a sparse one, its distinct int64 ids (strings hashed)."""
-        entries = entries_of(self)
+        entries = self.entries()
         for entry in entries:
-            entry.origin = None  # The caller may change them in place.
+            entry.lookup = None  # The caller may change them in place.
         return [entry.ids for entry in entries]
 
     @property
-    def params(self) -> list[Tensor]:
+    def params(self) -> list[Native]:
         """The native parameters. A table's is a placeholder: see `weights`."""
-        return [parameter.native for parameter in parameters_of(self)]
+        return [parameter.native for parameter in self.parameters()]
 
     @property
     def weights(self) -> list[Tensor]:
         """The weights that each value belongs to: the parameter, or its rows at `ids`."""
-        return [self._ops.weights(e.parameter, e.ids, e.partial) for e in entries_of(self)]
+        return [
+            self._ops.weights(entry.parameter, entry.ids, entry.partial) for entry in self.entries()
+        ]
 
     @property
     def unit_axes(self) -> list[tuple[int, ...] | None]:
@@ -85,47 +91,37 @@ class Gradients:
 
         A vector is one unit, which None stands for.
         """
-        result: list[tuple[int, ...] | None] = []
-        for entry in entries_of(self):
-            rank, by_row = len(entry.parameter.shape), entry.parameter.units_first
-            axes = range(1, rank) if by_row or entry.ids is not None else range(rank - 1)
-            result.append(None if rank < 2 else tuple(axes))
-        return result
+        return [_unit_axes(entry) for entry in self.entries()]
 
     @property
     def missing(self) -> list[str]:
         """The names of trainable parameters that got no gradient, and were not dropped."""
-        return [parameter.name for parameter in missing_of(self)]
+        return [parameter.name for parameter in self.missing_parameters()]
 
     def norms(self) -> Tensor:
         """Each gradient's L2 norm, as a float64 vector. A sharded table's covers all shards."""
-        return self._ops.stack(self._norms(entries_of(self)))
+        return self._ops.stack(self._norms(self.entries()))
 
     def global_norm(self) -> Tensor:
         """The L2 norm of all together, in float64. It is finite exactly if every element is."""
-        return self._ops.hypot(self._norms(self._parts))
+        return self._ops.hypot(self._norms(self.parts))
 
-    def _norms(self, parts: Sequence[Part]) -> list[Tensor]:
-        ops = self._ops
-        unknown = [part for part in parts if isinstance(part, Entry) and part.norm is None]
-        far = [
-            (p.gradients, v)
-            for p in parts
-            if isinstance(p, Bundle) and (v := p.gradients.unmeasured())
-        ]
-        if unknown or far:  # In one call, which is one wait for a device.
-            found = ops.norms([e.value for e in unknown] + [v for _, own in far for v in own])
-            for number, entry in enumerate(unknown):
-                entry.norm = found[number]
-            start = len(unknown)
-            for gradients, own in far:
-                gradients.norms[:], start = found[start : start + len(own)], start + len(own)
-        norms = [p.norm if p.factor is None else p.norm * abs(p.factor) for p in parts]
-        if self._workers.size > 1:
-            partial = [isinstance(part, Entry) and part.partial for part in parts]
-            if any(partial):
-                whole = ops.sqrt(self._workers.total(ops.stack(norms) ** 2))
-                norms = [whole[i] if shard else norms[i] for i, shard in enumerate(partial)]
+    def _norms(self, parts: Sequence[Part]) -> list[Scalar]:
+        """Return each part's norm, with its factor, and over all workers for a shard's rows."""
+        _measure(parts, self._ops)
+        norms: list[Scalar] = []
+        for part in parts:
+            assert part.norm is not None
+            norms.append(
+                part.norm if part.factor is None else part.norm * abs(cast(Tensor, part.factor))
+            )
+        if self._workers.size == 1:
+            return norms
+        shards = [n for n, part in enumerate(parts) if isinstance(part, Entry) and part.partial]
+        if shards:
+            over_workers = self._ops.sqrt(self._workers.total(self._ops.stack(norms) ** 2))
+            for number in shards:
+                norms[number] = over_workers[number]
         return norms
 
     def blame_non_finite(self) -> Tensor:
@@ -134,36 +130,40 @@ class Gradients:
         The backward pass spreads a fault towards the first.
         """
         ops = self._ops
-        indices = ops.stack([parameter.index for parameter in parameters_of(self)])
-        faulty = ops.concat([ops.stack([-1]), ops.where(ops.isfinite(self.norms()), -1.0, indices)])
-        return ops.take(faulty, ops.argmax(faulty))
+        indices = ops.stack([parameter.index for parameter in self.parameters()])
+        faulty = ops.where(ops.isfinite(self.norms()), NOBODY, indices)
+        candidates = ops.concat([ops.stack([NOBODY]), faulty])
+        return ops.take(candidates, ops.argmax(candidates))
 
     def blame_missing(self) -> Tensor:
         """For ``blame=``: the first parameter that is `missing`."""
-        return self._ops.stack([next((p.index for p in missing_of(self)), -1)])[0]
+        missing = self.missing_parameters()
+        return self._ops.stack([missing[0].index if missing else NOBODY])[0]
 
     def with_values(self, values: Iterable[Tensor | None]) -> Gradients:
         """The same gradients with new values, of the same shapes. A None drops its gradient."""
         entries = []
-        for entry, value in zip(
-            entries_of(self), self._one_each("with_values", values), strict=True
-        ):
-            if value is not None:
-                value = value if value is entry.value else self._ops.adopt(value, entry.value)
-                _check_shape(entry, value)
-                entries.append(entry.with_value(value))
-        return rebuilt(self, entries)
+        for entry, value in zip(self.entries(), self._one_each("with_values", values), strict=True):
+            if value is None:
+                continue
+            if value is not entry.value:
+                value = self._ops.adopt(value, entry.value)
+            _check_shape(entry, value)
+            entries.append(entry.with_value(value))
+        return self.with_parts(entries)
 
-    def scaled(self, factors: Tensor | Sequence[Tensor]) -> Gradients:
+    def scaled(self, factors: Scalar | Sequence[Scalar]) -> Gradients:
         """These times one scalar, or times a list with one for each. It costs nothing by itself."""
-        if not isinstance(factors, list | tuple):
-            return rebuilt(self, [part.times(factors) for part in self._parts])
-        pairs = zip(entries_of(self), self._one_each("scaled", factors), strict=True)
-        return rebuilt(
-            self, [e if isinstance(f, float | int) and f == 1 else e.times(f) for e, f in pairs]
-        )
+        if not isinstance(factors, Sequence):
+            return self.with_parts([part.times(factors) for part in self.parts])
+        entries = []
+        for entry, factor in zip(self.entries(), self._one_each("scaled", factors), strict=True):
+            is_one = isinstance(factor, float | int) and factor == 1
+            entries.append(entry if is_one else entry.times(factor))
+        return self.with_parts(entries)
 
-    def _one_each(self, method: str, items: Iterable[Tensor]) -> list[Tensor]:
+    def _one_each(self, method: str, items: Iterable[T]) -> list[T]:
+        """List a method's argument, and require one item in it for each gradient."""
         items = list(items)
         if len(items) != len(self):
             raise ValueError(
@@ -182,74 +182,114 @@ class Gradients:
 
     def drop_missing(self) -> Gradients:
         """The same, with nothing `missing`."""
-        return Gradients(self._parts, self._absent, self._ops, self._workers, False)
+        return Gradients(self.parts, self.absent, self._ops, self._workers, report_missing=False)
 
     def update(self, changed: Gradients, *, replacing: Gradients | None = None) -> Gradients:
         """These gradients, with those in ``changed``, which came from `select`, replaced.
 
         Those of the selection ``replacing`` that ``changed`` has dropped are dropped here too.
         """
-        new = {entry.parameter: entry for entry in entries_of(changed)}
-        gone = set(() if replacing is None else parameters_of(replacing)).difference(new)
-        kept = [entry for entry in entries_of(self) if entry.parameter not in gone]
-        return rebuilt(self, [new.get(entry.parameter, entry) for entry in kept])
+        replacements = {entry.parameter: entry for entry in changed.entries()}
+        selected = set() if replacing is None else set(replacing.parameters())
+        dropped = selected.difference(replacements)
+        kept = [entry for entry in self.entries() if entry.parameter not in dropped]
+        return self.with_parts([replacements.get(entry.parameter, entry) for entry in kept])
 
     def _filter(self, keep: Callable[[str], object]) -> Gradients:
+        """Keep the gradients whose names pass. A layer call's stay whole if all of them do."""
         parts: list[Part] = []
-        for part in self._parts:
-            if isinstance(part, Bundle) and all(keep(p.name) for p in part.parameters):
+        for part in self.parts:
+            if all(keep(parameter.name) for parameter in part.parameters):
                 parts.append(part)
-            else:
-                entries = [part] if isinstance(part, Entry) else part.entries(self._ops)
-                parts += [entry for entry in entries if keep(entry.parameter.name)]
-        return rebuilt(self, parts, [p for p in self._absent if keep(p.name)])
+            elif isinstance(part, TableGradients):
+                parts += [entry for entry in part.split(self._ops) if keep(entry.parameter.name)]
+        absent = [parameter for parameter in self.absent if keep(parameter.name)]
+        return self.with_parts(parts, absent)
+
+    # For the pipeline and the front ends. A processor needs none of these.
+
+    def entries(self) -> list[Entry]:
+        """Return an entry for each parameter.
+
+        A layer call's gradients are split for good, so that changes to the entries are not lost.
+
+        :meta private:
+        """
+        entries: list[Entry] = []
+        for part in self.parts:
+            entries += part.split(self._ops) if isinstance(part, TableGradients) else [part]
+        self.parts = entries
+        return entries
+
+    def parameters(self) -> list[Parameter]:
+        """Return the parameters that have a gradient.
+
+        :meta private:
+        """
+        parameters: list[Parameter] = []
+        for part in self.parts:
+            parameters += part.parameters
+        return parameters
+
+    def missing_parameters(self) -> list[Parameter]:
+        """Return the parameters that `missing` names.
+
+        :meta private:
+        """
+        return self.absent if self._report_missing else []
+
+    def with_parts(self, parts: Sequence[Part], absent: list[Parameter] | None = None) -> Gradients:
+        """Return other gradients of the same step.
+
+        :meta private:
+        """
+        absent = self.absent if absent is None else absent
+        return Gradients(parts, absent, self._ops, self._workers, self._report_missing)
 
 
-# For the pipeline and the front ends.
+def _measure(parts: Sequence[Part], ops: Backend) -> None:
+    """Take the norms that the parts lack, in one call, which is one wait for a device."""
+    entries = []
+    device_rows = []  # The kernels have measured the tables' gradients that are on the host.
+    for part in parts:
+        if isinstance(part, Entry):
+            if part.norm is None:
+                entries.append(part)
+        elif fields := part.rows.unmeasured():
+            device_rows.append((part.rows, fields))
+    values = [entry.value for entry in entries]
+    for _, fields in device_rows:
+        values += fields
+    if not values:
+        return
+    norms = ops.norms(values)
+    for number, entry in enumerate(entries):
+        entry.norm = norms[number]
+    start = len(entries)
+    for rows, fields in device_rows:
+        rows.norms[:] = norms[start : start + len(fields)]
+        start += len(fields)
 
 
-def parts_of(grads: Gradients) -> Sequence[Part]:
-    return grads._parts
-
-
-def entries_of(grads: Gradients) -> list[Entry]:
-    """An entry for each parameter. Bundles are split for good, so that changes are not lost."""
-    grads._parts = entries = [
-        entry
-        for part in grads._parts
-        for entry in ([part] if isinstance(part, Entry) else part.entries(grads._ops))
-    ]
-    return entries
-
-
-def parameters_of(grads: Gradients) -> list[Parameter]:
-    result: list[Parameter] = []
-    for part in grads._parts:
-        result += [part.parameter] if isinstance(part, Entry) else part.parameters
-    return result
-
-
-def absent_of(grads: Gradients) -> list[Parameter]:
-    """The trainable parameters without a gradient, whether or not they count as missing."""
-    return grads._absent
-
-
-def missing_of(grads: Gradients) -> list[Parameter]:
-    return grads._absent if grads._report_missing else []
-
-
-def rebuilt(
-    grads: Gradients, parts: Sequence[Part], absent: list[Parameter] | None = None
-) -> Gradients:
-    absent = grads._absent if absent is None else absent
-    return Gradients(parts, absent, grads._ops, grads._workers, grads._report_missing)
+def _unit_axes(entry: Entry) -> tuple[int, ...] | None:
+    rank = len(entry.parameter.shape)
+    if rank < 2:
+        return None
+    if entry.parameter.units_first or entry.ids is not None:
+        return tuple(range(1, rank))
+    return tuple(range(rank - 1))
 
 
 def _matcher(which: str | Iterable[str]) -> Callable[[str], object]:
-    return re.compile(which).fullmatch if isinstance(which, str) else set(which).__contains__
+    """Make a test of a parameter's name from a regex or a list of names."""
+    if isinstance(which, str):
+        return re.compile(which).fullmatch
+    names = set(which)
+    return lambda name: name in names
 
 
 def _check_shape(entry: Entry, value: Tensor) -> None:
+    """Refuse a new value of another shape. A graph may not know a size, or even the rank."""
     old, new = entry.value.shape, value.shape
     if getattr(old, "rank", 0) is None or getattr(new, "rank", 0) is None:
         return

@@ -176,7 +176,7 @@ class Health:
 
 
 def describe(name: str, trace: Trace | None, clipped: float, skips: int) -> ParameterHealth:
-    """A parameter's figures, with the verdicts that need no comparison."""
+    """Sum up one parameter, with the verdicts that need no comparison with the others."""
     if trace is None:
         return ParameterHealth(name, math.nan, math.nan, math.nan, clipped, skips)
     size, weights, zeros = trace.averages()
@@ -190,6 +190,7 @@ def describe(name: str, trace: Trace | None, clipped: float, skips: int) -> Para
 
 
 def mark_vanishing(parameters: list[ParameterHealth]) -> tuple[ParameterHealth, ...]:
+    """Add the verdict for gradients that are tiny, by themselves or beside the largest."""
     largest = max((p.rms for p in parameters if p.verdict is None and p.rms > 0), default=0)
     floor = max(VANISHING_RMS, VANISHING_SHARE * largest)
     return tuple(

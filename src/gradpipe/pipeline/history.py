@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 DECAY = 0.95
 COLUMNS = 256
-_HEAD = 6
+
+# The layout of `Trace.data`.
+_AVERAGES = slice(0, 4)  # Of the three in `Averages`, and of the constant 1, which debiases them.
+_FIRST_RMS = 4
+_DOUBLINGS = 5  # How often the columns have been widened.
+_COLUMNS_START = 6
+
+
+class Averages(NamedTuple):
+    gradient_rms: float
+    weight_rms: float
+    share_of_zeros: float
 
 
 def rms(array: ndarray) -> float:
@@ -24,48 +36,53 @@ class Trace:
     """
 
     def __init__(self, data: ndarray | None = None) -> None:
-        self.data = np.zeros(_HEAD + 2 * COLUMNS) if data is None else np.array(data, np.float64)
+        if data is None:
+            data = np.zeros(_COLUMNS_START + 2 * COLUMNS)
+        self.data = np.array(data, np.float64)
 
     @property
     def columns(self) -> ndarray:
-        """The sum of the RMS in each column, and the number of samples there."""
-        return self.data[_HEAD:].reshape(2, COLUMNS)
+        """The sum of the RMS in each column, and below it the number of samples there."""
+        return self.data[_COLUMNS_START:].reshape(2, COLUMNS)
 
     @property
     def width(self) -> int:
-        """The updates in one column."""
-        return 1 << int(self.data[5])
+        """The number of updates in one column."""
+        return 1 << int(self.data[_DOUBLINGS])
 
     @property
     def first_rms(self) -> float:
-        return float(self.data[4])
+        """The RMS of the first gradient that was not all zeros."""
+        return float(self.data[_FIRST_RMS])
 
     def record(self, update: int, gradient: ndarray, weights: ndarray) -> None:
-        size = rms(gradient)
-        if not math.isfinite(size):
+        """Add the gradient of one update, unless it is not finite."""
+        gradient_rms = rms(gradient)
+        if not math.isfinite(gradient_rms):
             return
-        zeros = 1 - np.count_nonzero(gradient) / gradient.size
-        self.data[:4] = DECAY * self.data[:4] + (1 - DECAY) * np.array(
-            [size, rms(weights), zeros, 1]
-        )
-        self.data[4] = self.data[4] or size
+        share_of_zeros = 1 - np.count_nonzero(gradient) / gradient.size
+        sample = np.array([gradient_rms, rms(weights), share_of_zeros, 1])
+        self.data[_AVERAGES] = DECAY * self.data[_AVERAGES] + (1 - DECAY) * sample
+        if not self.first_rms:
+            self.data[_FIRST_RMS] = gradient_rms
         while update >= COLUMNS * self.width:
             self.widen()
-        self.columns[:, update // self.width] += size, 1
+        self.columns[:, update // self.width] += gradient_rms, 1
 
     def widen(self) -> None:
+        """Join the columns in pairs, which frees the second half of them."""
         columns = self.columns
         columns[:, : COLUMNS // 2] = columns.reshape(2, -1, 2).sum(axis=2)
         columns[:, COLUMNS // 2 :] = 0
-        self.data[5] += 1
+        self.data[_DOUBLINGS] += 1
 
-    def averages(self) -> tuple[float, float, float]:
-        """The debiased moving averages of gradient RMS, weight RMS and the share of zeros."""
-        size, weights, zeros, mass = self.data[:4].tolist()
-        return (size / mass, weights / mass, zeros / mass) if mass else (math.nan,) * 3
+    def averages(self) -> Averages:
+        """Return the debiased moving averages, which are NaN before the first sample."""
+        *sums, mass = self.data[_AVERAGES].tolist()
+        return Averages(*(total / mass if mass else math.nan for total in sums))
 
     def series(self, width: int) -> ndarray:
-        """The mean RMS in columns of ``width`` updates; NaN where nothing was recorded."""
+        """Return the mean RMS in columns of ``width`` updates, or NaN where none was recorded."""
         copy = Trace(self.data)
         while copy.width < width:
             copy.widen()

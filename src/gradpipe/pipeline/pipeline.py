@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from gradpipe.tables.stores.protocol import Store
 
-from .backend import Backend, Memory, Parameter, Tensor, Workers
+from .backend import Backend, Memory, Parameter, Workers
 from .context import TRACES
 from .health import Health
 from .history import Trace
@@ -21,7 +20,7 @@ from .stages import Stage, check_processors, stages_of, window_counts
 from .validation import check_state
 from .window import merge_piles
 
-_KIND, _EXPECTS = operator.attrgetter("space.kind"), operator.attrgetter("space.expects_strings")
+SavedState = dict[str, Any]  # Arrays, and tensors of the front end, by their keys in the memory.
 
 
 class Pipeline:
@@ -32,7 +31,9 @@ class Pipeline:
         self._start(memory, Ledger(memory), {})
 
     def _start(self, memory: Memory, ledger: Ledger, traces: dict[str, Trace]) -> None:
-        self.memory, self.ledger, self.traces = memory, ledger, traces
+        self.memory = memory
+        self.ledger = ledger
+        self.traces = traces
         self.parameters: list[Parameter] = []
         self.stages: list[Stage] = []
         self.window_counts: list[str] = []
@@ -42,7 +43,7 @@ class Pipeline:
         self._bound: tuple[object, ...] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        self.ledger.settle()
+        self.ledger.count_waiting_clips()
         kept = {name: getattr(self, name) for name in ("processors", "memory", "ledger")}
         return {**kept, "_traces": self.traces}
 
@@ -56,7 +57,11 @@ class Pipeline:
         names: Sequence[str],
         implicit: GradientProcessor | None = None,
     ) -> None:
-        """Check the processors against the parameters, if either has changed since last time."""
+        """Check the processors against the parameters, if either has changed since last time.
+
+        ``names`` are all that a processor may refer to, also of parameters that are not trained.
+        ``implicit`` is the reduction that the front end needs if none is listed.
+        """
         if self._bound == (self.processors, parameters, implicit):
             return
         processors = check_processors(self.processors)
@@ -68,8 +73,10 @@ class Pipeline:
                 "Accumulate was removed while it held gradients, which would be lost. "
                 "Put it back and call flush() first."
             )
-        self.stages, self.parameters = stages, parameters
-        self.window_counts, self.roles = window_counts(stages), {p.role for p in processors}
+        self.stages = stages
+        self.parameters = parameters
+        self.window_counts = window_counts(stages)
+        self.roles = {processor.role for processor in processors}
         self._stores = [p.store for p in parameters if p.store is not None]
         self._bound = (processors, parameters, implicit)
         for parameter in parameters:
@@ -80,6 +87,7 @@ class Pipeline:
         return any(processor.freezes(name) for processor in self.processors)
 
     def _holding(self, counts: Iterable[str]) -> bool:
+        """Say whether any of the windows that count under these keys is partly filled."""
         return any(self.memory.peek(key, 0) > 0 for key in counts)
 
     @property
@@ -88,31 +96,38 @@ class Pipeline:
         return self._holding(self.window_counts)
 
     def string_tables(self) -> list[Store]:
-        stores = self._stores
-        if "string" not in map(_KIND, stores) and not any(map(_EXPECTS, stores)):
-            return []
-        return [s for s in stores if s.space.kind == "string" or s.space.expects_strings]
+        """Return the tables whose ids are strings, or will be."""
+        return [
+            store
+            for store in self._stores
+            if store.space.kind == "string" or store.space.expects_strings
+        ]
 
     def health(self) -> Health:
-        traces = {key.split("/", 2)[2]: self.traces[key] for key in sorted(self.traces)[::-1]}
+        traces: dict[str, Trace] = {}
+        for key in sorted(self.traces):  # Of several processors' traces, the first one's counts.
+            _, _processor, parameter_key = key.split("/", 2)
+            traces.setdefault(parameter_key, self.traces[key])
         return self.ledger.health(self.parameters, traces)
 
-    def state(self, ops: Backend, workers: Workers) -> dict[str, Tensor]:
-        """All that is saved. ``ops`` must take the values of the front end's memory."""
-        self.ledger.settle()
-        values = {k: v for k, v in self.memory.save().items() if not k.startswith(TRANSIENT)}
+    def state(self, ops: Backend, workers: Workers) -> SavedState:
+        """Return all that is saved. ``ops`` must take the values of the front end's memory."""
+        self.ledger.count_waiting_clips()
+        values = self.memory.save()
+        lasting = {key: value for key, value in values.items() if not key.startswith(TRANSIENT)}
         traces = {key: trace.data.copy() for key, trace in self.traces.items()}
         return {
-            **merge_piles(values, ops),
+            **merge_piles(lasting, ops),
             "worker": np.array([workers.rank, workers.size]),
             **traces,
         }
 
-    def check_saved(self, state: dict[str, Tensor], workers: Workers, ops: NumpyBackend) -> None:
+    def check_saved(self, state: SavedState, workers: Workers, ops: NumpyBackend) -> None:
         """Refuse what does not fit the parameters, and another worker's half-filled window."""
-        check_state(state, self.parameters, stages_of(self.processors), ops)
+        stages = stages_of(self.processors)
+        check_state(state, self.parameters, stages, ops)
         rank, size = np.asarray(state.get("worker", (workers.rank, workers.size))).tolist()
-        filled = any(state.get(key, 0) > 0 for key in window_counts(stages_of(self.processors)))
+        filled = any(state.get(key, 0) > 0 for key in window_counts(stages))
         if filled and (rank, size) != (workers.rank, workers.size):
             raise ValueError(
                 f"This optimizer state holds a half-filled window of rank {rank} of {size}, but "
@@ -120,9 +135,9 @@ class Pipeline:
                 "save after an applied update or after flush()."
             )
 
-    def load_host_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    def load_host_state(self, state: SavedState) -> SavedState:
         """Take this object's part of what `state` gave, and return the front end's memory."""
-        self.ledger.settle()
+        self.ledger.count_waiting_clips()
         self.traces.clear()  # In place, since graphs hold it.
         self.traces |= {key: Trace(data) for key, data in state.items() if key.startswith(TRACES)}
-        return {k: v for k, v in state.items() if k != "worker" and not k.startswith(TRACES)}
+        return {key: state[key] for key in state if key != "worker" and key not in self.traces}

@@ -4,51 +4,60 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gradpipe.tables.stores.protocol import Placement
 
-from .backend import Backend, Parameter, Tensor, Workers
-from .entries import Entry, apply_factors, dense_value, wide
-from .gradients import Gradients, absent_of, entries_of, rebuilt
+from .backend import Backend, Parameter, Workers, sum_type
+from .entries import Entry, apply_factors
+from .gradients import Gradients
+from .tensors import Flag, Native, Scalar, Tensor
 
 COMPRESSED = {"fp16": "float16", "bf16": "bfloat16"}
 BUCKET_BYTES = 16 << 20
-_NONE, _SPARSE, _DENSE = range(3)
+_NONE, _SPARSE, _DENSE = range(3)  # A gradient's form. Among the workers, the highest wins.
+
+
+class MicroBatch(NamedTuple):
+    """Gradients with any loss scale undone, and how many examples or tokens they stand for."""
+
+    grads: Gradients
+    weight: Scalar
 
 
 def buckets(kinds: Sequence[object], sizes: Sequence[int]) -> list[list[int]]:
-    """Runs of tensors of one kind that together are about `BUCKET_BYTES`, by position."""
+    """Group tensors' numbers in runs of one kind, each of about `BUCKET_BYTES`."""
     runs: list[list[int]] = []
     filled = 0
-    for i, size in enumerate(sizes):
-        if not runs or kinds[i] != kinds[i - 1] or filled >= BUCKET_BYTES:
+    for number, size in enumerate(sizes):
+        if not runs or kinds[number] != kinds[number - 1] or filled >= BUCKET_BYTES:
             runs.append([])
             filled = 0
-        runs[-1].append(i)
+        runs[-1].append(number)
         filled += size
     return runs
 
 
 def add_entries(entries: Sequence[Entry], ops: Backend) -> Entry:
-    """The sum of one parameter's gradients, which is sparse if they all are."""
+    """Sum one parameter's gradients. The sum is sparse if they all are."""
     if len(entries) == 1:
         return entries[0]
     parameter = entries[0].parameter
-    factors = [1.0 if entry.factor is None else entry.factor for entry in entries]
+    factors = [entry.factor_or_one for entry in entries]
     if all(entry.ids is not None for entry in entries):
-        rows = ops.add_scaled([None] * len(entries), [e.value for e in entries], factors)
-        joined = ops.concat([entry.ids for entry in entries]), ops.concat(rows)
-        ids, value, norm = ops.merge(*joined, parameter.store is not None)
-        return Entry(parameter, value, ids, norm)
-    total = None
-    for entry, factor in zip(entries, factors, strict=True):
-        (total,) = ops.add_scaled([total], [dense_value(entry, ops)], [factor])
+        rows = ops.add_scaled([None] * len(entries), [entry.value for entry in entries], factors)
+        ids = ops.concat([entry.sparse_ids for entry in entries])
+        merged = ops.merge(ids, ops.concat(rows), parameter.store is not None)
+        return Entry.of_merged(parameter, merged)
+    (total,) = ops.add_scaled([None], [entries[0].dense_value(ops)], factors[:1])
+    for entry, factor in zip(entries[1:], factors[1:], strict=True):
+        (total,) = ops.add_scaled([total], [entry.dense_value(ops)], [factor])
     return Entry(parameter, total)
 
 
-def by_parameter(towers: Sequence[Sequence[Entry]]) -> dict[Parameter, list[Entry]]:
+def _by_parameter(towers: Sequence[Sequence[Entry]]) -> dict[Parameter, list[Entry]]:
     found: dict[Parameter, list[Entry]] = {}
     for entries in towers:
         for entry in entries:
@@ -58,23 +67,25 @@ def by_parameter(towers: Sequence[Sequence[Entry]]) -> dict[Parameter, list[Entr
 
 
 def combine_towers(towers: Sequence[Sequence[Entry]], factor: float, ops: Backend) -> list[Entry]:
-    """``factor`` times the sum over towers, in new tensors. A missing gradient counts as zero."""
+    """Return ``factor`` times the sum over towers, in new tensors. A missing gradient is zero."""
     result = []
-    for entries in by_parameter(towers).values():
+    for entries in _by_parameter(towers).values():
         total = add_entries(entries, ops)
         (value,) = ops.add_scaled([None], [total.value], [factor])
         result.append(total.with_value(ops.cast(value, total.parameter.dtype)))
     return result
 
 
-def check_towers(towers: Sequence[Sequence[tuple[Tensor, Tensor]]]) -> None:
+def check_towers(towers: Sequence[Sequence[tuple[Native, Native]]]) -> None:
+    """Require lists of ``(gradient, parameter)`` that match one another."""
     if not towers or any(len(tower) != len(towers[0]) for tower in towers):
         raise ValueError(
             f"The towers have {[len(tower) for tower in towers]} pairs. Pass one or more lists of "
             "(gradient, parameter), with the same parameters in the same order."
         )
     for position, pairs in enumerate(zip(*towers, strict=True)):
-        if any(parameter.shape != pairs[0][1].shape for _, parameter in pairs):
+        shapes = [parameter.shape for _, parameter in pairs]
+        if any(shape != shapes[0] for shape in shapes):
             raise ValueError(
                 f"The towers' parameters at position {position} have different shapes. "
                 "List the parameters in the same order in every tower."
@@ -84,38 +95,56 @@ def check_towers(towers: Sequence[Sequence[tuple[Tensor, Tensor]]]) -> None:
 def _with_results(
     grads: Gradients, results: dict[Parameter, Entry], parameters: Sequence[Parameter]
 ) -> Gradients:
-    absent = [p for p in absent_of(grads) if p not in results or results[p].present is not True]
-    return rebuilt(grads, [results[p] for p in parameters if p in results], absent)
+    """Replace the gradients by combined ones, in the order of ``parameters``."""
+    certain = {parameter for parameter, entry in results.items() if entry.present is True}
+    absent = [parameter for parameter in grads.absent if parameter not in certain]
+    entries = [results[parameter] for parameter in parameters if parameter in results]
+    return grads.with_parts(entries, absent)
 
 
-def _presence(entries: Sequence[Entry], ops: Backend) -> Tensor:
-    """How many of the gradients turn out to be there."""
+def _count_present(entries: Sequence[Entry], ops: Backend) -> Scalar:
+    """Count the gradients that turn out to be there when the step runs."""
     return sum(ops.cast(entry.present, "float64") for entry in entries)
 
 
 def across_replicas(
-    replicas: Sequence[tuple[Gradients, Tensor]],
-    summed: bool,
-    parameters: Sequence[Parameter],
-    ops: Backend,
-) -> tuple[Gradients, Tensor]:
-    """The sum or the weighted mean of this process's gradients, and their total weight."""
+    replicas: Sequence[MicroBatch], summed: bool, parameters: Sequence[Parameter], ops: Backend
+) -> MicroBatch:
+    """Return the sum or the weighted mean of this process's gradients, with their total weight."""
     total = ops.stack([sum(weight for _, weight in replicas)])[0]
     divisor = ops.where(total > 0, total, 1.0)
-    shares = [entries_of(g if summed else g.scaled(weight / divisor)) for g, weight in replicas]
+    shares = [grads if summed else grads.scaled(weight / divisor) for grads, weight in replicas]
     results = {}
-    for parameter, entries in by_parameter(shares).items():
-        sure = any(entry.present is True for entry in entries)
-        present = True if sure else _presence(entries, ops) > 0
+    for parameter, entries in _by_parameter([share.entries() for share in shares]).items():
+        certain = any(entry.present is True for entry in entries)
+        present = True if certain else _count_present(entries, ops) > 0
         results[parameter] = add_entries(entries, ops)
         results[parameter].present = present
-    return _with_results(replicas[0][0], results, parameters), total
+    return MicroBatch(_with_results(replicas[0][0], results, parameters), total)
+
+
+class _Agreement(NamedTuple):
+    """Which gradients the workers have between them.
+
+    Attributes:
+        forms: For each parameter that has one on any worker, `_SPARSE` or `_DENSE`.
+        uncertain: Those for which only the run of a graph can tell whether there is one.
+    """
+
+    forms: dict[Parameter, int]
+    uncertain: list[Parameter]
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """``op`` and ``compression`` are `AllReduce`'s. ``only_tables`` that are not replicated are
-    reduced beside DDP, which has done the rest."""
+    """One way to combine the workers' gradients.
+
+    Attributes:
+        op: As for `AllReduce`.
+        compression: As for `AllReduce`.
+        only_tables: Whether to combine only the tables that are not replicated. That is for use
+            beside DDP, which has done the rest.
+    """
 
     ops: Backend
     workers: Workers
@@ -129,102 +158,149 @@ class Reduction:
         return not parameter.reduced
 
     def across_workers(
-        self, grads: Gradients, weight: Tensor, parameters: Sequence[Parameter]
-    ) -> tuple[Gradients, Tensor]:
-        """This process's gradients and weight, to everyone's."""
+        self, grads: Gradients, weight: Scalar, parameters: Sequence[Parameter]
+    ) -> MicroBatch:
+        """Turn this process's gradients and weight into everyone's."""
         ops, workers = self.ops, self.workers
-        undo = 1 if self.op else workers.loss_divisor
+        # With no op given, the framework's own division of the loss is undone.
+        loss_divisor = 1 if self.op else workers.loss_divisor
         if workers.size == 1:
-            return grads if undo == 1 else grads.scaled(undo), weight
-        found = {e.parameter: e for e in entries_of(grads) if e.present is not False}
-        kinds, unsure = _agree(parameters, found, workers)
-        flags = [_presence([found[p]] if p in found else [], ops) for p in unsure]
-        sums = workers.total(ops.stack([weight, *flags]))
-        total, present = sums[0], {p: sums[i] > 0 for i, p in enumerate(unsure, 1)}
-        factor = 1.0 if self.op == "sum" else weight / (ops.where(total > 0, total, 1.0) / undo)
+            return MicroBatch(grads if loss_divisor == 1 else grads.scaled(loss_divisor), weight)
 
-        results = {
-            parameter: entry.times(workers.size) if self.op == "sum" else entry
-            for parameter, entry in found.items()
-            if not self._covers(parameter)
-        }
-        outgoing = []
-        for parameter in filter(self._covers, kinds):
-            sparse = kinds[parameter] == _SPARSE
-            if parameter in found:
-                entry = found[parameter].times(factor)
-            else:
-                ids, value = ops.zeros(parameter, sparse)
-                entry = Entry(parameter, value, ids)
-            if not sparse and entry.ids is not None:
-                entry = Entry(parameter, dense_value(entry, ops), factor=entry.factor)
-            outgoing.append(entry)
-        for entry in self._exchange(outgoing):
+        local = {entry.parameter: entry for entry in grads.entries() if entry.present is not False}
+        agreement = _agree(parameters, local, workers)
+        total_weight, present = self._sum_weights(weight, local, agreement.uncertain)
+        factor: Scalar = 1.0
+        if self.op != "sum":
+            factor = weight / (ops.where(total_weight > 0, total_weight, 1.0) / loss_divisor)
+
+        results = {}
+        for parameter, entry in local.items():
+            if not self._covers(parameter):  # It is the workers' mean already.
+                results[parameter] = entry.times(workers.size) if self.op == "sum" else entry
+        shares = [
+            self._share(parameter, form, local.get(parameter), factor)
+            for parameter, form in agreement.forms.items()
+            if self._covers(parameter)
+        ]
+        for entry in self._exchange(shares):
             entry.present = present.get(entry.parameter, True)
             results[entry.parameter] = entry
-        return _with_results(grads, results, parameters), total
+        return MicroBatch(_with_results(grads, results, parameters), total_weight)
 
-    def _exchange(self, entries: list[Entry]) -> list[Entry]:
-        ops, workers = self.ops, self.workers
-        dense = [entry for entry in entries if entry.ids is None]
-        factors = [1.0 if entry.factor is None else entry.factor for entry in dense]
-        sums = workers.sum([entry.value for entry in dense], factors, self.compression)
-        result = [Entry(entry.parameter, value) for entry, value in zip(dense, sums, strict=True)]
+    def _sum_weights(
+        self, weight: Scalar, local: dict[Parameter, Entry], uncertain: Sequence[Parameter]
+    ) -> tuple[Tensor, dict[Parameter, Flag]]:
+        """Sum the weights, and in the same message learn which uncertain gradients are there."""
+        counts = [
+            _count_present([local[parameter]], self.ops) if parameter in local else 0
+            for parameter in uncertain
+        ]
+        sums = self.workers.total(self.ops.stack([weight, *counts]))
+        return sums[0], {parameter: sums[n] > 0 for n, parameter in enumerate(uncertain, 1)}
 
-        sparse = [entry for entry in entries if entry.ids is not None]
-        apply_factors(sparse, ops)
-        copied, messages, sharded = [], [], []
+    def _share(self, parameter: Parameter, form: int, entry: Entry | None, factor: Scalar) -> Entry:
+        """Return this worker's term of a sum, in the form that all have agreed on."""
+        if entry is None:
+            ids, zeros = self.ops.zeros(parameter, form == _SPARSE)
+            return Entry(parameter, zeros, ids)
+        entry = entry.times(factor)
+        if form == _DENSE and entry.ids is not None:
+            return Entry(parameter, entry.dense_value(self.ops), factor=entry.factor)
+        return entry
+
+    def _exchange(self, shares: list[Entry]) -> list[Entry]:
+        """Sum the workers' shares, each in the way that suits where its parameter lives."""
+        results = self._sum_dense([entry for entry in shares if entry.ids is None])
+        sparse = [entry for entry in shares if entry.ids is not None]
+        apply_factors(sparse, self.ops)
+        placed: dict[Placement, list[Entry]] = {placement: [] for placement in Placement}
         for entry in sparse:
-            parameter, store = entry.parameter, entry.parameter.store
-            rows = ops.cast(
-                entry.value, COMPRESSED.get(self.compression or "", wide(parameter.dtype))
-            )
-            if store is not None and store.placement is Placement.SHARDED:
-                sharded.append((parameter, store, entry.ids, rows))
-                continue
-            if store is not None and not store.replicated:  # Each worker adds its own share.
-                result.append(_merged(parameter, entry.ids, rows, ops))
-                result[-1].partial = True
-                continue
-            ids = entry.ids if store is None else ops.host(store.send, [entry.ids], "int64")[0]
-            copied.append(parameter)
-            messages += [ids, rows]
-        if sharded:
-            parameters, *sent = zip(*sharded, strict=True)
-            for parameter, arrived in zip(parameters, workers.to_owners(*sent), strict=True):
-                result.append(_merged(parameter, *arrived, ops))
-                result[-1].partial = True
-        gathered = workers.gather(messages) if messages else []
-        for parameter, ids, rows in zip(copied, gathered[::2], gathered[1::2], strict=True):
-            if parameter.store is not None:
-                (ids,) = ops.host(parameter.store.receive, [ids], "int64")
-            result.append(_merged(parameter, ids, rows, ops))
-        return result
+            store = entry.parameter.store
+            placed[Placement.REPLICATED if store is None else store.placement].append(entry)
+        for entry in placed[Placement.REMOTE]:  # Each worker adds its own share on the server.
+            rows = self._rows_to_send(entry)
+            results.append(self._merged(entry.parameter, entry.sparse_ids, rows, partial=True))
+        results += self._send_to_owners(placed[Placement.SHARDED])
+        results += self._send_to_all(placed[Placement.REPLICATED])
+        return results
 
+    def _sum_dense(self, entries: list[Entry]) -> list[Entry]:
+        values = [entry.value for entry in entries]
+        factors = [entry.factor_or_one for entry in entries]
+        sums = self.workers.sum(values, factors, self.compression)
+        return [Entry(entry.parameter, total) for entry, total in zip(entries, sums, strict=True)]
 
-def _merged(parameter: Parameter, ids: Tensor, rows: Tensor, ops: Backend) -> Entry:
-    ids, rows, norm = ops.merge(
-        ids, ops.cast(rows, wide(parameter.dtype)), parameter.store is not None
-    )
-    return Entry(parameter, rows, ids, norm)
+    def _send_to_owners(self, entries: list[Entry]) -> list[Entry]:
+        """Give each worker the summed rows of the ids in its shards."""
+        if not entries:
+            return []
+        arrived = self.workers.to_owners(
+            [entry.parameter.table for entry in entries],
+            [entry.sparse_ids for entry in entries],
+            [self._rows_to_send(entry) for entry in entries],
+        )
+        return [
+            self._merged(entry.parameter, ids, rows, partial=True)
+            for entry, (ids, rows) in zip(entries, arrived, strict=True)
+        ]
+
+    def _send_to_all(self, entries: list[Entry]) -> list[Entry]:
+        """Give every worker all summed rows. A table's ids travel as keys, not as handles."""
+        if not entries:
+            return []
+        messages = []
+        for entry in entries:
+            ids = entry.sparse_ids
+            if entry.parameter.store is not None:
+                (ids,) = self.ops.host(entry.parameter.store.send, [ids], "int64")
+            messages += [ids, self._rows_to_send(entry)]
+        gathered = self.workers.gather(messages)
+        results = []
+        for entry, ids, rows in zip(entries, gathered[::2], gathered[1::2], strict=True):
+            if entry.parameter.store is not None:
+                (ids,) = self.ops.host(entry.parameter.store.receive, [ids], "int64")
+            results.append(self._merged(entry.parameter, ids, rows, partial=False))
+        return results
+
+    def _rows_to_send(self, entry: Entry) -> Tensor:
+        if self.compression is not None:
+            return self.ops.cast(entry.value, COMPRESSED[self.compression])
+        return self.ops.cast(entry.value, sum_type(entry.parameter.dtype))
+
+    def _merged(self, parameter: Parameter, ids: Tensor, rows: Tensor, *, partial: bool) -> Entry:
+        rows = self.ops.cast(rows, sum_type(parameter.dtype))
+        entry = Entry.of_merged(parameter, self.ops.merge(ids, rows, parameter.store is not None))
+        entry.partial = partial
+        return entry
 
 
 def _agree(
-    parameters: Sequence[Parameter], found: dict[Parameter, Entry], workers: Workers
-) -> tuple[dict[Parameter, int], list[Parameter]]:
-    """The kind of each gradient that any worker has, and those that only a run can confirm."""
-    row = np.zeros((3, len(parameters)), np.int64)
-    for i, parameter in enumerate(parameters):
-        if (entry := found.get(parameter)) is not None:
-            row[:2, i] = _DENSE if entry.ids is None else _SPARSE, entry.present is True
+    parameters: Sequence[Parameter], local: dict[Parameter, Entry], workers: Workers
+) -> _Agreement:
+    """Tell the workers which gradients this one has, and check that their tables are alike."""
+    message = np.zeros((3, len(parameters)), np.int64)
+    forms, certain, fingerprints = message
+    for number, parameter in enumerate(parameters):
+        if parameter in local:
+            forms[number] = _DENSE if local[parameter].ids is None else _SPARSE
+            certain[number] = local[parameter].present is True
         if parameter.store is not None:
-            row[2, i] = parameter.store.fingerprint()
-    rows = workers.agree(row.reshape(-1)).reshape(workers.size, *row.shape)
-    if differing := np.flatnonzero((rows[:, 2] != rows[0, 2]).any(axis=0)).tolist():
+            fingerprints[number] = parameter.store.fingerprint()
+
+    messages = workers.agree(message.reshape(-1)).reshape(workers.size, *message.shape)
+    forms, certain, fingerprints = messages.swapaxes(0, 1)  # Each has a row for every worker.
+    differing = np.flatnonzero((fingerprints != fingerprints[0]).any(axis=0))
+    if len(differing):
         raise RuntimeError(
             f"The workers' copies of {parameters[differing[0]].name} differ: it was changed, "
             "seeded or loaded on only some. Make the same calls to the table on every worker."
         )
-    kinds, sure = rows[:, 0].max(axis=0), rows[:, 1].max(axis=0)
-    result = {p: int(kind) for p, kind in zip(parameters, kinds, strict=True) if kind != _NONE}
-    return result, [p for p, s in zip(parameters, sure, strict=True) if p in result and not s]
+    agreement = _Agreement({}, [])
+    highest_forms = forms.max(axis=0).tolist()
+    for parameter, form, sure in zip(parameters, highest_forms, certain.any(axis=0), strict=True):
+        if form != _NONE:
+            agreement.forms[parameter] = form
+            if not sure:
+                agreement.uncertain.append(parameter)
+    return agreement

@@ -2,56 +2,70 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .backend import Tensor
-from .context import Context, Shared, shared_of
+from .context import Context, StepState
 from .gradients import Gradients
 from .processor import GradientProcessor
 from .reduction import Reduction
+from .tensors import Scalar
 
-OVERFLOWED = "overflowed"  # In memory: the parameter that overflowed in this window, or...
-NO_OVERFLOW = -2.0
+OVERFLOWED = "overflowed"  # The key of the index of the parameter that overflowed in this window.
+NO_OVERFLOW = -2.0  # Its value if none has. With -1, the loss scale did, and no parameter is known.
 
 
 class Stage(NamedTuple):
+    """A processor at its place in a step.
+
+    Attributes:
+        prefix: What the keys of its state begin with. That is its class and its number among
+            those of the class, never its position, so that the list may change between runs.
+        declared: Its state's names and first values.
+        builtin: Whether it is one of gradpipe's, which set the same gates on every worker.
+    """
+
     processor: GradientProcessor
-    prefix: str  # Of its state: its class and its number among those, never its position.
-    declared: Mapping[str, Tensor]
-    builtin: bool  # So it sets the same gates on every worker.
+    prefix: str
+    declared: Mapping[str, np.ndarray]
+    builtin: bool
+
+    def prefix_for(self, replica: int) -> str:
+        """Give each of this process's replicas a state of its own."""
+        return f"{self.prefix.removesuffix('/')}@{replica}/" if replica else self.prefix
 
 
 class ImplicitGate(GradientProcessor):
     """A stage that every pipeline has, and that most steps can pass over."""
 
-    def idle(self, shared: Shared, weight: Tensor) -> bool:
+    def is_idle(self, step: StepState, weight: Scalar) -> bool:
         raise NotImplementedError
 
 
 class OverflowGate(ImplicitGate):
     """Discards a window in which the loss scale overflowed, at its normal end."""
 
-    def idle(self, shared: Shared, weight: Tensor) -> bool:
-        return OVERFLOWED not in shared.memory
+    def is_idle(self, step: StepState, weight: Scalar) -> bool:
+        return OVERFLOWED not in step.memory
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        blamed = shared_of(context).memory.read(OVERFLOWED, np.float64(NO_OVERFLOW))
+        blamed = context.step.memory.read(OVERFLOWED, np.float64(NO_OVERFLOW))
         context.skip_if(blamed > NO_OVERFLOW, "overflow", blame=lambda: blamed)
         return grads
 
     def on_skip(self, context: Context) -> None:
-        shared_of(context).memory.write(OVERFLOWED, NO_OVERFLOW)
+        context.step.memory.write(OVERFLOWED, NO_OVERFLOW)
 
 
 class _WeightGate(ImplicitGate):
     """Applies nothing if the total weight is 0."""
 
-    def idle(self, shared: Shared, weight: Tensor) -> bool:
-        return shared.ops.known(weight > 0) is True
+    def is_idle(self, step: StepState, weight: Scalar) -> bool:
+        return step.ops.known(weight > 0) is True
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         context.hold_if(context.weight <= 0, "zero weight")
@@ -64,9 +78,9 @@ class ShardExchange(GradientProcessor):
     role = "reduce"
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        shared = shared_of(context)
-        how = Reduction(shared.ops, shared.workers, only_tables=True)
-        grads, context.weight = how.across_workers(grads, context.weight, shared.parameters)
+        step = context.step
+        method = Reduction(step.ops, step.workers, only_tables=True)
+        grads, context.weight = method.across_workers(grads, context.weight, step.parameters)
         return grads
 
 
@@ -84,17 +98,22 @@ def check_processors(processors: Iterable[GradientProcessor]) -> list[GradientPr
 
 
 def _after_last(processors: Sequence[GradientProcessor], *roles: str) -> int:
-    return max((i + 1 for i, p in enumerate(processors) if p.role in roles), default=0)
+    """Return the position after the last processor with one of these roles, or else 0."""
+    positions = [n for n, processor in enumerate(processors, 1) if processor.role in roles]
+    return max(positions, default=0)
 
 
 def stages_of(
     processors: Sequence[GradientProcessor], implicit: GradientProcessor | None = None
 ) -> list[Stage]:
-    """``implicit`` is the reduction that the front end needs if none is listed."""
+    """Add the stages that nobody lists, and give each stage the keys of its state.
+
+    ``implicit`` is the reduction that the front end needs if none is listed.
+    """
     listed = list(processors)
     if implicit is not None and not _after_last(listed, "reduce"):
-        leading = next((i for i, p in enumerate(listed) if p.role != "window"), len(listed))
-        listed.insert(leading, implicit)
+        leading_windows = itertools.takewhile(lambda item: item.role == "window", listed)
+        listed.insert(len(list(leading_windows)), implicit)
     listed.insert(_after_last(listed, "window", "reduce"), _WeightGate())
     listed.insert(_after_last(listed, "window"), OverflowGate())
     seen: Counter[str] = Counter()
@@ -102,7 +121,8 @@ def stages_of(
     for processor in listed:
         kind = type(processor)
         seen[kind.__name__] += 1
-        declared = {name: np.asarray(v)[()] for name, v in processor.initial_state().items()}
+        first_values = processor.initial_state()
+        declared = {name: np.asarray(value)[()] for name, value in first_values.items()}
         if processor.role == "window" and "count" not in declared:
             raise TypeError(
                 f"{kind.__name__} has the role 'window', so flush() must know what it holds. "
@@ -114,5 +134,5 @@ def stages_of(
 
 
 def window_counts(stages: Sequence[Stage]) -> list[str]:
-    """The keys under which windows count what they hold."""
+    """Return the keys under which windows count the calls that they hold."""
     return [stage.prefix + "count" for stage in stages if stage.processor.role == "window"]

@@ -10,21 +10,24 @@ from numpy.typing import ArrayLike
 
 from gradpipe.common import checks
 
-from .backend import Backend, Parameter, Tensor
-from .context import Context, Shared, gates_of
+from .backend import Backend, Parameter
+from .context import Context, StepState
 from .entries import Entry
-from .gradients import ALONE, Gradients, entries_of
+from .gradients import ALONE, Gradients
 from .memory import DictMemory
 from .numpy_backend import NUMPY
 from .pipeline import Pipeline
 from .processor import GradientProcessor
-from .runner import MicroBatch, Run, raise_for
+from .reduction import MicroBatch
+from .runner import Run, raise_for
+from .tensors import Native, Scalar
 
 Gradient = ndarray | tuple[ndarray, ndarray]
 _PARAMETERS = "parameters"  # In the caller's state: each name's shape and type, in order.
 
 
 def _floats(name: str, value: object) -> ndarray:
+    """Copy a user's numbers into an array of floats."""
     array = np.array(value)
     if array.dtype.kind not in "fiu":
         raise TypeError(
@@ -34,8 +37,10 @@ def _floats(name: str, value: object) -> ndarray:
     return array if array.dtype.kind == "f" else array.astype(np.float64)
 
 
-def _given(name: str, gradient: ArrayLike | tuple[ArrayLike, ArrayLike]) -> tuple[Tensor, ndarray]:
-    """Distinct ids or None, and a copy of the values."""
+def _ids_and_value(
+    name: str, gradient: ArrayLike | tuple[ArrayLike, ArrayLike]
+) -> tuple[Native, Native]:
+    """Return a gradient's distinct ids, or None if it is dense, and a copy of its value."""
     if not (isinstance(gradient, tuple) and len(gradient) == 2 and np.ndim(gradient[0])):
         return None, _floats(name, gradient)
     ids, rows = np.asarray(gradient[0]), _floats(name, gradient[1])
@@ -44,7 +49,8 @@ def _given(name: str, gradient: ArrayLike | tuple[ArrayLike, ArrayLike]) -> tupl
             f"{name} has {ids.dtype} ids of shape {ids.shape} and rows of shape {rows.shape}. "
             "Pass a vector of integers, and a matrix with a row for each."
         )
-    return NUMPY.merge(ids.astype(np.int64), rows, False, ordered=True)[:2]
+    merged = NUMPY.merge(ids.astype(np.int64), rows, table=False, ordered=True)
+    return merged.ids, merged.rows
 
 
 def process(
@@ -75,30 +81,39 @@ def process(
     """
     checks.number("weight", weight, 0)
     memory = DictMemory(state)
-    known = memory.values.setdefault(_PARAMETERS, {})
+    forms = memory.values.setdefault(_PARAMETERS, {})
     natives = {name: _floats(name, value) for name, value in (weights or {}).items()}
-    given = {name: _given(name, grad) for name, grad in grads.items() if grad is not None}
+    given = {name: _ids_and_value(name, grad) for name, grad in grads.items() if grad is not None}
     for name in grads:
-        known.setdefault(name, ((), "float64"))
+        forms.setdefault(name, ((), "float64"))
     for name, (ids, value) in given.items():
-        rows = () if ids is None else (len(natives.get(name, ())),)
-        known[name] = (*rows, *value.shape[len(rows) :]), value.dtype.name
-    parameters = [
-        Parameter(name, name, index, natives.get(name), *form)
-        for index, (name, form) in enumerate(known.items())
-    ]
-    entries = [Entry(p, *given[p.name][::-1]) for p in parameters if p.name in given]
-    absent = [p for p in parameters if p.name in grads and p.name not in given]
+        shape = value.shape if ids is None else (len(natives.get(name, ())), *value.shape[1:])
+        forms[name] = shape, value.dtype.name
+
+    parameters = []
+    entries = []
+    absent = []
+    for index, (name, (shape, dtype)) in enumerate(forms.items()):
+        parameter = Parameter(name, name, index, natives.get(name), shape, dtype)
+        parameters.append(parameter)
+        if name in given:
+            ids, value = given[name]
+            entries.append(Entry(parameter, value, ids))
+        elif name in grads:
+            absent.append(parameter)
     result: dict[str, Gradient] = {}
 
     def apply(processed: Gradients) -> None:
-        for entry, value in zip(entries_of(processed), processed.values, strict=True):
-            if entry.present is not False:
-                value = np.asarray(value)
-                result[entry.parameter.name] = value if entry.ids is None else (entry.ids, value)
+        for entry, value in zip(processed.entries(), processed.values, strict=True):
+            if entry.present is False:
+                continue
+            array = np.asarray(value)
+            result[entry.parameter.name] = (
+                array if entry.ids is None else (np.asarray(entry.ids), array)
+            )
 
     pipeline = Pipeline(processors, memory)
-    pipeline.bind(parameters, list(known))
+    pipeline.bind(parameters, list(forms))
     batch = MicroBatch(Gradients(entries, absent, NUMPY), float(weight))
     Run(pipeline, NUMPY, ALONE, apply).step([batch])
     return result
@@ -109,14 +124,14 @@ def process_without_state(
     grads: Gradients,
     parameters: Sequence[Parameter],
     ops: Backend,
-    update: Tensor,
+    update: Scalar,
 ) -> Gradients:
-    """One processor that keeps no state and never skips a step, though it may raise."""
-    shared = Shared(ops, ALONE, DictMemory({"updates": update}), parameters, {}, set())
-    context = Context(shared, f"{type(processor).__name__}#1/", {}, 1.0)
+    """Run one processor that keeps no state and never skips a step, though it may raise."""
+    step = StepState(ops, ALONE, DictMemory({"updates": update}), parameters, {}, set())
+    context = Context(step, f"{type(processor).__name__}#1/", {}, 1.0)
     processor.check_names([parameter.name for parameter in parameters])
     result = processor.process(grads, context)
-    for gate in gates_of(context):
+    for gate in context.gates:
         assert gate.blame is not None
         raise_for(gate, gate.predicate, gate.blame(), parameters, ops)
     return result

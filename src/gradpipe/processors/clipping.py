@@ -10,15 +10,16 @@ from numpy.typing import ArrayLike
 
 from gradpipe.common import checks
 from gradpipe.common.config import register
-from gradpipe.pipeline.backend import Ops, Tensor
+from gradpipe.pipeline.backend import Ops
 from gradpipe.pipeline.context import Context
 from gradpipe.pipeline.gradients import Gradients
 from gradpipe.pipeline.processor import GradientProcessor
+from gradpipe.pipeline.tensors import Scalar, Tensor
 
 from .patterns import EVERYTHING, RegexProcessor
 
 
-def _needs_clipping(ops: Ops, norm: Tensor, limit: Tensor) -> Tensor:
+def _needs_clipping(ops: Ops, norm: Tensor, limit: Scalar) -> Tensor:
     """Tell whether a norm is above its limit, and finite.
 
     A gradient that is not finite is left alone, so that a later check can still name it.
@@ -26,13 +27,13 @@ def _needs_clipping(ops: Ops, norm: Tensor, limit: Tensor) -> Tensor:
     return (norm > limit) & ops.isfinite(norm)
 
 
-def _clip_factor(ops: Ops, clipped: Tensor, norm: Tensor, limit: Tensor) -> Tensor:
+def _clip_factor(ops: Ops, clipped: Tensor, norm: Tensor, limit: Scalar) -> Tensor:
     """Return ``limit / norm`` where ``clipped``, and 1 elsewhere, without dividing by zero."""
     divisor = ops.where(clipped, norm, 1.0)
     return ops.where(clipped, limit / divisor, 1.0)
 
 
-def _clip_together(grads: Gradients, context: Context, norm: Tensor, limit: Tensor) -> Gradients:
+def _clip_together(grads: Gradients, context: Context, norm: Tensor, limit: Scalar) -> Gradients:
     """Scale all gradients by one factor, so that their joint ``norm`` is at most ``limit``."""
     ops = context.ops
     context.record_norm(norm)

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from gradpipe.common.signals import Background, held
 from gradpipe.kernels.runtime.threads import Threads, available_cores
-from gradpipe.pipeline.backend import Tensor
 
 T = TypeVar("T")
+Tensor: TypeAlias = Any  # Wherever TensorFlow takes one, it takes a number or a variable too.
 Variable: TypeAlias = keras.Variable | tf.Variable
 GraphOptimizer: TypeAlias = tf.compat.v1.train.Optimizer  # Or anything with its two methods.
 
@@ -27,7 +27,7 @@ plain_python = tf.autograph.experimental.do_not_convert
 
 
 def in_session_graph() -> bool:
-    """Whether this is graph mode, with a ``Session``, rather than a ``tf.function``."""
+    """Say whether this is graph mode, with a ``Session``, rather than a ``tf.function``."""
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
@@ -36,7 +36,7 @@ def in_xla() -> bool:
 
 
 def whole_step() -> contextlib.AbstractContextManager[None]:
-    """Holds signals back in an eager step. A graph runs to its end before Python looks for any."""
+    """Hold signals back in an eager step. A graph runs to its end before Python looks for any."""
     return held if tf.executing_eagerly() else contextlib.nullcontext()
 
 
@@ -61,12 +61,9 @@ def callback(
         results = function(*arrays)
         return results if dtypes else True
 
-    if (
-        tf.executing_eagerly()
-    ):  # Directly, so that inputs are not copied and errors keep their type.
-        arrays = [tf.convert_to_tensor(x) for x in inputs]
-        results = function(*(x.numpy() if x.dtype == tf.string else np.asarray(x) for x in arrays))
-        return [tf.convert_to_tensor(r, d) for r, d in zip(results or (), dtypes, strict=True)]
+    if tf.executing_eagerly():  # A direct call copies no input, and lets errors keep their type.
+        results = function(*[_as_array(value) for value in inputs]) or ()
+        return [tf.convert_to_tensor(*pair) for pair in zip(results, dtypes, strict=True)]
     with tf.device("CPU:0"):
         if in_session_graph() or not ordered:
             return tf.numpy_function(run, list(inputs), list(dtypes) or [tf.bool])
@@ -77,9 +74,14 @@ def callback(
     return results
 
 
+def _as_array(value: Tensor) -> np.ndarray:
+    tensor = tf.convert_to_tensor(value)
+    return tensor.numpy() if tensor.dtype == tf.string else np.asarray(tensor)
+
+
 @functools.cache
 def _turn() -> Any:
-    """A variable that callbacks use, so that they run in program order.
+    """Return a variable that callbacks use, so that they run in program order.
 
     A ``tf.function`` orders a branch or a loop only by the variables in it, so a lookup could
     otherwise overtake an update that is inside one.
@@ -111,7 +113,7 @@ class Effects:
         return result
 
     def done(self) -> Any:
-        """A tensor that stands for all effects so far."""
+        """Return a tensor that stands for all effects so far."""
         with tf.control_dependencies(self.pending):
             return tf.identity(tf.constant(True))
 

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradpipe.common.callers import called_from
-
 # Outside of compiled code, PyTorch 2.6 sets this flag only while it exports.
 is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
 
@@ -26,14 +24,6 @@ if "reason" in inspect.signature(uncompiled).parameters:
 # Before PyTorch 2.8, destroying a group waits for those threads with the GIL held, and so for
 # ever. The last transfers are therefore kept here, for Python's own thread to free.
 last_transfers: deque[dist.Work] = deque(maxlen=4 if torch.__version__ < "2.8" else 0)
-
-
-def is_onnx_export() -> bool:
-    """In PyTorch 2.6, only the TorchScript exporter says so."""
-    if torch.onnx.is_in_onnx_export():
-        return True
-    unseen = is_exporting() and not torch.compiler.is_dynamo_compiling()
-    return unseen and called_from("onnx._internal.exporter._core")
 
 
 def store_of_group(group: Any) -> dist.Store:

@@ -1,12 +1,19 @@
-"""Places where PyTorch and its tools offer no hook. Each has a test that fails if that changes."""
+"""Places where PyTorch and its tools offer no hook.
+
+Only here does this front end read the call stack, or replace something of a framework's object.
+Each function names a test that fails if the framework changes.
+"""
 
 from __future__ import annotations
 
 import itertools
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from gradpipe.common.callers import frames, module_of
+from gradpipe.common.callers import called_from, frames, module_of
+
+from .older import is_exporting
 
 _PLAIN_INITIALIZERS = {"normal_", "uniform_", "zeros_", "ones_", "constant_"}
 _DEPTH = 12  # From a placeholder's handler out to the function that a user has called.
@@ -31,6 +38,40 @@ def is_comparing_with_a_saved_entry() -> bool:
     callers = (frame for frame in frames() if not module_of(frame).startswith("gradpipe."))
     caller = next(frame for frame in callers if not module_of(frame).startswith("torch."))
     return module_of(caller) == "transformers.core_model_loading"
+
+
+def distributed_checkpoint_is_calling() -> bool:
+    """Say whether ``torch.distributed.checkpoint`` is getting or setting an optimizer's state.
+
+    It takes a trial step to have that state made, and keeps only the stock keys of the result.
+    """
+    return called_from("torch.distributed.checkpoint.state_dict")
+
+
+def checkpoint_planner_is_comparing_sizes() -> bool:
+    """Say whether ``torch.distributed.checkpoint`` wants an entry's size, to match a saved one.
+
+    It refuses any other size, and a table's entry is as large as the table happens to be.
+    """
+    return called_from("checkpoint.default_planner", 4)
+
+
+def checkpoint_is_sent_to_a_process() -> bool:
+    """Say whether ``async_save`` is pickling a state for a process of its own."""
+    return called_from("checkpoint._async_process_executor")
+
+
+def safetensors_is_loading() -> bool:
+    """Say whether ``load_model`` is calling, which wants a shared table's other names missing."""
+    return called_from("safetensors.torch")
+
+
+def is_onnx_export() -> bool:
+    """Say whether a model is being exported to ONNX. In PyTorch 2.6, only one exporter tells."""
+    if torch.onnx.is_in_onnx_export():
+        return True
+    may_be_hidden = is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return may_be_hidden and called_from("onnx._internal.exporter._core")
 
 
 def ddp_will_combine() -> bool | None:

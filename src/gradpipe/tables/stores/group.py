@@ -392,11 +392,3 @@ def cannot_teach(table: str, remedy: str) -> RuntimeError:
         f"and such ids got a gradient. No step could teach them, so this one changed nothing. "
         f"{remedy}"
     )
-
-
-def has_kernel(store: Store, formula: object) -> bool:
-    """Whether `StoreGroup.prepare` can train the table, given its optimizer's formula or None.
-
-    If not, the optimizer itself runs on what `Store.fetch` returns.
-    """
-    return formula is not None or store.options.rule is not None

@@ -40,7 +40,7 @@ class StrategyPeers:
             ).numpy()
 
     def meet(self, seconds: float) -> bool:
-        """Whether all workers call this in time. If not, TensorFlow ends all their collectives."""
+        """Say whether all workers call this in time. If not, all their collectives end."""
         try:
             self._all_to_all(np.zeros((self.size, 1), np.int64), _MEETING, seconds)
         except tf.errors.DeadlineExceededError:
@@ -48,14 +48,15 @@ class StrategyPeers:
         return True
 
     def exchange(self, parts: Sequence[ndarray], sizes: list[int] | None = None) -> list[ndarray]:
-        """Messages are padded to the longest of any worker, which ``sizes`` does not tell."""
-        lengths = list(map(len, parts))
-        told = self._all_to_all(np.array([(own, max(lengths)) for own in lengths]), _SIZES)
-        received, longest = [np.empty(size, np.uint8) for size in told[:, 0]], int(told[:, 1].max())
+        """Exchange in blocks, padded to the longest message of any worker, whatever ``sizes``."""
+        lengths = [len(part) for part in parts]
+        told = self._all_to_all(np.array([(length, max(lengths)) for length in lengths]), _SIZES)
+        received = [np.empty(size, np.uint8) for size in told[:, 0]]
+        longest = int(told[:, 1].max())
         for start in range(0, longest, _BLOCK_BYTES):
-            width = min(longest - start, _BLOCK_BYTES)
-            width += -width % (1 << max(width.bit_length() - 3, 3))  # So that there are few shapes.
-            block, span = np.zeros((self.size, width), np.uint8), slice(start, start + width)
+            width = _rounded_up(min(longest - start, _BLOCK_BYTES))
+            span = slice(start, start + width)
+            block = np.zeros((self.size, width), np.uint8)
             for row, part in zip(block, parts, strict=True):
                 row[: len(part[span])] = part[span]
             block = self._all_to_all(block.view(np.int64), _DATA + width // 8).view(np.uint8)
@@ -64,13 +65,19 @@ class StrategyPeers:
         return received
 
 
+def _rounded_up(size: int) -> int:
+    """Round up to three significant bits, and to whole words, so that there are few shapes."""
+    unit = 1 << max(size.bit_length() - 3, 3)
+    return size + -size % unit
+
+
 _known: weakref.WeakKeyDictionary[tf.distribute.Strategy, StrategyPeers | None] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def peers_of(strategy: tf.distribute.Strategy) -> StrategyPeers | None:
-    """None for one worker. There is one object, by which tables know that they travel together."""
+    """Return a strategy's one object, by which tables know that they travel together, or None."""
     if strategy not in _known:
         size = StrategyWorkers(strategy).size if strategy.num_replicas_in_sync > 1 else 1
         _known[strategy] = StrategyPeers(strategy, size) if size > 1 else None

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import tensorflow as tf
 from numpy import ndarray
 
-from gradpipe.pipeline.backend import Tensor, Workers
+from gradpipe.pipeline.backend import Workers
 from gradpipe.pipeline.reduction import COMPRESSED, buckets
 from gradpipe.tables.stores.sharded import ShardedStore
-from gradpipe.tensorflow.graph import callback
+from gradpipe.tensorflow.graph import Tensor, callback
 from gradpipe.tensorflow.training.backend import widened
 from gradpipe.tensorflow.training.memory import as_tensor
 
@@ -29,11 +29,11 @@ class _Box:
         self.content = content
 
 
-def once_per_process(function: Callable[[list[Any]], T], own: Any) -> T:
-    """Call ``function`` with the list of what each of this process's replicas passed."""
+def once_per_process(function: Callable[[list[Any]], T], value: Any) -> T:
+    """Call ``function`` with the list of the values that this process's replicas passed."""
     context = tf.distribute.get_replica_context()
     if not tf.distribute.has_strategy() or isinstance(context, Reduced):
-        return function([own])
+        return function([value])
     if context is None:
         raise RuntimeError(
             "Gradients were applied outside a replica. Make the call inside strategy.run()."
@@ -42,15 +42,18 @@ def once_per_process(function: Callable[[list[Any]], T], own: Any) -> T:
     def merged(strategy: tf.distribute.Strategy, boxes: Any) -> _Box:
         return _Box(function([box.content for box in strategy.experimental_local_results(boxes)]))
 
-    return context.merge_call(merged, args=(_Box(own),)).content
+    return context.merge_call(merged, args=(_Box(value),)).content
 
 
 def local_replicas(strategy: tf.distribute.Strategy) -> list[int]:
-    """The numbers of this process's replicas."""
+    """Return the numbers of this process's replicas."""
     numbers: list[int] = []
-    strategy.experimental_distribute_values_from_function(
-        lambda context: numbers.append(context.replica_id_in_sync_group) or 0  # type: ignore[func-returns-value]
-    )
+
+    def note(context: Any) -> int:
+        numbers.append(context.replica_id_in_sync_group)
+        return 0
+
+    strategy.experimental_distribute_values_from_function(note)
     return numbers
 
 
@@ -93,10 +96,13 @@ class StrategyWorkers(Workers):
         self.rank = self.replicas[0] // len(self.replicas)
 
     def _spread(self, value: Tensor, nothing: Callable[[Tensor], Tensor]) -> Any:
-        """``value`` from this process's first replica, and nothing from its others."""
-        return self.strategy.experimental_distribute_values_from_function(
-            lambda c: value if c.replica_id_in_sync_group == self.replicas[0] else nothing(value)
-        )
+        """Put ``value`` on this process's first replica, and ``nothing(value)`` on its others."""
+
+        def value_for(context: Any) -> Tensor:
+            is_first = context.replica_id_in_sync_group == self.replicas[0]
+            return value if is_first else nothing(value)
+
+        return self.strategy.experimental_distribute_values_from_function(value_for)
 
     def _gather(self, value: Tensor) -> Tensor:
         if value.dtype == tf.bfloat16:
@@ -124,22 +130,22 @@ class StrategyWorkers(Workers):
         return tf.reduce_max(self.total(tf.scatter_nd([[self.rank]], [statistic], [self.size])))
 
     def sum(
-        self, values: list[Tensor], factors: list[Tensor], compression: str | None
+        self, values: Sequence[Tensor], factors: Sequence[Tensor], compression: str | None
     ) -> list[Tensor]:
         values = [widened(value) for value in values]
+        sizes = [value.shape.num_elements() * value.dtype.size for value in values]
         results = []
-        for members in buckets(
-            [v.dtype for v in values], [v.shape.num_elements() * v.dtype.size for v in values]
-        ):
+        for members in buckets([value.dtype for value in values], sizes):
             dtype = values[members[0]].dtype
-            parts = [tf.reshape(values[i] * as_tensor(factors[i], dtype), [-1]) for i in members]
-            bucket = tf.cast(tf.concat(parts, 0), COMPRESSED.get(compression or "", dtype))
+            parts = [tf.reshape(values[n] * as_tensor(factors[n], dtype), [-1]) for n in members]
+            bucket = tf.cast(tf.concat(parts, 0), COMPRESSED[compression] if compression else dtype)
             sums = tf.split(tf.cast(self.total(bucket), dtype), [part.shape[0] for part in parts])
-            results += [tf.reshape(s, values[i].shape) for s, i in zip(sums, members, strict=True)]
+            for number, total in zip(members, sums, strict=True):
+                results.append(tf.reshape(total, values[number].shape))
         return results
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Each worker sends a spare row too: TensorFlow crashes on a gather of nothing at all."""
+        """Gather with a spare row from each worker, since TensorFlow crashes on none at all."""
         lengths = self._gather(tf.stack([tf.shape(t, tf.int64)[0] for t in tensors])[None])
         results = []
         for number, tensor in enumerate(tensors):
@@ -152,19 +158,20 @@ class StrategyWorkers(Workers):
     def to_owners(
         self, stores: Sequence[Any], ids: Sequence[Tensor], rows: Sequence[Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
+        count = len(stores)
+
         def send(*arrays: ndarray) -> list[ndarray]:
-            arrived = ShardedStore.to_owners(stores, arrays[: len(ids)], arrays[len(ids) :])
+            arrived = ShardedStore.to_owners(stores, arrays[:count], arrays[count:])
             return [array for pair in arrived for array in pair]
 
-        shapes = [(store.dim, own.dtype.size) for store, own in zip(stores, rows, strict=True)]
-        data = [
-            tf.reshape(tf.bitcast(own, tf.uint8), [-1, dim * size])
-            for own, (dim, size) in zip(rows, shapes, strict=True)
-        ]
-        results = callback(send, [*ids, *data], [tf.int64, tf.uint8] * len(ids))
-        return [
-            (tf.reshape(handles, [-1]), tf.bitcast(tf.reshape(got, [-1, *shape]), own.dtype))
-            for handles, got, shape, own in zip(
-                results[::2], results[1::2], shapes, rows, strict=True
-            )
-        ]
+        as_bytes = []
+        for store, matrix in zip(stores, rows, strict=True):
+            row_bytes = store.dim * matrix.dtype.size
+            as_bytes.append(tf.reshape(tf.bitcast(matrix, tf.uint8), [-1, row_bytes]))
+        outputs = callback(send, [*ids, *as_bytes], [tf.int64, tf.uint8] * count)
+        results = []
+        for number, (store, matrix) in enumerate(zip(stores, rows, strict=True)):
+            handles, data = outputs[2 * number : 2 * number + 2]
+            data = tf.reshape(data, [-1, store.dim, matrix.dtype.size])
+            results.append((tf.reshape(handles, [-1]), tf.bitcast(data, matrix.dtype)))
+        return results

@@ -15,7 +15,7 @@ from gradpipe.ids.keys import Id, naming
 from gradpipe.ids.reading import checked
 from gradpipe.ids.space import IdSpace
 from gradpipe.ids.strings import MISSING, Strings
-from gradpipe.pipeline.backend import Tensor
+from gradpipe.tensorflow.graph import Tensor
 
 
 class Request(NamedTuple):

@@ -19,9 +19,8 @@ from gradpipe.layers.fields import (
     resolve_features,
     resolve_fields,
 )
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.table import AnyTable, Table
-from gradpipe.tensorflow.graph import plain_python
+from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.saving.keras_files import table_for
 
 from . import pooling

@@ -12,9 +12,8 @@ import keras
 import tensorflow as tf
 
 from gradpipe.common.saved import Json, decode_json, encode_json
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.table import AnyTable, Table
-from gradpipe.tensorflow.graph import plain_python
+from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.saving.keras_files import check_field_order
 
 from .batches import Request

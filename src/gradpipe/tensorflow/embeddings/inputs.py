@@ -8,13 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.common.callers import frames
 from gradpipe.common.saved import Json
 from gradpipe.ids.column import Column
 from gradpipe.ids.keys import Id, objects, refusal
 from gradpipe.ids.reading import column_of, padding_key
 from gradpipe.layers.fields import not_one_id
-from gradpipe.pipeline.backend import Tensor
+from gradpipe.tensorflow import quirks
+from gradpipe.tensorflow.graph import Tensor
 
 _FLOAT_REMEDY = (
     "In fit(), Keras makes float32 of a frame's float64 columns: pass layer.tensors(frame) instead."
@@ -76,23 +76,10 @@ def _are_ids(dtype: Any) -> bool:
     return tf.as_dtype(dtype).is_integer or dtype == "string"
 
 
-def _track_layers_of_sequentials() -> None:
-    """Let ``tf.train.Checkpoint`` find the layers of each ``Sequential`` that is being built.
-
-    It finds them only through the graph that `FloatIds` makes the model give up. Keras does not
-    tell a layer which model holds it.
-    """
-    for frame in frames():
-        model = frame.f_locals.get("self") if frame.f_code.co_name == "build" else None
-        if isinstance(model, keras.Sequential):
-            for number, layer in enumerate(model.layers):
-                model._track_trackable(layer, f"layer_{number}", overwrite=True)
-
-
 def check_symbolic(name: str, dtype: str, *, named: bool = False) -> None:
     if not (_are_ids(dtype) or (named and dtype == "float64")):
         remedy = "Start the model with keras.Input(shape, dtype='int64'), or 'string'."
-        _track_layers_of_sequentials()
+        quirks.track_layers_of_sequentials()
         raise FloatIds(f"{name}: {refusal(dtype)} {remedy}")
 
 

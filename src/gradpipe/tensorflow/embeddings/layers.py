@@ -13,10 +13,9 @@ from gradpipe.ids.column import Column
 from gradpipe.ids.keys import Id, naming
 from gradpipe.ids.reading import column_of, weights_of
 from gradpipe.layers.fields import check_combiner
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow.export import onnx
-from gradpipe.tensorflow.graph import plain_python
+from gradpipe.tensorflow.graph import Tensor, plain_python
 
 from . import pooling
 from .batches import Request

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.common.callers import called_from
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.kernels.runtime import memory
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.stores.group import Plan, StoreGroup
-from gradpipe.tensorflow.graph import THREADS, callback, in_session_graph, in_xla, whole_step
-from gradpipe.tensorflow.training.backend import Distinct, distinct_slices
+from gradpipe.tensorflow import quirks
+from gradpipe.tensorflow.graph import (
+    THREADS,
+    Tensor,
+    callback,
+    in_session_graph,
+    in_xla,
+    whole_step,
+)
+from gradpipe.tensorflow.training.slices import LookupGradients, split_by_field
 from gradpipe.tensorflow.weights.anchor import Anchor
 from gradpipe.tensorflow.weights.table_gradient import marked_untaught, without_derivative
 
@@ -29,46 +35,6 @@ class Source(Protocol):
     name: str
     embeddings: Anchor
     default_row: keras.Variable | None
-
-
-class Joint(NamedTuple):
-    """The tensors of one call's `RowGradients`, and the tables that they are for.
-
-    ``rows`` is a matrix if all fields have one width, and else a vector.
-    """
-
-    group: StoreGroup
-    ids: Tensor
-    rows: Tensor
-    counts: Tensor
-    positions: Tensor
-    epochs: Tensor
-
-
-class Origin(NamedTuple):
-    """One field of a `Joint`, with the rows that it had there."""
-
-    joint: Joint
-    field: int
-    rows: Tensor
-
-
-def _split(joint: Joint, norms: Tensor) -> list[tf.IndexedSlices]:
-    dims = joint.group.widths.dims
-    ids, rows = [joint.ids], [joint.rows]
-    if len(dims) > 1:
-        ids = tf.split(joint.ids, joint.counts, num=len(dims))
-        if joint.rows.shape.rank == 2:
-            rows = tf.split(joint.rows, joint.counts, num=len(dims))
-        else:
-            vectors = tf.split(joint.rows, joint.counts * dims, num=len(dims))
-            rows = [tf.reshape(own, [-1, dim]) for own, dim in zip(vectors, dims, strict=True)]
-    return [
-        distinct_slices(own, Distinct(values, norm, Origin(joint, field, values)), (0, dim))
-        for field, (own, values, norm, dim) in enumerate(
-            zip(ids, rows, tf.unstack(norms, len(dims)), dims, strict=True)
-        )
-    ]
 
 
 def could_be_learned(weights: Tensor) -> bool:
@@ -145,8 +111,8 @@ class Reader:
                 f"{names[0]} reads its table through Python, which XLA cannot do. "
                 "Compile with jit_compile=False."
             )
-        if not tf.executing_eagerly() and called_from("export.saved_model"):
-            raise no_export(names[0])  # Older releases of Keras never ask a layer what it holds.
+        if quirks.keras_is_exporting():
+            raise no_export(names[0])
         packing, inputs = Packing(requests, names), Packing.tensors(requests)
         for space, of_strings in zip(group.spaces, packing.of_strings, strict=False):
             space.expects_strings |= of_strings
@@ -212,7 +178,7 @@ class Reader:
             def gradient(upstream: Tensor, *_: Tensor) -> list[tf.IndexedSlices]:
                 nonlocal training
                 training = training or unmarked
-                if "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__:
+                if quirks.in_gradient_of_loop():
                     raise ValueError(
                         f"{names[0]} is called inside a TensorFlow loop, whose gradient is made "
                         "dense and so loses the ids. Look all ids up before the loop."
@@ -225,9 +191,9 @@ class Reader:
                 for tensor in made:
                     is_matrix = tensor is made[1] and len(widths) == 1
                     tensor.set_shape([None, *widths] if is_matrix else [None])
-                joint = Joint(group.subset(fields), *made[:5])
+                joint = LookupGradients(group.subset(fields), *made[:5])
                 rows = without_derivative(joint.rows, upstream, names[0])
-                slices = _split(joint._replace(rows=rows), made[5])
+                slices = split_by_field(joint._replace(rows=rows), made[5])
                 if training:
                     return slices
                 return list(map(marked_untaught, slices, tf.unstack(made[6], len(fields))))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from gradpipe.pipeline.backend import Tensor
+from gradpipe.tensorflow.graph import Tensor
 
 from .inputs import Ids, rows_of
 

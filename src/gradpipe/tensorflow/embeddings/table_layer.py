@@ -15,10 +15,10 @@ from gradpipe.ids import keys
 from gradpipe.ids.keys import Id, naming
 from gradpipe.layers import static
 from gradpipe.layers.fields import check_layer, pretrained, resolve
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting, store_of
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow.distributed.peers import StrategyPeers
+from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.saving.keras_files import table_for
 from gradpipe.tensorflow.weights.anchor import Anchor, draw_seed
 

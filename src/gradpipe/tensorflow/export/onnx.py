@@ -8,25 +8,16 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from gradpipe.common.callers import called_from, frames, module_of
 from gradpipe.ids.keys import Id
 from gradpipe.ids.reading import padding_key
 from gradpipe.layers import static
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tensorflow.embeddings import inputs, pooling
-
-
-def is_converting() -> bool:
-    """Neither Keras nor tf2onnx tells a layer."""
-    return not tf.executing_eagerly() and (
-        called_from("keras.src.export.onnx") or called_from("tf2onnx.convert")
-    )
+from gradpipe.tensorflow.graph import Tensor
+from gradpipe.tensorflow.quirks import is_converting_to_onnx, onnx_takes_lookup_tables
 
 
 def check_strings_convert() -> None:
-    """Of tf2onnx's functions, only ``from_keras`` takes a lookup table's contents along."""
-    callers = {(module_of(frame), frame.f_code.co_name) for frame in frames()}
-    if is_converting() and ("tf2onnx.convert", "from_keras") not in callers:
+    if is_converting_to_onnx() and not onnx_takes_lookup_tables():
         raise ValueError(
             "This way to ONNX would leave out the vocabulary of a table of strings. Call "
             "tf2onnx.convert.from_keras(static, input_signature, output_path=path) instead."
@@ -42,7 +33,7 @@ def search(known: tf.Variable, count: int, ids: Tensor) -> Tensor:
 
 
 def is_padding(ids: Tensor, padding_id: Id) -> Tensor:
-    if ids.dtype not in (tf.string, tf.uint64) or not is_converting():
+    if ids.dtype not in (tf.string, tf.uint64) or not is_converting_to_onnx():
         return inputs.is_padding(ids, padding_id)
     key = tf.constant(padding_key(padding_id, ids.dtype.name))
     if ids.dtype == tf.uint64:
@@ -53,7 +44,7 @@ def is_padding(ids: Tensor, padding_id: Id) -> Tensor:
 
 def pool(rows: Tensor, offsets: Tensor, weights: Tensor, combiner: str) -> Tensor:
     """tf2onnx's sum of segments fails if there are no ids, so it is given one more bag of one."""
-    if not is_converting():
+    if not is_converting_to_onnx():
         return pooling.pool(rows, offsets, weights, combiner)
     rows, weights = tf.pad(rows, [[0, 1], [0, 0]]), tf.pad(weights, [[0, 1]])
     return pooling.pool(rows, tf.concat([offsets, offsets[-1:] + 1], 0), weights, combiner)[:-1]

@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from gradpipe.ids.keys import NO_IDS, Id
 from gradpipe.layers import static
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.tables.table import Table
+from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.embeddings.inputs import Ids, PaddingMask
 from gradpipe.tensorflow.embeddings.lookup import Reader
 from gradpipe.tensorflow.embeddings.table_layer import TableLayer
+from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.weights.anchor import Anchor
 
 from . import onnx
@@ -73,7 +74,7 @@ class StaticRows(tf.Module):
         elif self.kind == "string":
             onnx.check_strings_convert()
             positions = self.strings.lookup(ids)
-        elif onnx.is_converting():
+        elif quirks.is_converting_to_onnx():
             ids = tf.cast(ids, tf.int64)
             found = onnx.search(self.ids, self.count, ids)
             positions = tf.where(tf.gather(self.ids, found) == ids, found, self.count)

@@ -25,7 +25,7 @@ from gradpipe.tables.stores.protocol import Store
 from gradpipe.tensorflow.distributed.peers import peers_of
 from gradpipe.tensorflow.embeddings.features import DynamicEmbeddingCollection, DynamicFeatures
 from gradpipe.tensorflow.embeddings.table_layer import IdLayer, TableLayer
-from gradpipe.tensorflow.training.optimizer import Optimizer, is_holding
+from gradpipe.tensorflow.training.optimizer import Optimizer
 from gradpipe.tensorflow.weights.anchor import Anchor
 
 
@@ -157,7 +157,7 @@ class Checkpoints(BaseCheckpoints):
         return next((store.peers for store in self._stores().values() if store.peers), None)
 
     def _holding(self) -> bool:
-        return isinstance(self._optimizer, Optimizer) and is_holding(self._optimizer)
+        return isinstance(self._optimizer, Optimizer) and self._optimizer.is_holding
 
     def _own(self, layer: keras.Layer) -> Arrays:
         """What the layer saves itself. A `RedisTable` saves which one it is."""

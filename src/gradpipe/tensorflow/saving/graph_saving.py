@@ -2,40 +2,27 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
-from gradpipe.common.callers import called_from, frames, module_of
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.saving.packing import pack
-from gradpipe.tensorflow.graph import Variable, callback
+from gradpipe.tensorflow import quirks
+from gradpipe.tensorflow.graph import Tensor, Variable, callback
 from gradpipe.tensorflow.training.owners import StateOwner
 
 from .keras_files import TableLink, unpacked
 
-_SaveableObject = (
-    tf.lookup.experimental.MutableHashTable._Saveable.__base__
-)  # It has no public name.
+# This class has no public name.
+_SaveableObject = tf.lookup.experimental.MutableHashTable._Saveable.__base__
 _STEPS = "optimizer_steps"
-_BUILDER = "saved_model.builder_impl"
 _NO_EXPORT = (
     "The table {} is read through Python, so a SavedModel of this graph could not run. Save the "
     "table, and export gradpipe.tensorflow.to_static(model) of a Keras model that has "
     "table=gp.Table.load(path)."
 )
-
-
-def _is_exporting() -> bool:
-    """In any thread: a session runs callbacks in its own."""
-    return any(
-        module_of(f).endswith(_BUILDER)
-        for top in sys._current_frames().values()
-        for f in frames(top)
-    )
 
 
 class _Spec:
@@ -45,14 +32,14 @@ class _Spec:
     key, and `SavedTable.restore` reads the table's itself.
     """
 
-    slice_spec, device = "", "/device:CPU:0"
+    slice_spec = ""
+    device = "/device:CPU:0"
 
     def __init__(self, table: SavedTable) -> None:
         self._table = table
 
     def _probes(self) -> bool:
-        callers = {frame.f_code.co_name for frame in frames()}
-        return self._table.probe is not None and bool(callers & {"bulk_restore", "restore_op"})
+        return self._table.probe is not None and quirks.saver_is_building_restore()
 
     @property
     def name(self) -> str | None:
@@ -65,14 +52,16 @@ class _Spec:
     @property
     def tensor(self) -> Tensor:
         table = self._table
-        if called_from(_BUILDER):
-            raise ValueError(_NO_EXPORT.format(table.name))
+
+        def refuse_export() -> None:
+            if quirks.graph_is_being_exported():
+                raise ValueError(_NO_EXPORT.format(table.name))
 
         def save() -> list[ndarray]:
-            if _is_exporting():
-                raise ValueError(_NO_EXPORT.format(table.name))
+            refuse_export()  # The builder may use a Saver that was made before it.
             return [table.packed()]
 
+        refuse_export()
         return callback(save, [], [tf.uint8])[0]
 
 
@@ -84,12 +73,13 @@ class SavedTable(_SaveableObject):  # type: ignore[valid-type, misc]
     """
 
     def __init__(self, placeholder: Variable, link: TableLink) -> None:
-        self._link, self.probe = link, placeholder.op.name
+        self._link = link
+        self.probe = placeholder.op.name
         super().__init__(None, [_Spec(self)], f"{placeholder.op.name}/table")
         tf.compat.v1.add_to_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS, self)
 
     def packed(self) -> ndarray:
-        """The table, and the step count on it of each optimizer, in the order of their making."""
+        """Pack the table, with each optimizer's step count on it, in the order of their making."""
         link = self._link
         steps = np.array([owner.steps_on(link.store) for owner in link.owners], np.int64)
         arrays = {**link.state.save(), _STEPS: steps}

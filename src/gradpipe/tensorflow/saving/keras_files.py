@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.common.callers import frames, module_of
 from gradpipe.common.config import from_config
 from gradpipe.common.saved import VERSION, Arrays, Json, decode_json, encode_json, reading
 from gradpipe.engine.snapshots import snapshot
@@ -21,6 +20,7 @@ from gradpipe.tables.redis_table import RedisTable, connection_of
 from gradpipe.tables.stores.redis.store import cannot_copy
 from gradpipe.tables.stores.sharded import ShardedStore
 from gradpipe.tables.table import Table
+from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.distributed import sharded
 from gradpipe.tensorflow.graph import in_session_graph
 from gradpipe.tensorflow.training.owners import StateOwner
@@ -49,12 +49,6 @@ def supplied(argument: str) -> Any:
             f"are. Supply it again: load_model(path, custom_objects={{{argument!r}: ...}})."
         )
     return found
-
-
-def _is_being_copied() -> bool:
-    """Keras copies a model through the calls that save and load it, and offers no hook for that."""
-    copiers = "copy", "keras.src.models.cloning"
-    return any(module_of(frame) in copiers for frame in frames())
 
 
 def unpacked(data: bytes) -> Arrays:
@@ -147,7 +141,7 @@ class TableLink:
         if isinstance(self.table, RedisTable):
             config = {key: config[key] for key in ("dim", "initializer", "rule", "seed")}
             config |= connection_of(self.table, layer)
-            if _is_being_copied():
+            if quirks.model_is_being_copied():
                 raise cannot_copy(config["name"])
         elif isinstance(self.store, ShardedStore):
             config["gather"] = self.store.gathers

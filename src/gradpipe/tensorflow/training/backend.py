@@ -3,80 +3,76 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from gradpipe.optim.gradients import merge
-from gradpipe.pipeline.backend import Parameter, Tensor, WithoutDevices, one_or_many
-from gradpipe.pipeline.entries import wide
-from gradpipe.tensorflow.graph import THREADS, Effects, Variable, callback, in_session_graph, in_xla
-from gradpipe.tensorflow.weights import table_gradient
+from gradpipe.pipeline.backend import (
+    MergedRows,
+    Parameter,
+    WithoutDevices,
+    one_factor_each,
+    one_or_many,
+    sum_type,
+)
+from gradpipe.tensorflow.graph import THREADS, Effects, Tensor, callback, in_xla
 
 from .memory import as_tensor
+from .variables import get_rows
 
 TINY = 1e-30  # TensorFlow flushes denormal float32 to zero, so smaller factors need float64.
 
 
 def widened(value: Tensor) -> Tensor:
-    return tf.cast(value, wide(value.dtype.name))
+    return tf.cast(value, sum_type(value.dtype.name))
 
 
-class Distinct(NamedTuple):
-    """What is known of the ids of ``IndexedSlices`` that need no second merge."""
+def merge_natively(ids: Tensor, rows: Tensor) -> Any:
+    """Sum the rows that have the same id, and return them as `MergedRows`.
 
-    rows: Tensor
-    norm: Tensor = None  # Of those rows.
-    origin: object = None  # See `Entry`.
-
-
-def distinct_slices(ids: Tensor, known: Distinct, shape: Sequence[int]) -> tf.IndexedSlices:
-    ids.gradpipe_distinct = known
-    of_table = shape[0] == 0
-    dense_shape = table_gradient.dense_shape(shape[1]) if of_table else tf.constant(shape)
-    return tf.IndexedSlices(known.rows, ids, dense_shape)
-
-
-def known_distinct(slices: tf.IndexedSlices) -> Distinct | None:
-    """What `distinct_slices` noted, without the norm if the rows have been replaced since."""
-    known = getattr(slices.indices, "gradpipe_distinct", None)
-    return known if known is None or known.rows is slices.values else known._replace(norm=None)
-
-
-def merge_natively(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Under XLA, merge only once: its Unique takes the padding of an earlier result for ids."""
+    Under XLA, merge only once: its Unique takes the padding of an earlier result for ids.
+    """
     distinct, inverse = tf.unique(tf.cast(ids, tf.int64))
-    return distinct, tf.math.unsorted_segment_sum(widened(rows), inverse, tf.size(distinct))
+    sums: Tensor = tf.math.unsorted_segment_sum(widened(rows), inverse, tf.size(distinct))
+    return MergedRows(distinct, sums)
 
 
 def merge_on_host(
     pairs: Sequence[tuple[Tensor, Tensor]], ordered: bool = False
-) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """For each ids and rows: distinct ids, their summed rows, and the norm of those."""
+) -> list[MergedRows]:
+    """Merge each pair of ids and rows by the kernels, all in one callback."""
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        merged = [
-            merge(*pair, THREADS, ordered) for pair in zip(arrays[::2], arrays[1::2], strict=True)
-        ]
-        return [x for own in merged for x in (own.ids, own.rows, own.norms[0])]
+        results = []
+        for ids, rows in zip(arrays[::2], arrays[1::2], strict=True):
+            merged = merge(ids, rows, THREADS, ordered)
+            results += [merged.ids, merged.rows, merged.norms[0]]
+        return results
 
-    inputs = [x for ids, rows in pairs for x in (ids, widened(rows))]
-    results = callback(run, inputs, [tf.int64, tf.float32, tf.float64] * len(pairs), ordered=False)
-    shapes = [shape for _, rows in pairs for shape in ([None], [None, rows.shape[1]], [])]
-    for result, shape in zip(results, shapes, strict=True):
-        result.set_shape(shape)
-    return list(zip(results[::3], results[1::3], results[2::3], strict=True))
+    inputs = []
+    for ids, rows in pairs:
+        inputs += [ids, widened(rows)]
+    outputs = callback(run, inputs, [tf.int64, tf.float32, tf.float64] * len(pairs), ordered=False)
+    results = []
+    for number, (_, unmerged) in enumerate(pairs):
+        ids, rows, norm = outputs[3 * number : 3 * number + 3]
+        ids.set_shape([None])
+        rows.set_shape([None, unmerged.shape[1]])
+        norm.set_shape([])
+        results.append(MergedRows(ids, rows, norm))
+    return results
 
 
-def _matched(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _of_one_type(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Convert two operands to the type of the first that is a tensor, or else to float64."""
     dtype = next((x.dtype for x in (a, b) if tf.is_tensor(x)), tf.float64)
     return as_tensor(a, dtype), as_tensor(b, dtype)
 
 
 class TensorFlowBackend(WithoutDevices):
-    """For one step, since it keeps that step's effects."""
+    """Each step makes its own, since this keeps the order of that step's effects."""
 
     def __init__(self) -> None:
         self.traced = not tf.executing_eagerly()
@@ -87,11 +83,13 @@ class TensorFlowBackend(WithoutDevices):
         return None if self.traced and tf.is_tensor(predicate) else bool(predicate)
 
     def branch(self, predicate: Tensor, yes: Callable[[], None], no: Callable[[], None]) -> None:
-        known = self.known(predicate)
-        if known is None:
+        holds = self.known(predicate)
+        if holds is None:
             self.effects.branch(predicate, yes, no)
+        elif holds:
+            yes()
         else:
-            (yes if known else no)()
+            no()
 
     def host(self, function: Callable[..., Any], inputs: Sequence[Tensor], *dtypes: str) -> Any:
         def run(*arrays: np.ndarray) -> list[Any]:
@@ -129,17 +127,18 @@ class TensorFlowBackend(WithoutDevices):
     def scale(
         self, values: Sequence[Tensor], factors: Tensor, *, overwrite: bool = False
     ) -> list[Tensor]:
-        each = factors if isinstance(factors, list | tuple) else [factors] * len(values)
+        each = one_factor_each(factors, len(values))
         pairs = [(widened(value), factor) for value, factor in zip(values, each, strict=True)]
 
         def plain() -> list[Tensor]:
             return [value * as_tensor(factor, value.dtype) for value, factor in pairs]
 
         def exact() -> list[Tensor]:
-            return [
-                tf.cast(tf.cast(v, tf.float64) * as_tensor(f, tf.float64), v.dtype)
-                for v, f in pairs
-            ]
+            products = []
+            for value, factor in pairs:
+                product = tf.cast(value, tf.float64) * as_tensor(factor, tf.float64)
+                products.append(tf.cast(product, value.dtype))
+            return products
 
         if not any(map(tf.is_tensor, each)):
             return plain()
@@ -166,24 +165,17 @@ class TensorFlowBackend(WithoutDevices):
         self, predicate: Tensor, values: Sequence[Tensor], sparse: Sequence[bool]
     ) -> list[Tensor]:
         def nothing() -> list[Tensor]:
-            return [v[:0] if s else tf.zeros_like(v) for v, s in zip(values, sparse, strict=True)]
+            pairs = zip(values, sparse, strict=True)
+            return [value[:0] if is_sparse else tf.zeros_like(value) for value, is_sparse in pairs]
 
-        return (
-            nothing()
-            if self.known(predicate)
-            else _cond_list(predicate, nothing, lambda: list(values))
-        )
+        if self.known(predicate):
+            return nothing()
+        return _cond_list(predicate, nothing, lambda: list(values))
 
     # Sparse gradients and parameters
 
-    def merge(
-        self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return (
-            merge_on_host([(ids, rows)], ordered)[0]
-            if table
-            else (*merge_natively(ids, rows), None)
-        )
+    def merge(self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False) -> MergedRows:
+        return merge_on_host([(ids, rows)], ordered)[0] if table else merge_natively(ids, rows)
 
     def from_host(self, array: np.ndarray) -> Tensor:
         return tf.convert_to_tensor(array)
@@ -193,9 +185,8 @@ class TensorFlowBackend(WithoutDevices):
 
     def zeros(self, parameter: Parameter, sparse: bool) -> tuple[Tensor, Tensor]:
         if sparse:
-            return tf.zeros([0], tf.int64), tf.zeros(
-                [0, *parameter.shape[1:]], wide(parameter.dtype)
-            )
+            no_rows = tf.zeros([0, *parameter.shape[1:]], sum_type(parameter.dtype))
+            return tf.zeros([0], tf.int64), no_rows
         return None, tf.zeros(parameter.shape, parameter.dtype)
 
     def weights(self, parameter: Parameter, ids: Tensor, owned: bool) -> Tensor:
@@ -207,8 +198,8 @@ class TensorFlowBackend(WithoutDevices):
             return tf.reshape(rows, [-1, store.dim])
         return parameter.native if ids is None else get_rows(parameter.native, ids)
 
-    def adopt(self, value: Tensor, like: Tensor) -> Tensor:
-        return as_tensor(value, like.dtype)
+    def adopt(self, value: Tensor, model: Tensor) -> Tensor:
+        return as_tensor(value, model.dtype)
 
     # Single values
 
@@ -228,13 +219,13 @@ class TensorFlowBackend(WithoutDevices):
         return tf.reduce_any(x)
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return tf.where(condition, *_matched(a, b))
+        return tf.where(condition, *_of_one_type(a, b))
 
     def minimum(self, a: Tensor, b: Tensor) -> Tensor:
-        return tf.minimum(*_matched(a, b))
+        return tf.minimum(*_of_one_type(a, b))
 
     def maximum(self, a: Tensor, b: Tensor) -> Tensor:
-        return tf.maximum(*_matched(a, b))
+        return tf.maximum(*_of_one_type(a, b))
 
     def sqrt(self, x: Tensor) -> Tensor:
         return tf.sqrt(x)
@@ -269,41 +260,6 @@ class TensorFlowBackend(WithoutDevices):
 def _cond_list(
     predicate: Tensor, yes: Callable[[], list[Any]], no: Callable[[], list[Any]]
 ) -> list[Any]:
-    """``tf.cond`` for lists of any length. It would unpack a list of one, so two are added."""
+    """Call ``tf.cond`` for lists of any length. It would unpack a list of one, so two are added."""
     spare = [tf.constant(0)] * 2
     return tf.cond(predicate, lambda: spare + yes(), lambda: spare + no())[2:]
-
-
-def _share_reads(variable: Variable) -> None:
-    """After a sparse access, TensorFlow copies the whole variable for each dense read, which is how
-    Keras's ``Embedding`` reads it. Switch that off, or a step would cost as much as the table."""
-    if not in_xla():
-        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-
-
-def get_rows(variable: Variable, ids: Tensor) -> Tensor:
-    """Rows, by a dense read: a sparse one could overtake the model's, which would then copy."""
-    variable = copies(variable)[0]
-    if in_session_graph():
-        return tf.gather(variable, ids)
-    _share_reads(variable)
-    rows = tf.gather(tf.convert_to_tensor(variable), ids)
-    with tf.control_dependencies([rows]):  # A later write would copy while the read is in use.
-        _share_reads(variable)
-    return rows
-
-
-def set_rows(variable: Variable, ids: Tensor, rows: Tensor) -> None:
-    """Write rows in place."""
-    variable.scatter_update(tf.IndexedSlices(rows, ids))
-    _share_reads(variable)
-
-
-def copies(variable: Variable) -> Sequence[Any]:
-    """Under a strategy, one for each of this process's replicas."""
-    return tf.distribute.get_strategy().experimental_local_results(raw(variable))
-
-
-def raw(variable: Variable) -> Any:
-    """The TensorFlow variable behind a Keras one."""
-    return variable.value if isinstance(variable, keras.Variable) else variable

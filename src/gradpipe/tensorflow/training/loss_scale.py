@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.pipeline.backend import Tensor
+from gradpipe.tensorflow.graph import Tensor
 
 from .memory import VariableMemory
 
-_SCALE, _STREAK = "loss_scale/scale", "loss_scale/streak"
+_SCALE = "loss_scale/scale"
+_STREAK = "loss_scale/streak"
 
 
 @dataclass
@@ -33,7 +34,8 @@ class LossScale:
         return self.memory.read(_SCALE, np.float32(self.initial))
 
     def update(self, overflow: Tensor) -> None:
-        scale, streak = self.read(), self.memory.read(_STREAK, np.int64(0)) + 1
+        scale = self.read()
+        streak = self.memory.read(_STREAK, np.int64(0)) + 1
         grow = streak >= self.growth_steps
         scale = tf.where(overflow, scale / 2, tf.where(grow, scale * 2, scale))
         self.memory.write(_SCALE, tf.clip_by_value(scale, 2.0**-100, 2.0**100))

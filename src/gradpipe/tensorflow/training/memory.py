@@ -7,13 +7,12 @@ import re
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.pipeline.ledger import TRANSIENT
-from gradpipe.tensorflow.graph import Effects, in_session_graph, outside
+from gradpipe.tensorflow.graph import Effects, Tensor, in_session_graph, outside
 
 
 def as_tensor(value: Tensor, dtype: Tensor) -> Tensor:
-    """Like ``tf.cast``, which would round a Python float to float32 first."""
+    """Cast as ``tf.cast`` does, but without rounding a Python float to float32 first."""
     if tf.is_tensor(value):
         return tf.cast(value, dtype)
     return tf.constant(np.asarray(value).astype(tf.as_dtype(dtype).as_numpy_dtype))
@@ -24,12 +23,12 @@ def _grows(initial: Tensor) -> bool:
 
 
 def _first(initial: Tensor) -> Tensor:
-    """Large zeros as an operation, not as a constant in the graph."""
+    """Return a variable's first value. Zeros may be large, so they are no constant in a graph."""
     return initial if initial.any() else tf.zeros(initial.shape, initial.dtype)
 
 
 class VariableMemory:
-    """One copy for each process, whatever the strategy."""
+    """A `Memory` with one copy of each variable in a process, whatever the strategy."""
 
     def __init__(self) -> None:
         self.effects = Effects()
@@ -43,8 +42,10 @@ class VariableMemory:
         return key in self.variables or key in self._restored
 
     def _stored(self, key: str, value: Tensor) -> Tensor:
-        """What grows is kept in a scalar that wraps it. The graph optimizer assumes that all values
-        of a variable have one shape, even if that was declared unknown."""
+        """Return what a variable holds for this value. One that grows is wrapped in a scalar.
+
+        The graph optimizer assumes that a variable keeps its shape, even if that is unknown.
+        """
         initial = self._initial[key]
         tensor = as_tensor(value, initial.dtype)
         if key in self._piles:
@@ -54,10 +55,10 @@ class VariableMemory:
         return tf.raw_ops.OptionalFromValue(components=[tensor]) if _grows(initial) else tensor
 
     def _fitting(self, key: str, value: Tensor) -> Tensor:
-        """What to store for a loaded value: itself, unless it is None or has another shape."""
+        """Store a loaded value, or the first one if it is None or has another shape."""
         initial = self._initial[key]
-        fixed = slice(int(_grows(initial)), None)
-        fits = value is not None and value.shape[fixed] == initial.shape[fixed]
+        first_fixed = 1 if _grows(initial) else 0
+        fits = value is not None and value.shape[first_fixed:] == initial.shape[first_fixed:]
         return self._stored(key, value if fits else _first(initial))
 
     def variable(self, key: str, initial: Tensor) -> Tensor:
@@ -77,7 +78,8 @@ class VariableMemory:
         return self.variables[key]
 
     def _value(self, key: str) -> Tensor:
-        value, initial = self.variables[key].read_value(), self._initial[key]
+        value = self.variables[key].read_value()
+        initial = self._initial[key]
         if not _grows(initial):
             return value
         if key in self._piles:

@@ -12,17 +12,15 @@ import tensorflow as tf
 
 from gradpipe.common.config import from_config, to_config
 from gradpipe.common.saved import Json
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.pipeline.health import Health
 from gradpipe.pipeline.ledger import Step
 from gradpipe.pipeline.processor import GradientProcessor
-from gradpipe.tensorflow.graph import Variable, in_xla, plain_python
+from gradpipe.tensorflow import quirks
+from gradpipe.tensorflow.graph import Tensor, Variable, in_xla, plain_python
 from gradpipe.tensorflow.saving.keras_files import Saved, supplied, unpacked
 
-from .engine import Engine
-from .fitting import running_step
-from .stock_settings import CLIPS
-from .updater import members_of
+from .core import OptimizerCore
+from .stock_settings import CLIPS, members_of
 
 _SETTINGS = (
     *("weight_decay", "use_ema", "ema_momentum", "ema_overwrite_frequency"),
@@ -36,6 +34,11 @@ class _Unstated(int):
 
 
 _ONE = _Unstated(1)
+
+
+def _batch_size(data: Any) -> Tensor | None:
+    first: Any = next((item for item in keras.tree.flatten(data) if item is not None), None)
+    return tf.shape(first)[0] if tf.is_tensor(first) and first.shape.rank else None
 
 
 def _check_inner(optimizer: keras.optimizers.Optimizer) -> None:
@@ -92,25 +95,28 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         keras.optimizers.Optimizer.__init__(self, learning_rate=0.0, name=name)
         for setting in _SETTINGS:  # So that the wrapped optimizer's show through.
             object.__delattr__(self, setting)
-        self._engine = engine = Engine(optimizer, processors, model, lazy)
-        engine.loss_scale.enabled = loss_scaling
+        self._core = core = OptimizerCore(optimizer, processors, model, lazy)
+        core.loss_scale.enabled = loss_scaling
         if scaler is not None:
-            engine.loss_scale.enabled = loss_scaling is not False
-            engine.loss_scale.initial = scaler.initial_scale
-            engine.loss_scale.growth_steps = scaler.dynamic_growth_steps
+            core.loss_scale.enabled = loss_scaling is not False
+            core.loss_scale.initial = scaler.initial_scale
+            core.loss_scale.growth_steps = scaler.dynamic_growth_steps
         self._scales()
-        self.saved_state = Saved(engine.save, engine.load)
+        self.saved_state = Saved(core.save, core.load)
 
     def __dir__(self) -> list[str]:
-        """Keras saves what it finds here. The wrapped optimizer is saved with this one's state,
-        which can be loaded before either is built."""
-        return [name for name in super().__dir__() if name not in ("inner_optimizer", "last_step")]
+        """Hide from Keras, which saves what it finds here, what it must not save or read.
+
+        The wrapped optimizer is part of this one's state, which loads before either is built.
+        """
+        hidden = "inner_optimizer", "last_step", "is_holding"
+        return [name for name in super().__dir__() if name not in hidden]
 
     # The wrapped optimizer's
 
     @property
     def inner_optimizer(self) -> Any:
-        return self._engine.optimizer
+        return self._core.optimizer
 
     @property
     def variables(self) -> list[Any]:
@@ -118,7 +124,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
 
     def set_weights(self, weights: Tensor) -> None:
         self.inner_optimizer.set_weights(weights)
-        self._engine.updater.resume({})
+        self._core.updater.resume({})
 
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Any = None
@@ -130,8 +136,11 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         return members_of(self.inner_optimizer)
 
     def _lends(self, name: str) -> bool:
-        own = name.startswith("_") or "_engine" not in vars(self) or hasattr(type(self), name)
-        return not own and name not in vars(self) and hasattr(self.inner_optimizer, name)
+        """Say whether an attribute is one that only the wrapped optimizer has."""
+        if name.startswith("_") or "_core" not in vars(self):
+            return False
+        is_the_wrappers = hasattr(type(self), name) or name in vars(self)
+        return not is_the_wrappers and hasattr(self.inner_optimizer, name)
 
     def __getattr__(self, name: str) -> Any:
         if self._lends(name):
@@ -139,7 +148,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Tensor) -> None:
-        ready = "_engine" in vars(self)
+        ready = "_core" in vars(self)
         if name == "loss_scale_factor" and ready:  # As an optimizer around this one does.
             raise ValueError(
                 "gradpipe's Optimizer must be the outermost, since it scales the loss itself and "
@@ -162,7 +171,8 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     # Loss scaling
 
     def _scales(self) -> bool:
-        scale, model = self._engine.loss_scale, self._engine.model
+        scale = self._core.loss_scale
+        model = self._core.model
         policy = keras.config.dtype_policy() if model is None else model.dtype_policy
         if scale.enabled is None and policy.name == "mixed_float16":
             scale.enabled = True
@@ -171,7 +181,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     @property
     def dynamic_scale(self) -> Any:
         """The variable that holds the loss scale, or None if the loss is not scaled."""
-        return self._engine.loss_scale.variable if self._scales() else None
+        return self._core.loss_scale.variable if self._scales() else None
 
     @plain_python
     def scale_loss(self, loss: Tensor) -> Any:
@@ -179,7 +189,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         loss = self.inner_optimizer.scale_loss(loss)
         if not self._scales():
             return loss
-        self._engine.loss_scale.used = True
+        self._core.loss_scale.used = True
         return loss * tf.cast(self.dynamic_scale, loss.dtype)
 
     # The pipeline's
@@ -190,16 +200,16 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
 
         A ``tf.function`` that was traced before then raises. ``fit`` goes on, given ``model=``.
         """
-        return self._engine.pipeline.processors
+        return self._core.pipeline.processors
 
     @processors.setter
     def processors(self, processors: Iterable[GradientProcessor]) -> None:
-        self._engine.set_processors(processors)
+        self._core.set_processors(processors)
 
     @property
     def updates(self) -> int:
         """How many updates have been applied."""
-        return self._engine.pipeline.ledger.updates
+        return self._core.pipeline.ledger.updates
 
     @property
     def last_step(self) -> Step:
@@ -209,17 +219,17 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
                 "last_step was read while tracing, when no step has run. Read it after the "
                 "tf.function returns."
             )
-        self._engine.raise_kept()
-        return self._engine.pipeline.ledger.last_step
+        self._core.raise_kept()
+        return self._core.pipeline.ledger.last_step
 
     def health(self) -> Health:
         """Each parameter's gradient size, clips and skips, with what looks wrong."""
-        return self._engine.pipeline.health()
+        return self._core.pipeline.health()
 
     @plain_python
     def build(self, var_list: Sequence[Variable]) -> None:
         if not self.built:
-            self._engine.build(list(var_list))
+            self._core.build(list(var_list))
             self.built = True
 
     @plain_python
@@ -241,15 +251,20 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
                 "call optimizer.build(variables) first."
             )
         if trainable_variables is None:
-            trainable_variables = [parameter.native for parameter in self._engine.parameters]
+            trainable_variables = [parameter.native for parameter in self._core.parameters]
         variables = list(trainable_variables)
         self.build(variables)
-        engine, step = self._engine, running_step(self)
-        windowed = any(processor.role == "window" for processor in self.processors)
-        size = step.batch_size if step and windowed and weight is _ONE else None
-        engine.step(list(grads), variables, weight if size is None else size, size is not None)
-        if step and in_xla() and any(processor.role == "check" for processor in self.processors):
-            step.call_after_each(engine.raise_kept)
+        roles = {processor.role for processor in self.processors}
+        wants_batch_size = "window" in roles and weight is _ONE
+        cannot_raise = "check" in roles and in_xla()
+        fitting = quirks.running_train_step(self) if wants_batch_size or cannot_raise else None
+        size = _batch_size(fitting.data) if fitting and wants_batch_size else None
+        if size is None:
+            self._core.step(list(grads), variables, weight, relative=False)
+        else:
+            self._core.step(list(grads), variables, size, relative=True)
+        if fitting and cannot_raise:
+            quirks.call_after_each_step(fitting.model, self._core.raise_kept)
 
     @plain_python
     def apply_gradients(self, grads_and_vars: Any, *, weight: Tensor = _ONE) -> Any:
@@ -260,11 +275,11 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     @plain_python
     def flush(self) -> None:
         """Apply a partly filled accumulation window. All workers call it together."""
-        self._engine.flush()
+        self._core.flush()
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """End ``fit``. A partly filled window waits for the next, as Keras's own does."""
-        self._engine.raise_kept()
+        self._core.raise_kept()
         self.inner_optimizer.finalize_variable_values(var_list)
 
     # Saving
@@ -275,7 +290,7 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
     def load_own_variables(self, store: Any) -> None:
         if "state" in list(store.keys()):
             state = unpacked(np.asarray(store["state"]).tobytes())
-            self._engine.load(state, optional=True)
+            self._core.load(state, optional=True)
         else:  # A stock optimizer's, or none.
             self.inner_optimizer.load_own_variables(store)
 
@@ -283,18 +298,18 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         return {**self._settings(), "processors": to_config(list(self.processors), "processors")}
 
     def _settings(self) -> Json:
-        engine, scale = self._engine, self._engine.loss_scale
-        variables = [p.native for p in engine.parameters] or getattr(
-            engine.model, "trainable_variables", []
-        )
+        core = self._core
+        scale = core.loss_scale
+        variables = [parameter.native for parameter in core.parameters]
+        variables = variables or getattr(core.model, "trainable_variables", [])
         self._scales()
         return {
             "name": self.name,
             "optimizer": keras.optimizers.serialize(self.inner_optimizer),
-            "lazy": engine.updater.lazy,
+            "lazy": core.updater.lazy,
             "loss_scale": [scale.enabled, scale.initial, scale.growth_steps],
-            "names": engine.names(variables) if variables else list(engine.saved_names),
-            "write_back": engine.updater.write_back,
+            "names": core.names(variables) if variables else list(core.saved_names),
+            "write_back": core.updater.write_back,
         }
 
     @classmethod
@@ -310,24 +325,33 @@ class Optimizer(keras.optimizers.LossScaleOptimizer):
         cls, inner: keras.optimizers.Optimizer, processors: Any, config: Json
     ) -> Optimizer:
         optimizer = cls(inner, processors, lazy=config["lazy"], name=config["name"])
-        engine, scale = optimizer._engine, optimizer._engine.loss_scale
+        core = optimizer._core
+        scale = core.loss_scale
         scale.enabled, scale.initial, scale.growth_steps = config["loss_scale"]
-        engine.saved_names, engine.updater.write_back = config["names"], config["write_back"]
+        core.saved_names = config["names"]
+        optimizer.set_write_back(config["write_back"])
         return optimizer
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Optimizer:
-        """A copy with the same state, which it applies to the variables that it is built for."""
+        """Make a copy with the same state, for whichever variables it is then built for."""
         inner = type(self.inner_optimizer).from_config(self.inner_optimizer.get_config())
         copy = self._assemble(inner, self.processors, self._settings())
-        copy._engine.load(self._engine.save())
+        copy._core.load(self._core.save())
         return copy
 
+    # For the rest of gradpipe
 
-def set_write_back(optimizer: Optimizer, write_back: str | None) -> None:
-    """Override how a `RedisTable` takes this optimizer's updates."""
-    optimizer._engine.updater.write_back = write_back
+    def set_write_back(self, write_back: str | None) -> None:
+        """Override how a `RedisTable` takes this optimizer's updates.
 
+        :meta private:
+        """
+        self._core.updater.write_back = write_back
 
-def is_holding(optimizer: Optimizer) -> bool:
-    """Whether a window is partly filled, or may have been loaded so."""
-    return optimizer._engine.pipeline.holding or not optimizer._engine.pipeline.stages
+    @property
+    def is_holding(self) -> bool:
+        """Whether a window is partly filled, or may have been loaded so.
+
+        :meta private:
+        """
+        return self._core.pipeline.holding or not self._core.pipeline.stages

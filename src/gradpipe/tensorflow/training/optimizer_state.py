@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import tensorflow as tf
 from gradpipe.common import saved as _saved
 from gradpipe.common.saved import Json
 from gradpipe.pipeline.backend import Parameter
+from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import outside
 from gradpipe.tensorflow.weights.placeholder import readable
 
@@ -74,8 +75,8 @@ class SavedOptimizer(NamedTuple):
         present = [tuple(variable.shape) for variable in optimizer.variables]
         if saved == present:
             return None
-        before_first_step = len(saved) <= 2 and saved == present[: len(saved)]
-        before_first_step = before_first_step and not any(map(int, self.values[:1]))
+        was_unbuilt = len(saved) <= 2 and saved == present[: len(saved)]  # A count and a rate.
+        before_first_step = was_unbuilt and not (self.values and int(self.values[0]))
         if before_first_step and not (self.optional and iterations_of(optimizer)):
             return None
         return (
@@ -85,28 +86,36 @@ class SavedOptimizer(NamedTuple):
 
     def assign(self, optimizer: keras.optimizers.Optimizer, weights: Sequence[Any]) -> None:
         """Set the variables. Those that had not been made yet get their first values."""
-        values, variables = self.values, optimizer.variables
+        values = self.values
+        variables = optimizer.variables
         if iterations_of(optimizer) and len(values) < len(variables):
             fresh = type(optimizer).from_config(optimizer.get_config())
             with readable():
                 fresh.build(list(weights))
             values = [*values, *(variable.numpy() for variable in fresh.variables[len(values) :])]
-        outside(lambda: [v.assign(value) for v, value in zip(variables, values, strict=False)])
+
+        def assign_all() -> None:
+            for variable, value in zip(variables, values, strict=False):
+                variable.assign(value)
+
+        outside(assign_all)
 
 
 def iterations_of(optimizer: keras.optimizers.Optimizer) -> int:
     """Read the optimizer's count of steps now, also while a function is traced."""
     with tf.init_scope():
-        return int(optimizer._iterations.numpy())
+        return int(quirks.call_counter(optimizer).numpy())
 
 
 def table_keys(parameters: Sequence[Parameter]) -> dict[str, str]:
-    """The tables' keys, by the name of their layer or field, and their number among those."""
-    keys: dict[str, str] = {}
-    for parameter in (parameter for parameter in parameters if parameter.store):
-        name = "/".join(parameter.name.split("/")[-2:])
-        numbered = (f"{name}#{number}" for number in itertools.count())
-        keys[next(free for free in numbered if free not in keys)] = parameter.key
+    """List the tables' keys by the name of their layer or field, and their number among those."""
+    keys = {}
+    counts: Counter[str] = Counter()
+    for parameter in parameters:
+        if parameter.store is not None:
+            name = "/".join(parameter.name.split("/")[-2:])
+            keys[f"{name}#{counts[name]}"] = parameter.key
+            counts[name] += 1
     return keys
 
 
@@ -114,6 +123,7 @@ def moved(state: Json, moves: dict[str, str]) -> Json:
     """Rename the processors' state, which is kept by the parameters' keys."""
     result = {}
     for key, value in state.items():
-        stem, slash, last = key.rpartition("/")
-        result[stem + slash + (moves.get(last, last) if "/" in stem else last)] = value
+        stem, _, last = key.rpartition("/")
+        is_of_a_parameter = "/" in stem
+        result[f"{stem}/{moves.get(last, last)}" if is_of_a_parameter else key] = value
     return result

@@ -26,7 +26,8 @@ class StateOwner:
     def __init__(self) -> None:
         self.stores: list[Store] = []
         self.variable_names: set[str] = set()
-        self._trainer, self._was_loaded = Trainer(), False
+        self._trainer = Trainer()
+        self._was_loaded = False
         self._expected_count = 0  # What the optimizer's count is, unless something has loaded it.
 
     def add(self, stores: Iterable[Store]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,14 +14,15 @@ import tensorflow as tf
 
 from gradpipe.common import checks
 from gradpipe.common.saved import Json
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.processors.selection import ScaleGradient
-from gradpipe.tensorflow.graph import Variable, plain_python, whole_step
+from gradpipe.tensorflow.graph import Tensor, Variable, plain_python, whole_step
 
-from .backend import get_rows, known_distinct, merge_natively, raw, set_rows
+from .backend import merge_natively
 from .memory import as_tensor
-from .pairs import is_embedding, path_of, process_pairs
+from .pairs import process_pairs
+from .slices import known_distinct
 from .stock_settings import clips_of
+from .variables import get_rows, is_embedding, path_of, raw, set_rows
 
 _SETTINGS = ("learning_rate", "beta_1", "beta_2")
 
@@ -35,13 +36,13 @@ def refuse_constraint(variable: Variable) -> None:
 
 
 def _as_setting(value: object) -> object:
-    """A function in place of a tensor, since Keras would take a variable for one of its own."""
+    """Wrap a tensor in a function, since Keras would take a variable for one of its own."""
     is_tensor = tf.is_tensor(value) or isinstance(value, keras.Variable)
     return functools.partial(present_value, value) if is_tensor else value
 
 
 def present_value(setting: Tensor) -> Tensor:
-    """Of a number, a tensor, a variable or a function of no arguments."""
+    """Read a setting that is a number, a tensor, a variable or a function of no arguments."""
     value = setting() if callable(setting) else setting
     return value if isinstance(value, float | int) else tf.cast(value, tf.float64)
 
@@ -82,7 +83,8 @@ class SparseAdam(keras.optimizers.Adam):
                 "gradpipe.tensorflow.Optimizer(SparseAdam(...), [gp.Accumulate(steps)])."
             )
         self.bias_correction = bias_correction
-        self._scale, self.loss_scale_factor = self.loss_scale_factor, None
+        self._scale = self.loss_scale_factor  # `apply` unscales, since Keras's way is dense.
+        self.loss_scale_factor = None
 
     def build(self, var_list: Sequence[Variable]) -> None:
         if self.built:
@@ -107,85 +109,92 @@ class SparseAdam(keras.optimizers.Adam):
     def apply(
         self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
-        variables = list(
-            self._trainable_variables if trainable_variables is None else trainable_variables
-        )
-        if len(variables) == len(grads):
-            pairs = list(zip(grads, variables, strict=True))
-            for grad, variable in pairs:
-                if isinstance(grad, tf.IndexedSlices):
-                    refuse_constraint(variable)
-                elif (
-                    grad is not None
-                    and is_embedding(variable)
-                    and getattr(variable, "regularizer", None)
-                ):
-                    warn_dense(path_of(variable))
-            unscale = [ScaleGradient((".*", 1 / self._scale), False)] if self._scale else []
-            if processors := unscale + clips_of(self):
-                grads = [grad for grad, _ in process_pairs(pairs, processors)]
+        if trainable_variables is None:
+            variables = list(self._trainable_variables)
+        else:
+            variables = list(trainable_variables)
+        if len(variables) == len(grads):  # Otherwise Keras raises its own error.
+            grads = self._unscaled_and_clipped(list(zip(grads, variables, strict=True)))
         with whole_step():
             super().apply(grads, trainable_variables)
 
+    def _unscaled_and_clipped(self, pairs: list[tuple[Tensor, Variable]]) -> list[Tensor]:
+        for grad, variable in pairs:
+            is_regularized = getattr(variable, "regularizer", None) is not None
+            if isinstance(grad, tf.IndexedSlices):
+                refuse_constraint(variable)
+            elif grad is not None and is_embedding(variable) and is_regularized:
+                warn_dense(path_of(variable))
+        processors = clips_of(self)
+        if self._scale:
+            processors.insert(0, ScaleGradient((".*", 1 / self._scale), False))
+        if processors:
+            pairs = process_pairs(pairs, processors)
+        return [grad for grad, _ in pairs]
+
     def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
-        index, variable = self._get_variable_index(variable), raw(variable)
-        dtype, ids = variable.dtype, None
+        index = self._get_variable_index(variable)
+        variable = raw(variable)
+        dtype = variable.dtype
+        ids = None
         if isinstance(gradient, tf.IndexedSlices):
-            pair = gradient.indices, gradient.values
-            ids, gradient = pair if known_distinct(gradient) else merge_natively(*pair)
-
-        def beside(slot: Variable) -> Any:
-            """Under a strategy, the copy on this variable's device."""
-            copies = self._distribution_strategy.experimental_local_results(raw(slot))
-            return next((copy for copy in copies if copy.device == variable.device), copies[0])
-
-        def change(target: Variable, function: Any) -> Tensor:
-            new = function(tf.convert_to_tensor(target) if ids is None else get_rows(target, ids))
-            if ids is None:
-                target.assign(new)
+            if known_distinct(gradient):
+                ids, gradient = gradient.indices, gradient.values
             else:
-                set_rows(target, ids, new)
-            return new
+                ids, gradient, _ = merge_natively(gradient.indices, gradient.values)
+        gradient = tf.cast(gradient, dtype)
+        rate = tf.cast(learning_rate, dtype)
 
-        gradient, rate = tf.cast(gradient, dtype), tf.cast(learning_rate, dtype)
+        def change_slot(slots: Sequence[Variable], function: Callable[[Tensor], Tensor]) -> Tensor:
+            return _change(self._copy_beside(variable, slots[index]), ids, function)
+
         step = tf.cast(self.iterations + 1, tf.float64)
         if self.bias_correction == "per_row":
-            steps = change(beside(self._row_steps[index]), lambda count: count + 1)
+            steps = change_slot(self._row_steps, lambda count: count + 1)
             shape = [-1] + [1] * (len(variable.shape) - 1) if len(variable.shape) else []
             step = tf.reshape(tf.cast(steps, tf.float64), shape)
-        beta_1, beta_2 = (
-            as_tensor(present_value(b), tf.float64) for b in (self.beta_1, self.beta_2)
-        )
+        beta_1 = as_tensor(present_value(self.beta_1), tf.float64)
+        beta_2 = as_tensor(present_value(self.beta_2), tf.float64)
         size = rate * tf.cast(tf.sqrt(1 - beta_2**step) / (1 - beta_1**step), dtype)
-        mean = change(
-            beside(self._momentums[index]),
-            lambda m: m + (gradient - m) * tf.cast(1 - beta_1, dtype),
-        )
-        square = change(
-            beside(self._velocities[index]),
-            lambda v: v + (gradient**2 - v) * tf.cast(1 - beta_2, dtype),
-        )
+        mean_share = tf.cast(1 - beta_1, dtype)
+        square_share = tf.cast(1 - beta_2, dtype)
+        mean = change_slot(self._momentums, lambda m: m + (gradient - m) * mean_share)
+        square = change_slot(self._velocities, lambda v: v + (gradient**2 - v) * square_share)
         if self.amsgrad:
-            square = change(
-                beside(self._velocity_hats[index]), lambda peak: tf.maximum(peak, square)
-            )
+            square = change_slot(self._velocity_hats, lambda peak: tf.maximum(peak, square))
         decays = self.weight_decay is not None and self._use_weight_decay(variable)
         shrink = 1 - rate * self.weight_decay if decays else 1
-        change(
-            variable, lambda rows: rows * shrink - mean * size / (tf.sqrt(square) + self.epsilon)
-        )
+        descent = mean * size / (tf.sqrt(square) + self.epsilon)
+        _change(variable, ids, lambda rows: rows * shrink - descent)
+
+    def _copy_beside(self, variable: tf.Variable, slot: Variable) -> Any:
+        """Return the copy of a slot that is on a variable's device. A strategy makes several."""
+        copies = self._distribution_strategy.experimental_local_results(raw(slot))
+        return next((copy for copy in copies if copy.device == variable.device), copies[0])
 
     def get_config(self) -> Json:
-        own: Json = {"bias_correction": self.bias_correction, "loss_scale_factor": self._scale}
-        own |= {name: float(present_value(getattr(self, name))) for name in ("beta_1", "beta_2")}
+        extra: Json = {"bias_correction": self.bias_correction, "loss_scale_factor": self._scale}
+        for name in ("beta_1", "beta_2"):
+            extra[name] = float(present_value(getattr(self, name)))
         if not inspect.ismethod(self._learning_rate):  # Some releases save it by its name alone.
             with contextlib.suppress(TypeError):
-                return {**super().get_config(), **own}
+                return {**super().get_config(), **extra}
         # Keras cannot save this function, so the rate that it gives now is.
         twin: SparseAdam = object.__new__(SparseAdam)
         twin.__dict__.update(self.__dict__, _learning_rate=None)
         rate = float(present_value(self._learning_rate))
-        return {**super(SparseAdam, twin).get_config(), **own, "learning_rate": rate}
+        return {**super(SparseAdam, twin).get_config(), **extra, "learning_rate": rate}
+
+
+def _change(target: Variable, ids: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function to a variable's rows at ``ids``, or with None to all, and return those."""
+    if ids is None:
+        value = function(tf.convert_to_tensor(target))
+        target.assign(value)
+        return value
+    rows = function(get_rows(target, ids))
+    set_rows(target, ids, rows)
+    return rows
 
 
 def warn_dense(name: str) -> None:

@@ -19,8 +19,14 @@ _CLIPS = {"clipnorm": NormClip, "global_clipnorm": GlobalNormClip, "clipvalue": 
 CLIPS = tuple(_CLIPS)
 
 
+def members_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    """Return the optimizers in a ``MultiOptimizer``, or else this one alone."""
+    has_members = isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+    return optimizer.optimizers if has_members else [optimizer]
+
+
 def clips_of(optimizer: keras.optimizers.Optimizer) -> list[GradientProcessor]:
-    """A Keras optimizer's clipping options, as processors."""
+    """Return a Keras optimizer's clipping options as processors."""
     limits = {name: getattr(optimizer, name, None) for name in CLIPS}
     return [_CLIPS[name](limit) for name, limit in limits.items() if limit and limit > 0]
 

@@ -1,9 +1,9 @@
-"""Updating tables from a graph."""
+"""Updating tables from a graph: by kernels, or by an optimizer that steps their gathered rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import MappingProxyType
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,23 +15,29 @@ from gradpipe.optim.formulas import Formula
 from gradpipe.optim.gradients import RowGradients
 from gradpipe.optim.plan import Transaction, run_update
 from gradpipe.optim.slots import Slot
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.pipeline.entries import Entry, apply_factors
 from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tables.stores.protocol import Fetched, Store
-from gradpipe.tensorflow.embeddings.lookup import Joint
-from gradpipe.tensorflow.graph import THREADS, callback
+from gradpipe.tensorflow.graph import THREADS, Tensor, callback
 
 from .backend import TINY, TensorFlowBackend
 from .owners import StateOwner
-from .row_stepper import RowStepper
+from .slices import FieldOfLookup, LookupGradients
 
 MakeFormula = Callable[..., Formula]
 
+# From rows and their slots, their gradients, the scalars, and which rows are new, to the next rows
+# and slots, and the next scalars.
+StepRows = Callable[[list[Tensor], Tensor, Tensor, Tensor], tuple[list[Tensor], Tensor]]
+
 
 class Update(NamedTuple):
-    """An update of some tables. When the graph runs, ``prepare`` gets the way to write back to a
-    server, and the values of ``inputs``."""
+    """An update of some tables, as it is described while a graph is built.
+
+    Attributes:
+        present: Whether they have a gradient when the graph runs.
+        prepare: Is then given the way to write back to a server, and the values of ``inputs``.
+    """
 
     stores: Sequence[Store]
     present: Tensor
@@ -46,39 +52,21 @@ class Turn(NamedTuple):
     iterations: Tensor = None
 
 
-def _store(entry: Entry) -> Store:
-    assert entry.parameter.store is not None
-    return entry.parameter.store
+class RowOptimizer(NamedTuple):
+    """An optimizer without a kernel, as a table runs it on gathered rows.
 
+    Attributes:
+        kind: The name of its class, under which the table keeps its scalars.
+        slots: Each slot's first value. With None, ``step`` fills that in for the new rows.
+        scalars: The first values of its other state, with the step count first.
+        scalars_after: Gives the scalars after the count, for a table that has only that count.
+    """
 
-def _joint_of(entries: Sequence[Entry]) -> Joint | None:
-    """The first entry's lookup, if its fields are all there, in order, from that entry on."""
-    joint = entries[0].origin and entries[0].origin.joint
-    own = entries[: len(joint.group.stores)] if joint else []
-    whole = joint and list(map(_store, own)) == joint.group.stores
-    if not whole or not all(
-        e.present is True and e.origin and e.origin.joint is joint for e in own
-    ):
-        return None
-    if any(entry.value is not entry.origin.rows for entry in own):
-        is_vector = joint.rows.shape.rank == 1
-        values = [tf.reshape(entry.value, [-1]) if is_vector else entry.value for entry in own]
-        return joint._replace(rows=tf.concat(values, 0))
-    return joint
-
-
-def _alone(entry: Entry) -> Joint:
-    counts, positions, epochs = (
-        tf.shape(entry.ids, tf.int64),
-        tf.zeros(0, tf.int32),
-        tf.zeros(1, tf.int64),
-    )
-    if entry.origin is not None:
-        joint, field, _ = entry.origin
-        start = tf.reduce_sum(joint.counts[:field])
-        positions = joint.positions[start : start + joint.counts[field]]
-        epochs = joint.epochs[field : field + 1]
-    return Joint(StoreGroup([_store(entry)]), entry.ids, entry.value, counts, positions, epochs)
+    kind: str
+    slots: dict[str, float | None]
+    scalars: Sequence[float]
+    step: StepRows
+    scalars_after: Callable[[int], Sequence[float]] | None = None
 
 
 def by_formula(
@@ -87,54 +75,80 @@ def by_formula(
     settings: Sequence[Tensor],
     formula: MakeFormula | None,
 ) -> Iterator[Update]:
-    """Updates by kernels, by each table's own rule or else by ``formula(*settings)``.
+    """Describe updates by kernels: by each table's own rule, or else by ``formula(*settings)``.
 
     The fields of one lookup stay one update.
     """
     while entries:
-        joint = _joint_of(entries) or _alone(entries[0])
-        own, entries = entries[: len(joint.group.stores)], entries[len(joint.group.stores) :]
-        factors = ops.stack([1.0 if entry.factor is None else entry.factor for entry in own])
-        inputs = [*joint[1:], factors, ops.stack(settings)]
-        yield Update(joint.group.stores, own[0].present, inputs, _preparer(joint.group, formula))
+        gradients = _whole_lookup(entries) or _single_field(entries[0])
+        group = gradients.group
+        taken = entries[: len(group.stores)]
+        entries = entries[len(taken) :]
+        factors = ops.stack([entry.factor_or_one for entry in taken])
+        inputs = [*gradients[1:], factors, ops.stack(settings)]
+        prepare = functools.partial(_prepare_by_formula, group, formula)
+        yield Update(group.stores, taken[0].present, inputs, prepare)
 
 
-def _preparer(
-    group: StoreGroup, formula: MakeFormula | None
-) -> Callable[..., Iterable[Transaction]]:
-    def prepare(write_back: str | None, *arrays: ndarray) -> Iterable[Transaction]:
-        ids, rows, counts, positions, epochs, factors, settings = arrays
-        if np.abs(factors).min() < TINY:
-            rows = rows.reshape(-1) * np.repeat(factors, counts * group.widths.dims)
-            factors = np.ones(1)
-        gradients = RowGradients.joined(group.widths.dims, counts, ids, rows, (positions, epochs))
-        formulas = [formula and formula(*settings.tolist())]
-        return group.prepare(gradients, formulas, np.array(factors), THREADS, write_back)
+def _whole_lookup(entries: Sequence[Entry]) -> LookupGradients | None:
+    """Return the first entry's lookup, if the entries begin with all its fields, in order."""
+    first: FieldOfLookup | None = entries[0].lookup
+    if first is None:
+        return None
+    whole = first.whole
+    fields = entries[: len(whole.group.stores)]
+    if [entry.parameter.store for entry in fields] != whole.group.stores:
+        return None
+    for entry in fields:
+        if entry.present is not True or entry.lookup is None or entry.lookup.whole is not whole:
+            return None
+    if all(entry.value is entry.lookup.rows for entry in fields):
+        return whole
+    values = [entry.value for entry in fields]
+    if whole.rows.shape.rank == 1:
+        values = [tf.reshape(value, [-1]) for value in values]
+    return whole._replace(rows=tf.concat(values, 0))
 
-    return prepare
+
+def _single_field(entry: Entry) -> LookupGradients:
+    positions = tf.zeros(0, tf.int32)
+    epochs = tf.zeros(1, tf.int64)
+    if entry.lookup is not None:
+        whole, field, _ = entry.lookup
+        start = tf.reduce_sum(whole.counts[:field])
+        positions = whole.positions[start : start + whole.counts[field]]
+        epochs = whole.epochs[field : field + 1]
+    group = StoreGroup([entry.parameter.table])
+    counts = tf.shape(entry.ids, tf.int64)
+    return LookupGradients(group, entry.ids, entry.value, counts, positions, epochs)
 
 
-def by_steps(
-    entry: Entry,
-    turn: Turn,
-    ops: TensorFlowBackend,
-    kind: str,
-    firsts: dict[str, float | None],
-    scalars: Sequence[float],
-    step: Callable[[list[Tensor], Tensor, Tensor, Tensor], tuple[list[Tensor], Tensor]],
-    scalars_after: Callable[[int], Sequence[float]] | None = None,
+def _prepare_by_formula(
+    group: StoreGroup, make_formula: MakeFormula | None, write_back: str | None, *arrays: ndarray
+) -> Iterable[Transaction]:
+    ids, rows, counts, positions, epochs, factors, settings = arrays
+    if np.abs(factors).min() < TINY:
+        rows = rows.reshape(-1) * np.repeat(factors, counts * group.widths.dims)
+        factors = np.ones(1)
+    gradients = RowGradients.joined(group.widths.dims, counts, ids, rows, (positions, epochs))
+    formula = None if make_formula is None else make_formula(*settings.tolist())
+    return group.prepare(gradients, [formula], np.array(factors), THREADS, write_back)
+
+
+def by_optimizer(
+    entry: Entry, turn: Turn, ops: TensorFlowBackend, optimizer: RowOptimizer
 ) -> Update:
-    """An update by ``step(rows and slots, gradient, scalars, which rows are new)``.
-
-    The first of ``scalars`` is the step count. A slot's first value of None is left to ``step``.
-    ``scalars_after`` gives the others for a table that has only that count.
-    """
-    store, dim = _store(entry), entry.parameter.shape[1]
-    slots = tuple(Slot(name, first or 0.0) for name, first in firsts.items())
-    marked = None in firsts.values()
-    slots += (Slot(f"{kind}_started", per_element=False),) * marked
-
-    owner, counts = turn.owner, [] if turn.iterations is None else [turn.iterations]
+    """Describe an update that fetches a table's records, steps them, and writes them back."""
+    store = entry.parameter.table
+    kind = optimizer.kind
+    slots = tuple(Slot(name, first or 0.0) for name, first in optimizer.slots.items())
+    marks_started_rows = None in optimizer.slots.values()
+    if marks_started_rows:
+        slots += (Slot(f"{kind}_started", per_element=False),)
+    # The callbacks must hold no tensor, or they would keep their graph alive.
+    owner = turn.owner
+    scalars_after = optimizer.scalars_after
+    first_scalars = optimizer.scalars
 
     def fetch(ids: ndarray, numbers: ndarray) -> list[ndarray]:
         has_gradient, *iterations = numbers.tolist()
@@ -144,28 +158,40 @@ def by_steps(
             owner.claim([store])
         store.inherit(slots, kind)
         fetched = store.fetch(np.array(ids), slots)
-        if (rest := fetched.scalars.get(kind)) is None:
-            rest = scalars_after(fetched.steps) if scalars_after else scalars[1:]
-        return [fetched.records, fetched.present, np.array([fetched.steps, *rest], np.float64)]
+        others = fetched.scalars.get(kind)
+        if others is None:
+            others = scalars_after(fetched.steps) if scalars_after else first_scalars[1:]
+        return [fetched.records, fetched.present, np.array([fetched.steps, *others], np.float64)]
 
     def prepare(write_back: str | None, *arrays: ndarray) -> Iterable[Transaction]:
-        ids, before, present, records, after = arrays
+        ids, before, present, after, scalars = arrays
         fetched = Fetched(np.array(ids), slots, before, present, 0, {})
-        return [store.prepare_write(fetched, records, {kind: after[1:].tolist()}, write_back)]
+        return [store.prepare_write(fetched, after, {kind: scalars[1:].tolist()}, write_back)]
 
     apply_factors([entry], ops)
-    numbers = ops.stack([entry.present, *counts])
-    records, present, before = ops.effects.add(
-        lambda: callback(fetch, [entry.ids, numbers], [tf.float32, tf.bool, tf.float64])
-    )
+    counts = [] if turn.iterations is None else [turn.iterations]
+    inputs = [entry.ids, ops.stack([entry.present, *counts])]
+    dtypes = [tf.float32, tf.bool, tf.float64]
+    records, present, scalars = ops.effects.add(lambda: callback(fetch, inputs, dtypes))
+    dim = store.dim
     records.set_shape([None, dim + slot_module.width(slots, dim)])
-    before.set_shape([len(scalars)])
-    tensors = [records[:, i * dim : (i + 1) * dim] for i in range(1 + len(firsts))]
-    tensors, after = step(tensors, entry.value, before, tf.equal(records[:, -1:], 0))
-    tensors += [tf.ones_like(records[:, :1])] * marked
-    return Update(
-        [store], entry.present, [entry.ids, records, present, tf.concat(tensors, 1), after], prepare
-    )
+    scalars.set_shape([len(first_scalars)])
+    columns = [records[:, n * dim : (n + 1) * dim] for n in range(1 + len(optimizer.slots))]
+    is_new = tf.equal(records[:, -1:], 0)
+    columns, scalars = optimizer.step(columns, entry.value, scalars, is_new)
+    if marks_started_rows:
+        columns.append(tf.ones_like(records[:, :1]))
+    results = [entry.ids, records, present, tf.concat(columns, 1), scalars]
+    return Update([store], entry.present, results, prepare)
+
+
+class _PlannedUpdate(NamedTuple):
+    """What the callback keeps of an `Update`. A tensor would keep its graph alive."""
+
+    owner: StateOwner
+    stores: Sequence[Store]
+    prepare: Callable[..., Iterable[Transaction]]
+    inputs: slice
 
 
 def apply(
@@ -177,52 +203,31 @@ def apply(
     """
     if not parts:
         return
-    updates = [update for _, own in parts for update in own]
-    preparers = [update.prepare for update in updates]
-    starts = np.cumsum([0, *(len(update.inputs) for update in updates)]).tolist()
-    claims = [(turn.owner, update.stores) for turn, own in parts for update in own]
+    planned = []
+    flags = []
+    inputs: list[Tensor] = []
+    for turn, updates in parts:
+        for update in updates:
+            span = slice(len(inputs), len(inputs) + len(update.inputs))
+            planned.append(_PlannedUpdate(turn.owner, update.stores, update.prepare, span))
+            flags.append(update.present)
+            inputs += update.inputs
     counted = [turn for turn, _ in parts if turn.iterations is not None]
     counting_owners = [turn.owner for turn in counted]
 
+    def transactions(due: list[_PlannedUpdate], arrays: Sequence[ndarray]) -> Iterator[Transaction]:
+        for update in due:
+            yield from update.prepare(write_back, *arrays[update.inputs])
+
     def run(numbers: ndarray, *arrays: ndarray) -> None:
-        present = np.flatnonzero(numbers[: len(claims)]).tolist()
-        for owner, iterations in zip(counting_owners, numbers[len(claims) :].tolist(), strict=True):
+        due = [planned[number] for number in np.flatnonzero(numbers[: len(planned)])]
+        for owner, iterations in zip(counting_owners, numbers[len(planned) :], strict=True):
             owner.follow(int(iterations))
-        for number in present:
-            owner, stores = claims[number]
-            owner.claim(stores)
-        run_update(
-            transaction
-            for number in present
-            for transaction in preparers[number](
-                write_back, *arrays[starts[number] : starts[number + 1]]
-            )
-        )
+        for update in due:
+            update.owner.claim(update.stores)
+        run_update(transactions(due, arrays))
         for owner in counting_owners:
             owner.count_step()
 
-    numbers = ops.stack([*(u.present for u in updates), *(turn.iterations for turn in counted)])
-    inputs = [numbers, *(tensor for update in updates for tensor in update.inputs)]
-    ops.effects.add(lambda: callback(run, inputs, []))
-
-
-def by_stepper(
-    entry: Entry,
-    turn: Turn,
-    ops: TensorFlowBackend,
-    kind: str,
-    stepper: RowStepper,
-    rate: Tensor,
-    names: Mapping[str, str] = MappingProxyType({}),
-    scalars_after: Callable[[int], Sequence[float]] | None = None,
-) -> Update:
-    """`by_steps`, of a Keras optimizer. The table keeps some slots under other ``names``."""
-
-    def step(tensors: list[Tensor], grads: Tensor, scalars: Tensor, new: Tensor) -> Tensor:
-        for number, first in enumerate(stepper.slots.values(), 1):
-            if first is None:
-                tensors[number] = tf.where(new, tensors[0], tensors[number])
-        return stepper.step(tensors, grads, scalars, rate)
-
-    firsts = {names.get(name, name): first for name, first in stepper.slots.items()}
-    return by_steps(entry, turn, ops, kind, firsts, stepper.scalars, step, scalars_after)
+    numbers = ops.stack([*flags, *(turn.iterations for turn in counted)])
+    ops.effects.add(lambda: callback(run, [numbers, *inputs], []))

@@ -13,16 +13,14 @@ import tensorflow as tf
 
 from gradpipe.common import checks
 from gradpipe.optim import formulas
-from gradpipe.pipeline.backend import Tensor
+from gradpipe.pipeline.dispatch import uses_kernel
 from gradpipe.pipeline.entries import Entry
-from gradpipe.pipeline.gradients import entries_of
-from gradpipe.tables.stores.group import has_kernel
 from gradpipe.tensorflow.distributed.workers import Reduced
-from gradpipe.tensorflow.graph import Effects, GraphOptimizer, Variable, in_session_graph
+from gradpipe.tensorflow.graph import Effects, GraphOptimizer, Tensor, Variable, in_session_graph
 from gradpipe.tensorflow.saving.keras_files import Saved
 from gradpipe.tensorflow.training import tables
 from gradpipe.tensorflow.training.backend import TensorFlowBackend
-from gradpipe.tensorflow.training.optimizer import Optimizer, set_write_back
+from gradpipe.tensorflow.training.optimizer import Optimizer
 from gradpipe.tensorflow.training.owners import owner_of
 from gradpipe.tensorflow.training.pairs import Pair, from_pairs
 from gradpipe.tensorflow.training.row_stepper import block_rows, in_blocks
@@ -131,10 +129,9 @@ class _TableTrainer(Proxy):
         grads, _ = from_pairs(pairs, ops)
         kernel_entries = []
         updates = []
-        for entry in entries_of(grads):
+        for entry in grads.entries():
             table = entry.parameter
-            assert table.store is not None
-            if has_kernel(table.store, make_formula):
+            if uses_kernel(table, make_formula is not None):
                 kernel_entries.append(entry)
                 self._table_slots.add_kernel_slots(table.native, make_formula, len(settings))
             else:
@@ -149,7 +146,7 @@ class _TableTrainer(Proxy):
     def _keeps_state_only_in_slots(self) -> bool:
         if not hasattr(self._inner, "get_slot"):
             return False
-        slot_identities = set()
+        slot_identities: set[int] = set()
         for variable in tf.compat.v1.global_variables():
             slot_identities.update(id(slot) for slot in self._slots_of(variable).values())
         return all(id(variable) in slot_identities for variable in self.variables())
@@ -212,7 +209,9 @@ class _TableTrainer(Proxy):
         # The slots' first values are tensors, so None leaves it to `step` to fill them in.
         slot_names: dict[str, float | None] = dict.fromkeys(slots)
         turn = tables.Turn(owner_of(optimizer))
-        return tables.by_steps(entry, turn, ops, kind, slot_names, [0], step)
+        return tables.by_optimizer(
+            entry, turn, ops, tables.RowOptimizer(kind, slot_names, [0], step)
+        )
 
 
 def DynamicEmbeddingOptimizer(
@@ -260,5 +259,5 @@ def DynamicEmbeddingOptimizer(
 def _for_keras_3(optimizer: GraphOptimizer, write_back: str | None) -> Optimizer:
     """Wrap a Keras 3 optimizer. One that is wrapped already is copied, and stays as it was."""
     wrapper = copy.deepcopy(optimizer) if isinstance(optimizer, Optimizer) else Optimizer(optimizer)
-    set_write_back(wrapper, write_back)
+    wrapper.set_write_back(write_back)
     return wrapper

@@ -10,23 +10,24 @@ import tensorflow as tf
 
 from gradpipe.common.saved import Json
 from gradpipe.optim import formulas
-from gradpipe.pipeline.backend import Tensor
+from gradpipe.pipeline.dispatch import uses_kernel
 from gradpipe.pipeline.entries import Entry
-from gradpipe.pipeline.gradients import entries_of
-from gradpipe.tables.stores.group import has_kernel
+from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import (
     GraphOptimizer,
+    Tensor,
     Variable,
     in_session_graph,
     plain_python,
     whole_step,
 )
 from gradpipe.tensorflow.training import tables
-from gradpipe.tensorflow.training.backend import TensorFlowBackend, raw
+from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.owners import owner_of
 from gradpipe.tensorflow.training.pairs import Pair, from_pairs, process_pairs
 from gradpipe.tensorflow.training.row_stepper import RowStepper, settings_of
 from gradpipe.tensorflow.training.stock_settings import CLIPS, clips_of
+from gradpipe.tensorflow.training.variables import raw
 from gradpipe.tensorflow.weights.placeholder import Refused
 
 from .slots import TableSlots
@@ -161,10 +162,6 @@ class _TrainsTables:
             rate = rate(self.iterations)
         return tf.cast(rate, tf.float32)
 
-    def _weight_decay_of(self: Any, placeholder: Variable) -> float:
-        decay = getattr(self, "weight_decay", None)
-        return decay if decay and self._use_weight_decay(raw(placeholder)) else 0.0
-
     def _table_updates(
         self: Any, pairs: list[Pair], turn: tables.Turn, ops: TensorFlowBackend
     ) -> list[tables.Update]:
@@ -173,12 +170,11 @@ class _TrainsTables:
         rate = self._scheduled_rate()
         slots = self._training.slots
         updates: list[tables.Update] = []
-        for entry in entries_of(grads):
+        for entry in grads.entries():
             table = entry.parameter
-            decay = self._weight_decay_of(table.native)
+            decay = quirks.weight_decay_of(self, raw(table.native))
             settings, make_formula = self._kernel_recipe(decay)
-            assert table.store is not None
-            if has_kernel(table.store, make_formula):
+            if uses_kernel(table, make_formula is not None):
                 decayed_rate = self._decayed_lr(tf.float32) if _is_legacy(self) else rate
                 settings = [decayed_rate, *settings]
                 slots.add_kernel_slots(table.native, make_formula, len(settings))
@@ -186,8 +182,8 @@ class _TrainsTables:
             else:
                 stepper = self._stepper_for(entry, bool(decay))
                 slots.add_stepped_slots(table.native, stepper.slots)
-                kind = self.stock.__name__
-                updates.append(tables.by_stepper(entry, turn, ops, kind, stepper, rate))
+                on_rows = stepper.for_table(self.stock.__name__, rate)
+                updates.append(tables.by_optimizer(entry, turn, ops, on_rows))
         return updates
 
     def _stepper_for(self: Any, entry: Entry, decays: bool) -> RowStepper:

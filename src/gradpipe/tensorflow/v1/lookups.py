@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from gradpipe.layers.fields import check_combiner
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tensorflow.embeddings import pooling
-from gradpipe.tensorflow.graph import in_session_graph, plain_python
+from gradpipe.tensorflow.graph import Tensor, in_session_graph, plain_python
 
 from .variable import Variable
 

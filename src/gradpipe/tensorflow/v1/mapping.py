@@ -10,9 +10,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from gradpipe.pipeline.backend import Tensor
-from gradpipe.tensorflow.graph import Variable
-from gradpipe.tensorflow.training.backend import raw
+from gradpipe.tensorflow.graph import Tensor, Variable
+from gradpipe.tensorflow.training.variables import raw
 from gradpipe.tensorflow.weights.placeholder import OPERATORS, NotAMatrix
 
 

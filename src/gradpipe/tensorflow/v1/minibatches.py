@@ -9,14 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from gradpipe.common import checks
-from gradpipe.pipeline.backend import Tensor
-from gradpipe.pipeline.gradients import entries_of
 from gradpipe.pipeline.reduction import combine_towers
 from gradpipe.pipeline.window import Window
 from gradpipe.processors.checks import FilterNoneGrad
 from gradpipe.processors.clipping import ValueClip
-from gradpipe.tensorflow.graph import Variable, in_session_graph
-from gradpipe.tensorflow.training.backend import TensorFlowBackend, raw
+from gradpipe.tensorflow.graph import Tensor, Variable, in_session_graph
+from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.pairs import (
     Pair,
     average_gradients,
@@ -24,6 +22,7 @@ from gradpipe.tensorflow.training.pairs import (
     native,
     process_pairs,
 )
+from gradpipe.tensorflow.training.variables import raw
 
 from .optimizers import Proxy
 
@@ -177,15 +176,15 @@ class MinibatchOptimizer(Proxy):
         window = Window(memory, "minibatch/", ops)
 
         # The operation that adds a minibatch to the held sums.
-        window.add(entries_of(grads), 1.0)
+        window.add(grads.entries(), 1.0)
         memory.write(_COUNT_KEY, memory.read(_COUNT_KEY, np.float64(0)) + 1)
         accumulate = tf.group(ops.effects.pending)
         ops.effects.pending = []  # What follows runs in its place, so it must not wait for it.
 
         # The mean of the held minibatches and the present one.
         count = memory.read(_COUNT_KEY, np.float64(0)) + 1
-        sums = window.sums(parameters, entries_of(grads))
-        means = combine_towers([sums, entries_of(grads)], 1 / count, ops)
+        sums = window.sums(parameters, grads.entries())
+        means = combine_towers([sums, grads.entries()], 1 / count, ops)
         shares = combine_towers([sums], 1 / num_minibatches, ops)
         self.mini_flag = tf.cast(count > 1, tf.float32)[None]
         self.grads_and_vars = [(native(share), share.parameter.native) for share in shares]

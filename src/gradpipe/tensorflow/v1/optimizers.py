@@ -9,18 +9,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradpipe.pipeline.backend import Tensor
-from gradpipe.pipeline.gradients import ALONE, Gradients, entries_of, rebuilt
+from gradpipe.pipeline.gradients import ALONE, Gradients
 from gradpipe.pipeline.pipeline import Pipeline
 from gradpipe.pipeline.processor import GradientProcessor
-from gradpipe.pipeline.runner import MicroBatch, Run
+from gradpipe.pipeline.reduction import MicroBatch
+from gradpipe.pipeline.runner import Run
 from gradpipe.pipeline.stages import check_processors
 from gradpipe.processors.accumulate import Accumulate
-from gradpipe.tensorflow.graph import GraphOptimizer, Variable, in_session_graph
+from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, Variable, in_session_graph
 from gradpipe.tensorflow.saving.keras_files import Saved
-from gradpipe.tensorflow.training.backend import TensorFlowBackend, raw
+from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.memory import VariableMemory
 from gradpipe.tensorflow.training.pairs import Pair, describe, to_gradients, to_pairs
+from gradpipe.tensorflow.training.variables import raw
 from gradpipe.tensorflow.weights.anchor import link_of
 from gradpipe.tensorflow.weights.placeholder import NotAMatrix
 
@@ -157,8 +158,8 @@ class _Processed(Proxy):
         def apply(processed: Gradients) -> None:
             # Every micro-batch comes from this one graph. So a gradient that is not sure to be
             # present is one that the graph lacks, and it is missing from the whole window.
-            present = [entry for entry in entries_of(processed) if entry.present is True]
-            results = to_pairs(rebuilt(processed, present))
+            present = [entry for entry in processed.entries() if entry.present is True]
+            results = to_pairs(processed.with_parts(present))
             ops.effects.add(lambda: as_op(Proxy.apply_gradients(self, results, global_step)))
 
         variables = [parameter.native for parameter in parameters]

@@ -13,13 +13,12 @@ import tensorflow as tf
 
 import gradpipe as core
 from gradpipe.common.callers import warn
-from gradpipe.pipeline.backend import Tensor
-from gradpipe.pipeline.context import Context, shared_of
-from gradpipe.pipeline.gradients import Gradients, entries_of
+from gradpipe.pipeline.context import Context
+from gradpipe.pipeline.gradients import Gradients
 from gradpipe.pipeline.history import DECAY
 from gradpipe.processors.patterns import EVERYTHING, RegexProcessor
 from gradpipe.processors.selection import first_factor, is_one_multiplier, takes_two
-from gradpipe.tensorflow.graph import Variable
+from gradpipe.tensorflow.graph import Tensor, Variable
 from gradpipe.tensorflow.training.backend import TensorFlowBackend, widened
 from gradpipe.tensorflow.training.memory import VariableMemory
 from gradpipe.tensorflow.training.pairs import Pair, process_pairs, to_gradients, to_pairs
@@ -281,10 +280,10 @@ class _Map(RegexProcessor):
     func: Callable[..., Tensor]
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        ops = shared_of(context).ops
+        ops = context.step.ops
         chosen = self._chosen(grads)
         results = []
-        for grad, entry in zip(chosen.values, entries_of(chosen), strict=True):
+        for grad, entry in zip(chosen.values, chosen.entries(), strict=True):
             variable = entry.parameter.native
             if entry.ids is None:
                 results.append(self.func(grad, variable))
@@ -329,7 +328,7 @@ class _GraphSummaries(RegexProcessor):
     def process(self, grads: Gradients, context: Context) -> Gradients:
         chosen = self._chosen(grads)
         memory = VariableMemory()
-        memory.effects = cast(TensorFlowBackend, shared_of(context).ops).effects
+        memory.effects = cast(TensorFlowBackend, context.step.ops).effects
         for name, grad in zip(chosen.names, chosen.values, strict=True):
             grad = widened(grad)
             rms = _moving_rms(grad, f"{name}/moving_rms", memory, context)
@@ -352,16 +351,14 @@ class OnPairs(core.GradientProcessor):
         return any(stage.freezes(name) for stage in stages)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        ops = cast(TensorFlowBackend, shared_of(context).ops)
-        by_identity = {
-            id(parameter.native): parameter for parameter in shared_of(context).parameters
-        }
+        ops = cast(TensorFlowBackend, context.step.ops)
+        by_identity = {id(parameter.native): parameter for parameter in context.step.parameters}
         # Pairs cannot say that a gradient is present only in some runs, so that is put back after.
-        presence = {entry.parameter: entry.present for entry in entries_of(grads)}
+        presence = {entry.parameter: entry.present for entry in grads.entries()}
 
         pairs = list(self.processor.process(to_pairs(grads)))
         parameters = [by_identity[id(variable)] for _, variable in pairs]
         result = to_gradients([grad for grad, _ in pairs], parameters, ops)
-        for entry in entries_of(result):
+        for entry in result.entries():
             entry.present = presence.get(entry.parameter, True)
         return result

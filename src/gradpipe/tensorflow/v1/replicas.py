@@ -7,14 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradpipe.pipeline.backend import Tensor
-from gradpipe.pipeline.reduction import Reduction, across_replicas
+from gradpipe.pipeline.reduction import MicroBatch, Reduction, across_replicas
 from gradpipe.processors.checks import RequireGradients
 from gradpipe.tensorflow.distributed.workers import Reduced, StrategyWorkers, once_per_process
-from gradpipe.tensorflow.graph import GraphOptimizer, Variable
-from gradpipe.tensorflow.training.backend import TensorFlowBackend, raw
+from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, Variable
+from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.pairs import Pair, describe, process_pairs, to_gradients, to_pairs
 from gradpipe.tensorflow.training.stock_settings import clips_of
+from gradpipe.tensorflow.training.variables import raw
 
 from .optimizers import Proxy
 
@@ -37,7 +37,7 @@ def _mean(replicas: list[list[Pair]]) -> list[Pair]:
     for pairs in replicas:
         by_variable = {id(container_of(var)): grad for grad, var in pairs if grad is not None}
         grads = [by_variable.get(identity) for identity in variables]
-        weighted_grads.append((to_gradients(grads, parameters, ops, workers), 1.0))
+        weighted_grads.append(MicroBatch(to_gradients(grads, parameters, ops, workers), 1.0))
     local_mean, weight = across_replicas(weighted_grads, False, parameters, ops)
     mean, _ = Reduction(ops, workers, "mean").across_workers(local_mean, weight, parameters)
     return to_pairs(mean)

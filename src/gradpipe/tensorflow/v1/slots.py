@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from gradpipe.common.callers import called_from
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.table import Table
-from gradpipe.tensorflow.graph import Variable
+from gradpipe.tensorflow import quirks
+from gradpipe.tensorflow.graph import Tensor, Variable
 from gradpipe.tensorflow.training.tables import MakeFormula
 from gradpipe.tensorflow.weights.anchor import link_of
 
@@ -16,14 +15,6 @@ from .variable import Variable as TableVariable
 
 _FRAMEWORK_NAMES = {"velocity": "momentum", "v_max": "vhat"}  # Where the kernels' names differ.
 _ANY_SETTING = 0.5  # It serves as a rate, a momentum or a beta.
-
-
-def _checkpoint_is_asking() -> bool:
-    """Tell whether ``tf.train.Checkpoint`` is collecting an optimizer's slot variables.
-
-    It calls ``get_slot`` exactly as a user does, and fails on anything but a variable or None.
-    """
-    return called_from("checkpoint.util", depth=7)
 
 
 class TableSlots:
@@ -75,6 +66,6 @@ class TableSlots:
         link = link_of(variable)
         if link is None:
             return None if get_dense_slot is None else get_dense_slot(variable, name)
-        if _checkpoint_is_asking():  # It saves a table's slots with the table.
+        if quirks.checkpoint_is_collecting_slots():  # It saves a table's slots with the table.
             return None
         return self._readers.get((link, name))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gradpipe.pipeline.backend import Tensor
+from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.training.owners import StateOwner
 from gradpipe.tensorflow.training.pairs import Pair
 from gradpipe.tensorflow.training.tables import MakeFormula

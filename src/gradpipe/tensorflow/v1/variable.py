@@ -10,11 +10,10 @@ import tensorflow as tf
 from numpy import ndarray
 
 from gradpipe.common import checks
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.base_table import store_of
 from gradpipe.tables.table import Table
 from gradpipe.tensorflow.embeddings.layers import DynamicEmbedding
-from gradpipe.tensorflow.graph import GraphOptimizer, callback, in_session_graph
+from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, callback, in_session_graph
 
 _COLLECTION = ("gradpipe_variables",)  # A tuple, so that a MetaGraph leaves it out.
 _FIXED_ATTRIBUTES = "dim", "key_dtype", "value_dtype", "initializer", "trainable", "bp_v2"

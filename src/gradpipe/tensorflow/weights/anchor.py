@@ -13,12 +13,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.common.callers import called_from
 from gradpipe.common.saved import Arrays
-from gradpipe.pipeline.backend import Tensor
 from gradpipe.tables.base_table import BaseTable, store_of
 from gradpipe.tables.stores.protocol import Store
-from gradpipe.tensorflow.graph import Variable, in_session_graph
+from gradpipe.tensorflow import quirks
+from gradpipe.tensorflow.graph import Tensor, Variable, in_session_graph
 from gradpipe.tensorflow.saving.graph_saving import SavedTable
 from gradpipe.tensorflow.saving.keras_files import TableLink
 
@@ -30,7 +29,7 @@ _anchors: weakref.WeakValueDictionary[int, Anchor] = weakref.WeakValueDictionary
 
 
 def draw_seed() -> int:
-    """From Python's generator, as Keras's initializers do; under a strategy, the first worker's."""
+    """Draw from Python's generator, as Keras does. Under a strategy, the first worker's counts."""
     seed = random.getrandbits(62)
     if tf.distribute.has_strategy() and not in_session_graph():
         with tf.init_scope():
@@ -54,7 +53,8 @@ class Anchor(keras.Variable):
     """
 
     def __init__(self, table: BaseTable) -> None:
-        self.link, self.store = TableLink(table), store_of(table)
+        self.link = TableLink(table)
+        self.store = store_of(table)
         super().__init__("zeros", (0, table.dim), "float32", autocast=False, name="embeddings")
         self.value.gradpipe_link = self.link
         placeholder.guard(self.value)
@@ -64,10 +64,10 @@ class Anchor(keras.Variable):
 
     @classmethod
     def of(cls, table: BaseTable) -> Anchor:
-        """Layers that share a table share its weight."""
-        known = _anchors.get(id(table))
+        """Return a table's weight, which all layers that share the table share."""
+        existing = _anchors.get(id(table))
         graph = tf.compat.v1.get_default_graph() if in_session_graph() else None
-        return known if known is not None and known.graph is graph else cls(table)
+        return existing if existing is not None and existing.graph is graph else cls(table)
 
     @property
     def overwrite_with_gradient(self) -> bool:
@@ -86,14 +86,14 @@ class Anchor(keras.Variable):
         return f"<{self.path}, which stands for a table. Its rows are in layer.table>"
 
     def watched(self) -> Tensor:
-        """An empty tensor, through which a lookup's gradient reaches this weight."""
+        """Return an empty tensor, through which a lookup's gradient reaches this weight."""
         if link_of(self.value) is None:  # Keras's stateless_call has replaced the value.
             raise cannot_write(self.path)
         with readable():
             return tf.convert_to_tensor(self.value)
 
     def numpy(self) -> TableCopy:
-        """A copy of the table, which `assign` takes back. ``get_weights`` calls this."""
+        """Return a copy of the table, which `assign` takes back. ``get_weights`` calls this."""
         return self.link.copy()
 
     def _read(self) -> np.ndarray:
@@ -101,12 +101,12 @@ class Anchor(keras.Variable):
 
         The ``TensorBoard`` callback cannot be told to leave a weight out, so it is shown some rows.
         """
-        if called_from("callbacks.tensorboard"):
+        if quirks.tensorboard_is_reading():
             keys = np.sort(self.store.keys()[:_SHOWN_ROWS])
             if not len(keys):  # An image needs a row, and every id reads as this one.
                 return np.zeros((1, self.store.dim), np.float32)
             return self.store.get(keys)[0].rows[:, : self.store.dim]
-        if called_from("legacy_h5_format"):
+        if quirks.h5_format_is_reading():
             raise Refused(
                 f"The legacy .h5 format cannot hold the table {self.path}. Save to a file whose "
                 "name ends in .keras or .weights.h5."
@@ -153,7 +153,7 @@ def _stamp(row: np.ndarray, arrays: Arrays | None) -> TableCopy | np.ndarray:
 
 
 def _is_stamp(matrix: np.ndarray) -> bool:
-    """Whether this is the one row of a tiny number that NumPy's files kept of such an entry."""
+    """Say whether this is the one row of a tiny number that NumPy's files kept of such an entry."""
     first = matrix.flat[0]
     return len(matrix) == 1 and 0 < first < 2.0**-36 and bool((matrix == first).all())
 

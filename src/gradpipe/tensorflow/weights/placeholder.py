@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradpipe.common.saved import Arrays
+from gradpipe.tensorflow import quirks
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 OPERATORS = (
@@ -96,7 +97,7 @@ def guard(variable: tf.Variable) -> None:
     they still work. A strategy's variable keeps its class, which the strategy relies on.
     """
     if not hasattr(variable, "distribute_strategy"):
-        variable.__class__ = _guarded(type(variable))  # type: ignore[arg-type]
+        quirks.give_class(variable, _guarded(type(variable)))  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -129,7 +130,8 @@ class TableCopy:
         field_orders: The fields, in order, of each layer of several that had the table.
     """
 
-    ndim, dtype = 2, np.dtype(np.float32)
+    ndim = 2
+    dtype = np.dtype(np.float32)
 
     def __init__(
         self, dim: int, arrays: Arrays, field_orders: Iterable[Sequence[str]] = ()

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.pipeline.backend import Backend, Tensor
+from gradpipe.pipeline.backend import Backend
 from gradpipe.tables.stores.group import cannot_teach
-from gradpipe.tensorflow.graph import callback
+from gradpipe.tensorflow.graph import Tensor, callback
 
 from .placeholder import NotAMatrix
 
@@ -30,7 +30,7 @@ _REMEDY = (
 
 
 def dense_shape(dim: int) -> Tensor:
-    """The shape for a table's ``IndexedSlices``. It marks them, since stock code passes it on."""
+    """Make the shape of a table's slices. It marks them, since stock code passes it on."""
     shape = tf.constant((0, dim))
     shape.gradpipe_of_table = True
     return shape
@@ -98,6 +98,7 @@ def marked_untaught(slices: tf.IndexedSlices, untaught: Tensor) -> tf.IndexedSli
 
 def refuse_untaught(names: Sequence[str], ids: Sequence[Tensor], ops: Backend) -> None:
     """Fail the step if any of these tables' gradients has the mark of `marked_untaught`."""
-    marked = tf.stack([tf.reduce_any(tf.equal(tf.cast(own, tf.int64), _UNTAUGHT)) for own in ids])
+    is_mark = [tf.equal(tf.cast(table_ids, tf.int64), _UNTAUGHT) for table_ids in ids]
+    marked: Tensor = tf.stack([tf.reduce_any(flags) for flags in is_mark])
     messages = [str(cannot_teach(name, _REMEDY)) for name in names]
     ops.check(tf.reduce_any(marked), RuntimeError, messages, tf.argmax(marked))

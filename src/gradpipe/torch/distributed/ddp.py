@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from gradpipe.torch.training.backend import merged_gradient, on_host
 from gradpipe.torch.weights.anchor import TableParameter
-from gradpipe.torch.weights.values import Value
+from gradpipe.torch.weights.values import TableValue
 
 from .workers import TorchWorkers
 
@@ -36,14 +35,15 @@ def combine_gradients(anchors: Sequence[TableParameter], ranks: TorchWorkers) ->
         handles = value.store.receive(on_host(message))
         if len(handles):
             mean = merged_gradient(handles, rows / ranks.size)
-            value.become(Value.of_gradients(value.store, mean, value.sources.untaught))
+            value.become(TableValue.of_gradients(value.store, mean, value.sources.untaught))
         value.combine = None
 
 
-def share_overflow(anchors: Sequence[TableParameter], ranks: TorchWorkers, found: bool) -> np.bool_:
+def share_overflow(anchors: Sequence[TableParameter], ranks: TorchWorkers, found: bool) -> bool:
     """Let every rank's ``GradScaler`` see an overflow in one rank's rows, so that scales agree."""
-    anywhere = np.bool_(ranks.highest(float(found)) > 0)
-    for anchor in anchors if anywhere else ():
+    if not ranks.highest(float(found)):
+        return False
+    for anchor in anchors:
         if (flag := anchor.overflow_flag()) is not None:
             flag.fill_(1)
-    return anywhere
+    return True

@@ -77,8 +77,10 @@ class ShardedTable(BaseShardedTable):
         limits = min_count, max_rows, eviction, ttl, sketch_size
         options = Options(dim, initializer, rule, *limits, catch_up, row_dtype, storage)
         if several_ranks():
-            self._store = store = ShardedStore(options, seed, ranks_of(process_group), draw_seed)
-            store.gathers, store.chosen = gather, process_group is not None
+            store = ShardedStore(options, seed, ranks_of(process_group), draw_seed)
+            store.gathers = gather
+            store.chosen = process_group is not None
+            self._store = store
             return
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             raise RuntimeError(
@@ -89,10 +91,11 @@ class ShardedTable(BaseShardedTable):
 
 
 def follow_group(parameter: Parameter, group: dist.ProcessGroup | None) -> None:
-    """A table's gradients go to its shards, so both must be of the same ranks."""
+    """Shard a table over an optimizer's ranks, to which its gradients go, or raise."""
     store = parameter.store
-    if not isinstance(store, ShardedStore) or store.peers is (ranks := ranks_of(group)):
+    if not isinstance(store, ShardedStore):
         return
+    ranks = ranks_of(group)
     assert isinstance(store.peers, TorchWorkers)
     if store.peers.members == ranks.members:
         return

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from gradpipe.pipeline.backend import Parameter
+from gradpipe.pipeline.entries import Entry
 from gradpipe.pipeline.reduction import check_towers, combine_towers
-from gradpipe.torch.training.backend import OPS, describe, entry_of
+from gradpipe.torch.training.backend import OPS, as_torch, describe, entry_of, sparse_tensor
 from gradpipe.torch.weights.anchor import TableParameter
 
 Pair = tuple[Tensor | None, Tensor]
@@ -38,20 +40,19 @@ def average_gradients(towers: Iterable[Iterable[Pair]]) -> list[Pair]:
             "backward() on each tower's share of the loss, or list gp.Accumulate()."
         )
     parameters = [describe(f"parameter {i}", i, p) for i, (_, p) in enumerate(lists[0])]
-    entries = [
-        [
-            entry_of(p, g.to(p.native.device))
-            for p, (g, _) in zip(parameters, tower, strict=True)
-            if g is not None
-        ]
-        for tower in lists
-    ]
+    entries = []
+    for tower in lists:
+        given = zip(parameters, tower, strict=True)
+        entries.append(
+            [_entry(parameter, grad) for parameter, (grad, _) in given if grad is not None]
+        )
     means = {}
     for entry in combine_towers(entries, 1 / len(lists), OPS):
-        means[entry.parameter] = entry.value
-        if entry.ids is not None:
-            parts = entry.ids[None], entry.value, entry.parameter.shape
-            means[entry.parameter] = torch.sparse_coo_tensor(
-                *parts, check_invariants=False
-            ).coalesce()
+        means[entry.parameter] = (
+            as_torch(entry.value) if entry.ids is None else sparse_tensor(entry)
+        )
     return [(means.get(parameter), parameter.native) for parameter in parameters]
+
+
+def _entry(parameter: Parameter, grad: Tensor) -> Entry:
+    return entry_of(parameter, grad.to(parameter.native.device))

@@ -12,13 +12,13 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from gradpipe.common.callers import called_from
 from gradpipe.engine.snapshots import snapshot
 from gradpipe.ids.keys import Id, Ids
 from gradpipe.layers import static
 from gradpipe.layers.fields import check_layer, pretrained, resolve
 from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting, store_of
 from gradpipe.tables.table import AnyTable
+from gradpipe.torch import quirks
 from gradpipe.torch.older import is_exporting
 from gradpipe.torch.saving import table_state
 from gradpipe.torch.saving.table_state import EXTRA
@@ -305,7 +305,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         entry = state.pop(prefix + "table", None) if self._has_own_extra_state() else state.get(key)
         # safetensors saved a shared table's weight once, and expects its other keys to be missing.
         tied = weight is None and (
-            entry is None and (not arrays or called_from("safetensors.torch"))
+            entry is None and (not arrays or quirks.safetensors_is_loading())
         )
         if tied:
             missing.append(prefix + "weight")

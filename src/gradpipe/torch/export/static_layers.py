@@ -19,7 +19,7 @@ from gradpipe.layers.fields import not_one_id
 from gradpipe.torch.embeddings import features, inputs, pooling
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
 from gradpipe.torch.embeddings.table_layer import default_rows
-from gradpipe.torch.older import is_onnx_export
+from gradpipe.torch.quirks import is_onnx_export
 from gradpipe.torch.training.backend import dtype_name
 
 from .static_rows import StaticRows, json_tensor

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gradpipe.layers import static
 from gradpipe.tables.base_table import store_of
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
-from gradpipe.torch.older import is_onnx_export
+from gradpipe.torch.quirks import is_onnx_export
 
 _KINDS = {"strings": "string", "unsigned": "uint64"}  # The buffers that record them.
 

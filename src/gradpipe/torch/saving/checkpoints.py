@@ -23,7 +23,7 @@ from gradpipe.torch.embeddings.table_layer import TableLayer
 from gradpipe.torch.export.static_layers import StaticEmbeddingCollection, StaticFeatures
 from gradpipe.torch.training.backend import several_ranks
 from gradpipe.torch.training.model import plain_prefixes
-from gradpipe.torch.training.optimizer import Optimizer, group_of, is_holding
+from gradpipe.torch.training.optimizer import Optimizer
 
 from . import table_state, trees
 from .entries import parts_in
@@ -127,12 +127,14 @@ class Checkpoints(BaseCheckpoints):
 
     def _peers(self) -> Peers | None:
         if self._optimizer is not None and several_ranks():
-            ranks = ranks_of(None if (wrapper := self._wrapper()) is None else group_of(wrapper))
+            ranks = ranks_of(
+                None if (wrapper := self._wrapper()) is None else wrapper.process_group
+            )
             return ranks if ranks.size > 1 else None
         return next((store.peers for store in self._stores().values() if store.peers), None)
 
     def _holding(self) -> bool:
-        return (wrapper := self._wrapper()) is not None and is_holding(wrapper)
+        return (wrapper := self._wrapper()) is not None and wrapper.is_holding
 
     def _weights(self) -> tuple[Any, dict[str, str]]:
         """The model's state, and its keys by the names that they have without wrappers."""

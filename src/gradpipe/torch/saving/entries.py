@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradpipe.common.callers import called_from
 from gradpipe.common.saved import Arrays, reading
 from gradpipe.saving.packing import unpack
+from gradpipe.torch import quirks
 from gradpipe.torch.distributed.workers import TorchWorkers
 from gradpipe.torch.training.backend import as_numpy
 from gradpipe.torch.weights.operations import Call, names
@@ -138,7 +138,7 @@ class Entry(Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.origin.partial and called_from("checkpoint._async_process_executor"):
+        if self.origin.partial and quirks.checkpoint_is_sent_to_a_process():
             raise TypeError(
                 "One rank's part of a table or of a window cannot be saved by another process. "
                 "Use async_save's default, a thread."
@@ -192,7 +192,7 @@ class Parts(Entry):
     stamp: Stamp  # A table's other entry.
 
     def size(self, *axis: Any, **named: Any) -> Any:
-        if not (axis or named) and called_from("checkpoint.default_planner", 3):
+        if not (axis or named) and quirks.checkpoint_planner_is_comparing_sizes():
             return _AnySize(lambda size: setattr(self.origin, "announced", size))
         return self.plain().size(*axis, **named)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import optim
 
@@ -14,20 +13,28 @@ from gradpipe.pipeline.entries import Entry
 SCALERS = "found_inf", "grad_scale"  # What it sets on the optimizer for one step.
 
 
+class LossScaling(NamedTuple):
+    """The factor that undoes the loss scale, and whether the scaler has seen an overflow."""
+
+    factor: float
+    overflow: bool
+
+
 class SeesOverflows(optim.Optimizer):
     """``GradScaler`` calls its ``step`` after an overflow too, and leaves unscaling to it."""
 
     _step_supports_amp_scaling = True
 
-    def _loss_scaling(self) -> tuple[float, np.bool_] | None:
-        """In a scaler's step: the factor that unscales, and whether it saw an overflow."""
-        found, scale = map(vars(self).get, SCALERS)
-        if found is None:
+    def _loss_scaling(self) -> LossScaling | None:
+        """Return what a scaler has left for this step, if a scaler is taking it."""
+        found_inf = vars(self).get("found_inf")
+        if found_inf is None:
             return None
-        return 1.0 if scale is None else 1 / float(scale), np.bool_(float(found) > 0)
+        scale = vars(self).get("grad_scale")  # It is None once the user has unscaled.
+        return LossScaling(1.0 if scale is None else 1 / float(scale), float(found_inf) > 0)
 
     def _forget_loss_scaling(self) -> None:
-        """After a step that raised. The scaler would multiply its next scale by this one."""
+        """Clean up after a step that raised, or the scaler would multiply two scales."""
         for name in SCALERS:
             vars(self).pop(name, None)
 
@@ -37,7 +44,7 @@ def leave_unscaling_to_the_scaler(optimizer: optim.Optimizer) -> None:
 
 
 def foldable_factor(optimizer: optim.Optimizer, entries: Sequence[Entry]) -> float | None:
-    """A factor that all gradients wait for, and that a fused optimizer can apply in its pass."""
+    """Find a factor that all gradients wait for, if a fused optimizer can apply it in its pass."""
     factor = entries[0].factor if entries else None
     if factor is None or type(optimizer) not in (optim.Adam, optim.AdamW):
         return None

@@ -16,17 +16,17 @@ from torch import Tensor
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.optim import gradients as row_gradients
 from gradpipe.optim.gradients import Floats, RowGradients
-from gradpipe.pipeline.backend import Parameter, one_or_many
-from gradpipe.pipeline.backend import Tensor as Value
-from gradpipe.pipeline.entries import Entry, wide
+from gradpipe.pipeline.backend import MergedRows, Parameter, one_factor_each, one_or_many, sum_type
+from gradpipe.pipeline.entries import Entry
 from gradpipe.pipeline.numpy_backend import NumpyBackend
+from gradpipe.pipeline.tensors import Native
 from gradpipe.tables.stores.group import grouped
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.torch.device import transfer
 
 
 def _openmp() -> ctypes.CDLL | None:
-    """PyTorch's library, through which its OpenMP team can be reached."""
+    """Open PyTorch's library, through which its OpenMP team can be reached."""
     with contextlib.suppress(OSError):
         return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
     return None
@@ -48,19 +48,24 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def as_torch(tensor: Native) -> Tensor:
+    """Tell the type checker that one of the pipeline's tensors is PyTorch's."""
+    return tensor
+
+
 def widened(value: Tensor) -> Tensor:
     return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
 
 
-def on_host(value: Value) -> ndarray:
-    """A tensor as NumPy, without a copy where it can be."""
+def on_host(value: Native) -> ndarray:
+    """Convert a tensor or a number to NumPy, without a copy where that is possible."""
     if not isinstance(value, Tensor):
         return np.asarray(value)
     return as_numpy(value if value.dtype is torch.float32 else widened(value))
 
 
 def as_numpy(tensor: Tensor) -> ndarray:
-    """``force`` doubles the cost, and only a tensor with a graph or on a device needs it."""
+    """Convert to NumPy. ``force`` doubles the cost, so it is for graphs and devices only."""
     try:
         return tensor.numpy()
     except (RuntimeError, TypeError):
@@ -68,41 +73,43 @@ def as_numpy(tensor: Tensor) -> ndarray:
 
 
 def fits_kernels(value: Tensor) -> bool:
-    """On PyTorch 2.6's lazy device, a wrapper with no memory can claim to be on the CPU."""
+    """Say whether a kernel can read the tensor's memory.
+
+    On PyTorch 2.6's lazy device, a wrapper with no memory can claim to be on the CPU.
+    """
     plain = value.is_cpu and value.dtype == torch.float32 and value.is_contiguous()
     return plain and not torch._is_functional_tensor(value)
 
 
-def merge_rows(
-    ids: Tensor, rows: Tensor, ordered: bool = False
-) -> tuple[Tensor, Tensor, float | None]:
-    """Distinct ids, their summed rows in new tensors, and on the CPU the norm of those."""
+def merge_rows(ids: Tensor, rows: Tensor, ordered: bool = False) -> MergedRows:
+    """Sum the rows that have the same id, into new tensors."""
     rows = widened(rows)
     if rows.is_cpu and rows.dtype == torch.float32 and rows.dim() == 2 and rows.shape[1]:
         merged = row_gradients.merge(on_host(ids), on_host(rows), THREADS, ordered)
-        return torch.from_numpy(merged.ids), torch.from_numpy(merged.rows), merged.norms[0]
+        return MergedRows(OPS.from_host(merged.ids), OPS.from_host(merged.rows), merged.norms[0])
     distinct, inverse = torch.unique(ids, return_inverse=True)
     if ids.is_cpu:  # A table's stay on the host, where their number is known without a wait.
         inverse = transfer.send(rows.device, inverse.numpy())[0].long()
     sums = rows.new_zeros((len(distinct), *rows.shape[1:]))
-    return distinct, sums.index_put_((inverse,), rows, accumulate=True), None
+    return MergedRows(distinct, sums.index_put_((inverse,), rows, accumulate=True))
 
 
 def merged_gradient(handles: ndarray, rows: Tensor) -> RowGradients:
-    """Of one table. It stays where its rows are."""
+    """Sum one table's gradient by id. The result stays on the device of ``rows``."""
     if rows.is_cpu:
         return row_gradients.merge(handles, on_host(rows), THREADS)
     ids, sums, _ = merge_rows(torch.from_numpy(handles), rows)
-    return RowGradients.joined(tuple(rows.shape[1:]), [len(ids)], ids.numpy(), sums)
+    return RowGradients.joined(tuple(rows.shape[1:]), [ids.shape[0]], on_host(ids), sums)
 
 
 def take_norms(gradients: RowGradients) -> None:
+    """Fill in the norms that a gradient on a device still lacks."""
     if vectors := gradients.unmeasured():
         gradients.norms[:] = OPS.norms(vectors)
 
 
 def entry_of(parameter: Parameter, grad: Tensor) -> Entry:
-    """A stock gradient, with the repeated ids of a sparse one summed."""
+    """Wrap a stock gradient. The repeated ids of a sparse one are summed."""
     if grad.layout == torch.strided:
         return Entry(parameter, grad)
     if not grad.is_sparse or grad.sparse_dim() != 1 or grad.dim() != 2:
@@ -113,39 +120,46 @@ def entry_of(parameter: Parameter, grad: Tensor) -> Entry:
             f"The sparse gradient of {parameter.name} has rows outside 0 to {len(grad) - 1}. "
             "Check the code that builds it."
         )
-    ids, rows, norm = merge_rows(ids, grad._values())
-    return Entry(parameter, rows, ids, norm)
+    return Entry.of_merged(parameter, merge_rows(ids, grad._values()))
+
+
+def sparse_tensor(entry: Entry) -> Tensor:
+    """Turn a sparse gradient, without its factor, back into PyTorch's form."""
+    ids = as_torch(entry.sparse_ids)[None]
+    rows = as_torch(entry.value)
+    shape = entry.parameter.shape
+    return torch.sparse_coo_tensor(ids, rows, shape, check_invariants=False).coalesce()
 
 
 def describe(
     name: str, index: int, native: Tensor, store: Store | None = None, reduced: bool = False
 ) -> Parameter:
-    form = (
-        (tuple(native.shape), dtype_name(native.dtype))
-        if store is None
-        else ((1, store.dim), "float32")
-    )
-    return Parameter(name, name, index, native, *form, store, reduced=reduced)
+    """Describe a weight, or with ``store`` a table, to the pipeline."""
+    if store is not None:
+        return Parameter(name, name, index, native, (1, store.dim), "float32", store)
+    dtype = dtype_name(native.dtype)
+    return Parameter(name, name, index, native, tuple(native.shape), dtype, reduced=reduced)
 
 
-def _native(*operands: Value) -> list[Tensor] | None:
-    """All operands as tensors, if any is one."""
-    like = next((x for x in operands if isinstance(x, Tensor)), None)
-    return None if like is None else [_beside(x, like.device) for x in operands]
+def _as_tensors(*operands: Native) -> list[Tensor] | None:
+    """Convert all operands to tensors, if any is one."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    return [_on_device(operand, tensors[0].device) for operand in operands] if tensors else None
 
 
-def _beside(x: Value, device: torch.device) -> Tensor:
-    """A statistic gets to an accelerator with no wait, and as float32."""
+def _on_device(x: Native, device: torch.device) -> Tensor:
+    """Make a tensor on the device. A statistic gets to an accelerator as float32, with no wait."""
     if isinstance(x, Tensor) or device.type == "cpu":
         return torch.as_tensor(x, device=device)
-    if not (array := np.asarray(x)).ndim:
+    array = np.asarray(x)
+    if not array.ndim:
         return torch.full((), array.item(), device=device)
     (sent,) = transfer.send(device, array)
     return sent.bool() if array.dtype == bool else sent
 
 
 def _by_device(values: Sequence[Tensor]) -> Iterable[tuple[int, ...]]:
-    """A list operation is one kernel only on one device, and may crash on several."""
+    """ParamGroup the values' numbers by device, since a list operation may crash on several."""
     return grouped(value.device for value in values).values()
 
 
@@ -156,157 +170,171 @@ def _each_norm(values: Sequence[Tensor]) -> list[Tensor]:
     return [norms[i] for i in range(len(values))]
 
 
-def _is_far(x: Value) -> bool:
+def _is_on_accelerator(x: Native) -> bool:
     return isinstance(x, Tensor) and not x.is_cpu
 
 
 class TorchBackend(NumpyBackend):
-    def to_host(self, value: Value) -> ndarray:
+    def to_host(self, value: Native) -> ndarray:
         return on_host(value)
 
     def from_host(self, array: Floats) -> Tensor:
         return torch.from_numpy(array) if isinstance(array, ndarray) else array
 
-    def would_wait(self, scalars: Sequence[Value]) -> bool:
-        return any(map(_is_far, scalars))
+    def would_wait(self, scalars: Sequence[Native]) -> bool:
+        return any(map(_is_on_accelerator, scalars))
 
-    def stack(self, scalars: Sequence[Value]) -> ndarray:
-        """Those that are on devices come in one transfer."""
-        far = [scalar for scalar in scalars if isinstance(scalar, Tensor) and not scalar.is_cpu]
-        if not far:
+    def stack(self, scalars: Sequence[Native]) -> Native:
+        """Fetch the scalars that are on accelerators in one transfer."""
+        to_fetch = [scalar for scalar in scalars if _is_on_accelerator(scalar)]
+        if not to_fetch:
             return super().stack(scalars)
-        joined = torch.stack([(x.reshape(()) if x.dim() else x).to(far[0].device) for x in far])
-        numbers = iter(on_host(joined).tolist())
-        return super().stack([next(numbers) if _is_far(x) else x for x in scalars])
+        device = to_fetch[0].device
+        joined = torch.stack([(x.reshape(()) if x.dim() else x).to(device) for x in to_fetch])
+        fetched = iter(on_host(joined).tolist())
+        return super().stack([next(fetched) if _is_on_accelerator(x) else x for x in scalars])
 
     # Lists
 
-    def norms(self, values: Sequence[Tensor]) -> ndarray:
-        result = np.empty(len(values))
-        fast = [i for i, value in enumerate(values) if fits_kernels(value)]
-        vectors = [(values[i].data_ptr(), values[i].numel()) for i in fast]
-        result[fast] = row_gradients.norms(vectors, THREADS)
-        others = sorted(set(range(len(values))).difference(fast))
+    def norms(self, values: Sequence[Native]) -> Native:
+        norms = np.empty(len(values))
+        for_kernel = [i for i, value in enumerate(values) if fits_kernels(value)]
+        vectors = [(values[i].data_ptr(), values[i].numel()) for i in for_kernel]
+        norms[for_kernel] = row_gradients.norms(vectors, THREADS)
+        others = sorted(set(range(len(values))).difference(for_kernel))
         if others:
             wide_values = [widened(values[i]) for i in others]
-            result[others] = self.stack(_each_norm(wide_values))
+            norms[others] = self.stack(_each_norm(wide_values))
             for i, value in zip(others, wide_values, strict=True):
-                if result[i] == np.inf:
-                    result[i] = float(torch.linalg.vector_norm(value.abs().cpu().double()))
-        return result
+                if norms[i] == np.inf:  # The squares of finite numbers may have overflowed.
+                    norms[i] = float(torch.linalg.vector_norm(value.abs().cpu().double()))
+        return norms
 
-    def peaks(self, values: Sequence[Tensor]) -> ndarray:
-        ends = [torch.aminmax(v) if v.numel() else (0, 0) for v in values]
-        return np.abs(self.stack([x for pair in ends for x in pair])).reshape(-1, 2).max(axis=1)
+    def peaks(self, values: Sequence[Native]) -> Native:
+        extremes: list[Native] = []
+        for value in values:
+            extremes += torch.aminmax(value) if value.numel() else (0, 0)
+        return np.abs(self.stack(extremes)).reshape(-1, 2).max(axis=1)
 
-    def exceed(self, values: Sequence[Tensor], limit: float) -> list[Value]:
-        flags: list[Value] = list(self.peaks([v for v in values if v.is_cpu]) > limit)[::-1]
-        return [flags.pop() if v.is_cpu else (widened(v).abs() > limit).any() for v in values]
+    def exceed(self, values: Sequence[Native], limit: float) -> list[Native]:
+        host_flags = iter(self.peaks([value for value in values if value.is_cpu]) > limit)
+        return [
+            next(host_flags) if value.is_cpu else (widened(value).abs() > limit).any()
+            for value in values
+        ]
 
     @one_or_many
     def scale(
-        self, values: Sequence[Tensor], factors: Value, *, overwrite: bool = False
-    ) -> list[Tensor]:
-        each = factors if isinstance(factors, list | tuple) else [factors] * len(values)
-        wide_values, numbers = list(map(widened, values)), list(map(float, each))
+        self, values: Sequence[Native], factors: Native, *, overwrite: bool = False
+    ) -> list[Native]:
+        numbers = [float(factor) for factor in one_factor_each(factors, len(values))]
+        results = [widened(value) for value in values]
         for members in _by_device(values):
-            own = [wide_values[i] for i in members], [numbers[i] for i in members]
+            tensors = [results[i] for i in members]
+            multipliers = [numbers[i] for i in members]
             if overwrite:
-                torch._foreach_mul_(*own)
-            else:
-                for i, product in zip(members, torch._foreach_mul(*own), strict=True):
-                    wide_values[i] = product
-        return wide_values
+                torch._foreach_mul_(tensors, multipliers)
+                continue
+            for i, product in zip(members, torch._foreach_mul(tensors, multipliers), strict=True):
+                results[i] = product
+        return results
 
     @one_or_many
     def clamp(
-        self, values: Sequence[Tensor], low: float, high: float, *, overwrite: bool = False
-    ) -> list[Tensor]:
-        return [(value.clamp_ if overwrite else value.clamp)(low, high) for value in values]
+        self, values: Sequence[Native], low: float, high: float, *, overwrite: bool = False
+    ) -> list[Native]:
+        if overwrite:
+            return [value.clamp_(low, high) for value in values]
+        return [value.clamp(low, high) for value in values]
 
     def add_scaled(
-        self, totals: Sequence[Value], values: Sequence[Tensor], factors: Sequence[Value]
-    ) -> list[Tensor]:
-        return [
-            widened(value) * float(factor)
-            if total is None
-            else total.to(value.device).add_(value, alpha=float(factor))
-            for total, value, factor in zip(totals, values, factors, strict=True)
-        ]
+        self, totals: Sequence[Native], values: Sequence[Native], factors: Sequence[Native]
+    ) -> list[Native]:
+        results = []
+        for total, value, factor in zip(totals, values, factors, strict=True):
+            if total is None:
+                results.append(widened(value) * float(factor))
+            else:
+                results.append(total.to(value.device).add_(value, alpha=float(factor)))
+        return results
 
     def discard(
-        self, predicate: Value, values: Sequence[Tensor], sparse: Sequence[bool]
-    ) -> list[Tensor]:
-        return [v[:0] if s else torch.zeros_like(v) for v, s in zip(values, sparse, strict=True)]
+        self, predicate: Native, values: Sequence[Native], sparse: Sequence[bool]
+    ) -> list[Native]:
+        pairs = zip(values, sparse, strict=True)
+        return [value[:0] if is_sparse else torch.zeros_like(value) for value, is_sparse in pairs]
 
     # Sparse gradients and parameters
 
-    def merge(
-        self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False
-    ) -> tuple[Tensor, Tensor, Value]:
+    def merge(self, ids: Native, rows: Native, table: bool, ordered: bool = False) -> MergedRows:
         return merge_rows(ids, rows, ordered)
 
-    def densify(self, ids: Tensor, rows: Tensor, count: int) -> Tensor:
+    def densify(self, ids: Native, rows: Native, count: int) -> Tensor:
         return rows.new_zeros((count, *rows.shape[1:])).index_copy_(0, ids, rows)
 
     def zeros(self, parameter: Parameter, sparse: bool) -> tuple[Tensor | None, Tensor]:
         if not sparse:
             return None, torch.zeros_like(parameter.native)
         device = "cpu" if parameter.store else parameter.native.device
-        shape, dtype = (0, *parameter.shape[1:]), getattr(torch, wide(parameter.dtype))
+        shape = (0, *parameter.shape[1:])
+        dtype = getattr(torch, sum_type(parameter.dtype))
         ids = torch.zeros(0, dtype=torch.int64, device=device)
         return ids, torch.zeros(shape, dtype=dtype, device=device)
 
-    def weights(self, parameter: Parameter, ids: Tensor | None, owned: bool) -> Tensor:
+    def weights(self, parameter: Parameter, ids: Native, owned: bool) -> Tensor:
         if parameter.store is not None:
             return self.from_host(parameter.store.weights(on_host(ids), THREADS, owned=owned))
         weights = parameter.native.detach()
         return weights if ids is None else weights[ids]
 
-    def adopt(self, value: Value, like: Tensor) -> Tensor:
+    def adopt(self, value: Native, model: Native) -> Tensor:
         tensor = torch.as_tensor(value, device=getattr(value, "device", "cpu")).detach()
-        return tensor.to(like.device, like.dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.to(
+            model.device, model.dtype, copy=True, memory_format=torch.contiguous_format
+        )
 
     # Single values: tensors, or NumPy statistics
 
-    def cast(self, x: Value, dtype: str) -> Value:
+    def cast(self, x: Native, dtype: str) -> Native:
         return x.to(getattr(torch, dtype)) if isinstance(x, Tensor) else super().cast(x, dtype)
 
-    def widen(self, x: Tensor) -> Tensor:
+    def widen(self, x: Native) -> Tensor:
         return x.double() if x.is_cpu else widened(x)
 
-    def unit_norms(self, x: Tensor, axes: Sequence[int] | None) -> Tensor:
+    def unit_norms(self, x: Native, axes: Sequence[int] | None) -> Tensor:
         x = self.widen(x)
         if x.is_cpu or not x.numel():
             return self.sum(x**2, axes).sqrt()
+        # Without float64, dividing by the largest magnitude keeps the squares from overflowing.
         limits = torch.finfo(x.dtype)
-        peak = (x.abs().max() if axes is None else x.abs().amax(tuple(axes), True)).clamp(
-            min=limits.tiny
-        )
+        peak = x.abs().max() if axes is None else x.abs().amax(tuple(axes), keepdim=True)
+        peak = peak.clamp(min=limits.tiny)
         return (self.sum((x / peak) ** 2, axes).sqrt() * peak).clamp(max=limits.max)
 
-    def where(self, condition: Value, a: Value, b: Value) -> Value:
-        tensors = _native(condition, a, b)
+    def where(self, condition: Native, a: Native, b: Native) -> Native:
+        tensors = _as_tensors(condition, a, b)
         return torch.where(*tensors) if tensors else super().where(condition, a, b)
 
-    def minimum(self, a: Value, b: Value) -> Value:
-        return torch.minimum(*tensors) if (tensors := _native(a, b)) else np.minimum(a, b)
+    def minimum(self, a: Native, b: Native) -> Native:
+        tensors = _as_tensors(a, b)
+        return torch.minimum(*tensors) if tensors else np.minimum(a, b)
 
-    def maximum(self, a: Value, b: Value) -> Value:
-        return torch.maximum(*tensors) if (tensors := _native(a, b)) else np.maximum(a, b)
+    def maximum(self, a: Native, b: Native) -> Native:
+        tensors = _as_tensors(a, b)
+        return torch.maximum(*tensors) if tensors else np.maximum(a, b)
 
-    def sqrt(self, x: Value) -> Value:
+    def sqrt(self, x: Native) -> Native:
         return x.sqrt() if isinstance(x, Tensor) else np.sqrt(x)
 
-    def isfinite(self, x: Value) -> Value:
+    def isfinite(self, x: Native) -> Native:
         return x.isfinite() if isinstance(x, Tensor) else super().isfinite(x)
 
-    def concat(self, tensors: Sequence[Value]) -> Value:
+    def concat(self, tensors: Sequence[Native]) -> Native:
         if isinstance(tensors[-1], Tensor):
             return torch.cat([tensor.to(tensors[-1].device) for tensor in tensors])
         return np.concatenate(tensors)
 
-    def nonzero(self, x: Tensor) -> Tensor:
+    def nonzero(self, x: Native) -> Tensor:
         return x.nonzero()[:, 0]
 
 

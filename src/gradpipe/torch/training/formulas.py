@@ -13,7 +13,10 @@ from gradpipe.optim.formulas import Formula
 
 from .backend import THREADS, fits_kernels, on_host
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
+
+# Those that have a formula. A subclass may step differently, so it has none.
+STOCK_OPTIMIZERS = optim.Adam, optim.AdamW, optim.Adagrad, optim.SGD, optim.SparseAdam
 
 # What PyTorch calls each slot.
 STATE_KEYS = {
@@ -25,9 +28,10 @@ STATE_KEYS = {
 }
 
 
-def adam_formula(group: Group, is_adamw: bool = False) -> Formula:
-    """Until PyTorch 2.7, only the class tells whether the decay is decoupled."""
-    decay, decoupled = group["weight_decay"], group.get("decoupled_weight_decay", is_adamw)
+def adam_formula(group: ParamGroup, is_adamw: bool = False) -> Formula:
+    """Return Adam's formula. Until PyTorch 2.7, only ``is_adamw`` tells if decay is decoupled."""
+    decay = group["weight_decay"]
+    decoupled = group.get("decoupled_weight_decay", is_adamw)
     formula = formulas.adam(
         float(group["lr"]),
         *map(float, group["betas"]),
@@ -40,12 +44,12 @@ def adam_formula(group: Group, is_adamw: bool = False) -> Formula:
     return _signed(formula, group)
 
 
-def _signed(formula: Formula, group: Group) -> Formula:
+def _signed(formula: Formula, group: ParamGroup) -> Formula:
     return formula.maximizing() if group["maximize"] else formula
 
 
-def formula_of(optimizer: optim.Optimizer, group: Group) -> Formula | None:
-    """A stock optimizer's formula with its present settings. A subclass may differ, so has none."""
+def stock_formula(optimizer: optim.Optimizer, group: ParamGroup) -> Formula:
+    """Return the formula of one of `STOCK_OPTIMIZERS`, with a group's present settings."""
     kind = type(optimizer)
     if kind in (optim.Adam, optim.AdamW):
         return adam_formula(group, kind is optim.AdamW)
@@ -65,23 +69,23 @@ def formula_of(optimizer: optim.Optimizer, group: Group) -> Formula | None:
             nesterov=group["nesterov"],
             l2=float(group["weight_decay"]),
         )
-    elif kind is optim.SparseAdam:
-        formula = formulas.adam(float(group["lr"]), *group["betas"], raw_eps=group["eps"])
     else:
-        return None
+        formula = formulas.adam(float(group["lr"]), *group["betas"], raw_eps=group["eps"])
     return _signed(formula, group)
 
 
 def start_state(state: dict[str, Any], param: Tensor, formula: Formula) -> list[Tensor]:
-    """The formula's full-size state under PyTorch's own names, made as the optimizer would."""
+    """Return a formula's full-size state, and make it first if the optimizer has not."""
     tensors = []
     for slot in formula.slots:
-        if slot.per_element:
-            if state.get(STATE_KEYS[slot.name]) is None:
-                state[STATE_KEYS[slot.name]] = torch.full_like(param, slot.initial)
-            tensors.append(state[STATE_KEYS[slot.name]])
-            if slot.name != "momentum":
-                state.setdefault("step", torch.tensor(0.0, device="cpu"))
+        if not slot.per_element:
+            continue
+        key = STATE_KEYS[slot.name]
+        if state.get(key) is None:
+            state[key] = torch.full_like(param, slot.initial)
+        tensors.append(state[key])
+        if slot.name != "momentum":  # SGD counts no steps.
+            state.setdefault("step", torch.tensor(0.0, device="cpu"))
     return tensors
 
 
@@ -95,9 +99,9 @@ def update_embedding(
     if len(param) >= 2**31 or not all(fits_kernels(t) and t.shape == param.shape for t in tensors):
         return False
     steps = int(state.get("step", 0))
-    states = [tensor.data_ptr() - param.data_ptr() for tensor in tensors]
+    state_offsets = [tensor.data_ptr() - param.data_ptr() for tensor in tensors]
     matrix = Matrix(on_host(param), param.shape[1])
-    matrix.step(formula, states, steps, on_host(ids), on_host(grads), 1.0, THREADS)
+    matrix.step(formula, state_offsets, steps, on_host(ids), on_host(grads), 1.0, THREADS)
     if "step" in state:
         state["step"] += 1
     torch.autograd.graph.increment_version(param)

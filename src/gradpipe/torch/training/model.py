@@ -2,43 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpipe.torch.embeddings.table_layer import TableLayer
 
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # By torch.compile, and by checkpointing.
 
 
-def _walk(
-    module: nn.Module, prefix: str, under_ddp: bool
-) -> Iterator[tuple[str, Tensor, nn.Module, bool]]:
-    if "FullyShardedDataParallel" in {kind.__name__ for kind in type(module).__mro__}:
-        raise sharded_error(prefix or "the model")
-    for name, param in module.named_parameters(recurse=False):
-        yield prefix + name, param, module, under_ddp
-    ddp = isinstance(module, DistributedDataParallel)
-    for name, child in module.named_children():
-        yield from _walk(
-            child, prefix if _hides(module, name) else f"{prefix}{name}.", under_ddp or ddp
-        )
-
-
-def _hides(module: nn.Module, child: str) -> bool:
+def _is_wrapped_by(module: nn.Module, child: str) -> bool:
+    """Say whether a module only wraps its child, whose name then is no part of a parameter's."""
     return child in _WRAPPED or isinstance(module, DistributedDataParallel | nn.DataParallel)
 
 
 def plain_prefixes(model: nn.Module) -> dict[str, str]:
-    """Each module's name, and what it would be without wrappers such as DDP."""
-    modules, plain = dict(model.named_modules(remove_duplicate=False)), {"": ""}
+    """Map each module's name to what it would be without wrappers such as DDP."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    plain = {"": ""}
     for name in list(modules)[1:]:
         parent, _, child = name.rpartition(".")
-        own = plain[parent] if _hides(modules[parent], child) else f"{plain[parent]}.{child}"
-        plain[name] = own.lstrip(".")
+        if _is_wrapped_by(modules[parent], child):
+            plain[name] = plain[parent]
+        else:
+            plain[name] = f"{plain[parent]}.{child}".lstrip(".")
     return plain
 
 
@@ -50,22 +39,38 @@ def sharded_error(name: str) -> TypeError:
 
 
 class ModelView:
-    """Parameters by id: their names without wrappers' prefixes, and what else the model says."""
+    """What a model says of its parameters, which are known here by their ``id``.
+
+    Attributes:
+        names: Their names, without the prefixes of wrappers.
+        meant_sparse: The weights of stock embeddings with ``sparse=True``.
+        layers_of: For each table, the layers that read it.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.names: dict[int, str] = {}
         self.under_ddp: set[int] = set()
         self.meant_sparse: set[int] = set()
-        self.layers_of: dict[int, list[Any]] = {}  # For each table.
-        for name, param, module, under_ddp in _walk(model, "", False):
-            self.names.setdefault(id(param), name)
+        self.layers_of: dict[int, list[Any]] = {}
+        self._visit(model, "", under_ddp=False)
+        self.table_layers = [layer for layers in self.layers_of.values() for layer in layers]
+
+    def _visit(self, module: nn.Module, prefix: str, under_ddp: bool) -> None:
+        if "FullyShardedDataParallel" in {kind.__name__ for kind in type(module).__mro__}:
+            raise sharded_error(prefix or "the model")
+        for name, param in module.named_parameters(recurse=False):
+            self.names.setdefault(id(param), prefix + name)
             if under_ddp:
                 self.under_ddp.add(id(param))
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
                 self.meant_sparse.add(id(param))
             if isinstance(module, TableLayer) and param is module.weight:
                 self.layers_of.setdefault(id(param), []).append(module)
-        self.table_layers = [layer for layers in self.layers_of.values() for layer in layers]
+        under_ddp = under_ddp or isinstance(module, DistributedDataParallel)
+        for name, child in module.named_children():
+            self._visit(
+                child, prefix if _is_wrapped_by(module, name) else f"{prefix}{name}.", under_ddp
+            )
 
 
 class SyncWatch:

@@ -13,18 +13,19 @@ import torch.distributed as dist
 from torch import Tensor, nn, optim
 
 from gradpipe.common import checks
-from gradpipe.common.callers import called_from
 from gradpipe.common.signals import held
 from gradpipe.pipeline.backend import Workers
-from gradpipe.pipeline.entries import Entry, apply_factors
-from gradpipe.pipeline.gradients import ALONE, Gradients, entries_of, parts_of, rebuilt
+from gradpipe.pipeline.entries import TableGradients, apply_factors
+from gradpipe.pipeline.gradients import ALONE, Gradients
 from gradpipe.pipeline.health import Health
 from gradpipe.pipeline.ledger import Step
 from gradpipe.pipeline.memory import DictMemory
 from gradpipe.pipeline.pipeline import Pipeline
 from gradpipe.pipeline.processor import GradientProcessor
-from gradpipe.pipeline.runner import MicroBatch, Run
+from gradpipe.pipeline.reduction import MicroBatch
+from gradpipe.pipeline.runner import Run
 from gradpipe.pipeline.stages import ShardExchange, check_processors
+from gradpipe.torch import quirks
 from gradpipe.torch.distributed import ddp
 from gradpipe.torch.distributed.sharded import follow_group
 from gradpipe.torch.distributed.workers import TorchWorkers, ranks_of
@@ -38,11 +39,11 @@ from .model import SyncWatch
 from .optimizer_state import KEY, TABLE_STEPS
 from .parameters import Parameters
 from .table_steps import tables_of
-from .updater import Updater, expose
+from .updater import Updater
+from .weight_updater import expose
 from .wrapping import Wrapper
 
 _SHARD_EXCHANGE = ShardExchange()
-_DISTRIBUTED_CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 
 
 class Optimizer(Wrapper):
@@ -85,7 +86,8 @@ class Optimizer(Wrapper):
         self._memory = DictMemory()
         self._pipeline = Pipeline(processors, self._memory)
         self._watch = SyncWatch()
-        self._group, self._aligned = process_group, False
+        self._group = process_group
+        self._aligned = False  # Whether all ranks have been given the first one's weights.
         self.__setstate__({"inner_optimizer": optimizer, "_model": model})
         self._bind()
         for module in model.modules():
@@ -95,34 +97,38 @@ class Optimizer(Wrapper):
     _model: nn.Module
 
     def __getstate__(self) -> dict[str, Any]:
-        self._pipeline.ledger.settle()  # Before the memory is copied.
+        self._pipeline.ledger.count_waiting_clips()  # Before the memory is copied.
         kept = ("inner_optimizer", "_model", "_memory", "_pipeline", "_watch", "_group", "_aligned")
         return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._updater = Updater(self.inner_optimizer)
-        self._known: Parameters | None = None
+        self._parameters: Parameters | None = None
         self._peers: TorchWorkers | None = None
         self._owner = _GradientOwner(self)
         closure = inspect.signature(self.inner_optimizer.step).parameters.get("closure")
+        # L-BFGS cannot do without a closure, which it calls several times in a step.
         self._reevaluates = closure is not None and closure.default is closure.empty
         WRAPPERS.add(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none or type(self.inner_optimizer).zero_grad is not optim.Optimizer.zero_grad:
+        parameters = self._parameters
+        is_stock = type(self.inner_optimizer).zero_grad is optim.Optimizer.zero_grad
+        if not (set_to_none and is_stock and parameters and parameters.match(self.param_groups)):
             self.inner_optimizer.zero_grad(set_to_none)
             return
-        if self._known is None or not self._known.match(self.param_groups):
-            self.inner_optimizer.zero_grad()
-            return
-        self._known.clear_stock()
-        if self._known.clear_tables() and self._pipeline.string_tables():
-            self._run(self._known).forget_strings()
+        parameters.clear_stock()
+        if parameters.clear_tables() and self._pipeline.string_tables():
+            self._new_run(parameters).forget_strings()
 
     def _switch(self, mode: str, *arguments: object) -> object:
         with held:
-            self._updater.switch_tables(self._follow_parameters(), mode, arguments)
+            parameters = self._follow_parameters()
+            groups = parameters.groups_in(self.inner_optimizer)
+            with torch.no_grad():
+                for table in parameters.tables:
+                    self._updater.tables.switch_mode(table, groups[table.index], mode, arguments)
             return super()._switch(mode, *arguments)
 
     def __repr__(self) -> str:
@@ -155,52 +161,54 @@ class Optimizer(Wrapper):
         return self._pipeline.health()
 
     def _follow_parameters(self) -> Parameters:
-        known, groups = self._known, self.param_groups
-        if known is None or not known.match(groups):
-            known = Parameters(groups, self._model)
-            for parameter in known.tables:
-                self._updater.check_table(parameter, groups[known.group_numbers[parameter.index]])
-                follow_group(parameter, self._group)
-                parameter.native.under_ddp |= id(parameter.native) in known.view.under_ddp
-                parameter.native.owner = weakref.ref(self._owner)
-            apart = [p.store for p in known.tables if p.store and not p.store.replicated]
-            needed = any(store.peers is not None or known.view.under_ddp for store in apart)
-            self._updater.table_steps.follow(self.inner_optimizer)
-            self._known, self._implicit = known, _SHARD_EXCHANGE if needed else None
-        self._pipeline.bind(known.all, known.names, self._implicit)
-        return known
+        """Return the parameters, after following any change to them or to the processors."""
+        if self._parameters is None or not self._parameters.match(self.param_groups):
+            parameters = Parameters(self.param_groups, self._model)
+            self._take_on_tables(parameters)
+            self._implicit = _SHARD_EXCHANGE if _needs_shard_exchange(parameters) else None
+            self._parameters = parameters
+        self._pipeline.bind(self._parameters.all, self._parameters.names, self._implicit)
+        return self._parameters
+
+    def _take_on_tables(self, parameters: Parameters) -> None:
+        """Check that the wrapped optimizer can train the tables, and tell them who steps them."""
+        groups = parameters.groups_in(self.inner_optimizer)
+        for table in parameters.tables:
+            self._updater.tables.check(table, groups[table.index])
+            follow_group(table, self._group)
+            table.native.under_ddp |= id(table.native) in parameters.view.under_ddp
+            table.native.owner = weakref.ref(self._owner)
+        self._updater.tables.steps.follow(self.inner_optimizer)
 
     def _bind(self) -> Parameters:
         """Follow changes to the parameters, the processors and ``torch.distributed``."""
-        known, reduces = self._follow_parameters(), "reduce" in self._pipeline.roles
+        parameters = self._follow_parameters()
+        reduces = "reduce" in self._pipeline.roles
         self._workers: Workers = ALONE
         if (self._implicit or reduces) and several_ranks():
             self._workers = self._connect()
             if reduces and not self._aligned:
-                self._workers.align(self._model, known.all)
+                self._workers.align(self._model, parameters.all)
                 self._aligned = True
-        return known
+        return parameters
 
     def _connect(self) -> TorchWorkers:
         self._peers = self._peers or TorchWorkers(self._group)
         return self._peers
 
-    def _check_ranks(self, known: Parameters, weight: float) -> None:
+    def _check_ranks(self, parameters: Parameters, weight: float) -> None:
         """Refuse what would let the ranks drift apart."""
-        peers, pipeline = self._connect(), self._pipeline
+        peers = self._connect()
+        pipeline = self._pipeline
         if peers.size > 1 and "reduce" not in pipeline.roles:
-            for parameter in known.tables:
-                if (
-                    parameter.store
-                    and parameter.store.replicated
-                    and parameter.native.requires_grad
-                ):
+            for table in parameters.tables:
+                if table.table.replicated and table.native.requires_grad:
                     raise RuntimeError(
-                        f"Each rank has its own copy of the table {parameter.name}, and nothing "
+                        f"Each rank has its own copy of the table {table.name}, and nothing "
                         "combines their gradients (DDP cannot), so the copies would drift apart. "
                         "List gp.AllReduce() among the processors."
                     )
-        if not known.view.under_ddp:
+        if not parameters.view.under_ddp:
             return
         if not self._watch.synced:
             raise RuntimeError(
@@ -236,10 +244,10 @@ class Optimizer(Wrapper):
     def _step(self, closure: Callable[[], Any] | None, *, weight: Any) -> Any:
         weight = weight.item() if isinstance(weight, Tensor | np.ndarray) else weight
         checks.number("weight", weight, 0)
-        if self.param_groups[0].get("lr") == 0 and called_from(_DISTRIBUTED_CHECKPOINT):
+        if self.param_groups[0].get("lr") == 0 and quirks.distributed_checkpoint_is_calling():
             self._follow_parameters().clear_tables()
             return self.inner_optimizer.step()  # It only wants the state made. This is no update.
-        known = self._bind()
+        parameters = self._bind()
         if self._reevaluates and (closure is None or self._pipeline.roles & {"window", "reduce"}):
             raise ValueError(
                 f"{type(self.inner_optimizer).__name__} evaluates the loss itself. Pass a closure, "
@@ -250,69 +258,82 @@ class Optimizer(Wrapper):
             with torch.enable_grad():
                 loss = closure()
         if several_ranks():
-            self._check_ranks(known, weight)
-        arguments = (self._replay(known, closure, loss),) if closure and self._reevaluates else ()
+            self._check_ranks(parameters, weight)
+        arguments: tuple[object, ...] = ()
+        if self._reevaluates and closure is not None:
+            arguments = (self._processing_closure(parameters, closure, loss),)
         with held:
-            if weight and self._has_nothing_to_do(known):
+            if weight and self._has_nothing_to_do(parameters):
                 self.inner_optimizer.step()
-                self._pipeline.ledger.applied(None, [], 0, OPS)
+                self._pipeline.ledger.note_update(None, [], 0, OPS)
                 return loss
             with torch.set_grad_enabled(False):
-                self._process(known, float(weight), arguments)
+                self._process(parameters, float(weight), arguments)
             if "window" in self._pipeline.roles:  # It has a copy, so none can count twice.
-                known.clear_tables()
-                known.clear_stock()
-                self._run(known).forget_strings()
+                parameters.clear_tables()
+                parameters.clear_stock()
+                self._new_run(parameters).forget_strings()
         return loss
 
-    def _has_nothing_to_do(self, known: Parameters) -> bool:
-        """Whether the wrapped optimizer can take this step as it is."""
-        busy = known.tables or self.processors or self._reevaluates or known.view.meant_sparse
-        return not (busy or self._loss_scaling()) and known.are_all_dense()
+    def _has_nothing_to_do(self, parameters: Parameters) -> bool:
+        """Say whether the wrapped optimizer can take this step as it is."""
+        busy = (
+            parameters.tables
+            or self.processors
+            or self._reevaluates
+            or parameters.view.meant_sparse
+        )
+        return not (busy or self._loss_scaling()) and parameters.are_all_dense()
 
-    def _process(self, known: Parameters, weight: float, arguments: tuple[object, ...]) -> None:
-        run, overflow = self._run(known, *arguments), None
-        grads = known.gradients(self._workers, run.shared.warn_once)
+    def _process(
+        self, parameters: Parameters, weight: float, arguments: tuple[object, ...]
+    ) -> None:
+        """Collect the gradients, undo any loss scale, and run the pipeline to its end."""
+        run = self._new_run(parameters, *arguments)
+        grads = parameters.gradients(self._workers, run.state.warn_once)
+        overflow = None
         if scaling := self._loss_scaling():
-            factor, found = scaling
-            grads = grads if factor == 1 else grads.scaled(factor)
-            unseen = [p for p in parts_of(grads) if not isinstance(p, Entry) or p.ids is not None]
-            overflow = found | ~OPS.isfinite(rebuilt(grads, unseen).global_norm())
-            if known.tables and self._workers.size > 1:
-                overflow = ddp.share_overflow(known.anchors, self._connect(), overflow)
+            grads = grads if scaling.factor == 1 else grads.scaled(scaling.factor)
+            overflow = _sparse_ones_overflow(grads) or scaling.overflow
+            if parameters.tables and self._workers.size > 1:
+                overflow = ddp.share_overflow(parameters.anchors, self._connect(), overflow)
         run.step([MicroBatch(grads, weight)], overflow, forget_strings=False)
 
     def flush(self) -> None:
         """Apply a partly filled accumulation window. All workers call it together."""
-        known = self._bind()
+        parameters = self._bind()
         with held, torch.no_grad():
-            self._run(known).flush()
+            self._new_run(parameters).flush()
 
-    def _run(self, known: Parameters, *arguments: object) -> Run:
+    def _new_run(self, parameters: Parameters, *arguments: object) -> Run:
+        """Make a step of the pipeline. ``arguments`` are for the wrapped optimizer's ``step``."""
+
         def apply(grads: Gradients) -> None:
-            self._updater.apply(parts_of(grads), known, arguments)
+            self._updater.apply(grads.parts, parameters, arguments)
 
         return Run(self._pipeline, OPS, self._workers, apply)
 
-    def _replay(
-        self, known: Parameters, closure: Callable[[], object], first_loss: object
+    def _processing_closure(
+        self, parameters: Parameters, closure: Callable[[], object], first_loss: object
     ) -> Callable[[], object]:
-        """For L-BFGS: a closure whose later evaluations also go through the processors."""
-        losses = [first_loss]
+        """Make a closure for L-BFGS, whose later evaluations also go through the processors."""
+        unused_losses = [first_loss]
 
         def show(grads: Gradients) -> None:
-            entries = [entry for entry in entries_of(grads) if entry.parameter.store is None]
+            entries = [entry for entry in grads.entries() if entry.parameter.store is None]
             apply_factors(entries, OPS)
-            known.clear_tables()
-            expose(entries, known.stock)
+            parameters.clear_tables()
+            expose(entries, parameters.stock)
 
         def evaluate() -> object:
-            if losses:
-                return losses.pop()
-            loss, updates, run = closure(), self.updates, Run(self._pipeline, OPS, ALONE, show)
+            if unused_losses:
+                return unused_losses.pop()
+            loss = closure()
+            updates = self.updates
+            run = Run(self._pipeline, OPS, ALONE, show)
             with torch.no_grad():
-                run.step([MicroBatch(known.gradients(ALONE, run.shared.warn_once), 1.0)])
-            self._memory.write("updates", np.int64(updates))
+                run.step([MicroBatch(parameters.gradients(ALONE, run.state.warn_once), 1.0)])
+            self._memory.write("updates", np.int64(updates))  # All of this is one update.
             if not self.last_step.applied:
                 raise FloatingPointError(
                     f"A processor skipped ({self.last_step.reason}) in the middle of a step of "
@@ -325,6 +346,7 @@ class Optimizer(Wrapper):
     # Saving
 
     def _rank(self) -> Workers:
+        """Return this process's place among the ranks, even if no step combines theirs."""
         return self._connect() if several_ranks() else ALONE
 
     def state_dict(self) -> dict[str, Any]:
@@ -334,50 +356,87 @@ class Optimizer(Wrapper):
         """
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        known = self._follow_parameters()
-        ranks, pipeline = self._rank(), self._pipeline
-        origin = Origin(weakref.ref(self), Optimizer._load_processors)
-        if isinstance(ranks, TorchWorkers):
-            origin.ranks, origin.partial = ranks_of(self._group), pipeline.holding
-        counts = np.array(self._updater.table_steps.counts(self.inner_optimizer), np.int64)
-        values = {**pipeline.state(OPS, ranks), TABLE_STEPS: counts}
-        values |= max_norm.noted_values(known) if pipeline.holding else {}
-        own = Parts.of(optimizer_state.packed(values), origin)
-        state = {**self.inner_optimizer.state_dict(), KEY: own}
-        if called_from(_DISTRIBUTED_CHECKPOINT):
+        parameters = self._follow_parameters()
+        entry = self._processors_entry(parameters)
+        state = {**self.inner_optimizer.state_dict(), KEY: entry}
+        if quirks.distributed_checkpoint_is_calling():
             self.param_groups[0].setdefault(KEY, None)  # It loads only the keys that it finds here.
-            tables, entry = tables_of(self), own.to(self._device())
-            state = optimizer_state.for_distributed_checkpoint(state, entry, tables)
+            on_device = entry.to(self._device())
+            state = optimizer_state.for_distributed_checkpoint(state, on_device, tables_of(self))
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state = post_hook(self, state) or state
         return state
+
+    def _processors_entry(self, parameters: Parameters) -> Tensor:
+        """Pack all that this wrapper saves beside the wrapped optimizer's state."""
+        ranks = self._rank()
+        pipeline = self._pipeline
+        origin = Origin(weakref.ref(self), Optimizer._load_processors)
+        if isinstance(ranks, TorchWorkers):
+            origin.ranks = ranks_of(self._group)
+            origin.partial = pipeline.holding
+        counts = self._updater.tables.steps.counts(self.inner_optimizer)
+        values = {**pipeline.state(OPS, ranks), TABLE_STEPS: np.array(counts, np.int64)}
+        if pipeline.holding:
+            values |= max_norm.noted_values(parameters)
+        return Parts.of(optimizer_state.packed(values), origin)
 
     def _device(self) -> torch.device:
         return next((p.device for g in self.param_groups for p in g["params"]), torch.device("cpu"))
 
     def _load_processors(self, entry: object, inner: dict[str, Any] | None = None) -> None:
-        """With the wrapped optimizer's state, if that is given: both, or neither."""
+        """Load the processors' state, and the wrapped optimizer's if given: both, or neither."""
         values = optimizer_state.unpacked(entry, self._rank(), self._device())
-        known, counts = self._follow_parameters(), values.pop(TABLE_STEPS, None)
-        limited_ids = max_norm.take_noted(values, len(known.tables))
+        parameters = self._follow_parameters()
+        counts = values.pop(TABLE_STEPS, None)
+        limited_ids = max_norm.take_noted(values, len(parameters.tables))
         self._pipeline.check_saved(values, self._rank(), OPS)
-        counts = optimizer_state.checked_counts(counts, len(known.tables))
+        counts = optimizer_state.checked_counts(counts, len(parameters.tables))
         with held:
             if inner is not None:
                 self.inner_optimizer.load_state_dict(inner)
             if entry is not None:
-                self._updater.table_steps.resume(self.inner_optimizer, counts)
-            max_norm.set_noted(known, limited_ids)
+                self._updater.tables.steps.resume(self.inner_optimizer, counts)
+            max_norm.set_noted(parameters, limited_ids)
             self._memory.values = self._pipeline.load_host_state(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what `state_dict` gave, or the state of the wrapped optimizer alone."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        inner, own = optimizer_state.split(state_dict, tables_of(self))
-        self._load_processors(own, inner)
+        inner, entry = optimizer_state.split(state_dict, tables_of(self))
+        self._load_processors(entry, inner)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        """The group that it was given, for `Checkpoints`.
+
+        :meta private:
+        """
+        return self._group
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether a window is partly filled, or was loaded so.
+
+        :meta private:
+        """
+        self._follow_parameters()
+        return self._pipeline.holding
+
+
+def _needs_shard_exchange(parameters: Parameters) -> bool:
+    """Say whether some tables' gradients must reach other ranks even with no `AllReduce` listed."""
+    stores = [table.table for table in parameters.tables if not table.table.replicated]
+    return any(store.peers is not None or parameters.view.under_ddp for store in stores)
+
+
+def _sparse_ones_overflow(grads: Gradients) -> bool:
+    """Check what a scaler cannot: tables' gradients, and sparse ones once their ids are summed."""
+    sparse = [p for p in grads.parts if isinstance(p, TableGradients) or p.ids is not None]
+    return not OPS.isfinite(grads.with_parts(sparse).global_norm())
 
 
 class _GradientOwner:
@@ -396,13 +455,3 @@ class _GradientOwner:
         anchors = self._optimizer._follow_parameters().anchors
         trained = [anchor for anchor in anchors if anchor.requires_grad]
         ddp.combine_gradients(trained, ranks_of(self._optimizer._group))
-
-
-def group_of(optimizer: Optimizer) -> dist.ProcessGroup | None:
-    return optimizer._group
-
-
-def is_holding(optimizer: Optimizer) -> bool:
-    """Whether a window is partly filled, or was loaded so."""
-    optimizer._follow_parameters()
-    return optimizer._pipeline.holding

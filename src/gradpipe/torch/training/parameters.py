@@ -3,49 +3,46 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from gradpipe.pipeline.backend import Parameter, Workers
-from gradpipe.pipeline.entries import Bundle
-from gradpipe.pipeline.gradients import Gradients, Part
+from gradpipe.pipeline.entries import Entry, Part, TableGradients
+from gradpipe.pipeline.gradients import Gradients
 from gradpipe.tables.stores.group import cannot_teach
-from gradpipe.torch.weights.anchor import Delivery, TableParameter
-from gradpipe.torch.weights.anchors import clear_gradients, restore_gradients
+from gradpipe.torch.weights.anchor import TableParameter
+from gradpipe.torch.weights.anchors import clear_gradients
 
 from .backend import OPS, describe, entry_of
-from .formulas import Group
+from .formulas import ParamGroup
 from .model import ModelView, sharded_error
 
-_PARAMS = operator.itemgetter("params")
 
-
-def _layout(groups: Sequence[Group]) -> tuple[list[int], list[int]]:
-    lists = list(map(_PARAMS, groups))
-    return list(map(len, lists)), list(map(id, itertools.chain.from_iterable(lists)))
+def _layout(groups: Sequence[ParamGroup]) -> list[list[int]]:
+    """Identify the parameters in each group. Comparing tensors would compare their values."""
+    return [list(map(id, group["params"])) for group in groups]
 
 
 class Parameters:
-    """Made again whenever the groups change. A layer's tables cost no Python each in a step.
+    """An optimizer's parameters. It is made again whenever the optimizer's groups change.
 
     Attributes:
-        all: In the groups' order.
+        all: All of them, in the groups' order.
         stock: Those that are not tables.
         anchors: The tables' own parameters.
         unnamed_tables: The tables that are not part of the model.
-        group_numbers: For each of ``all``.
-        names: Of all the model's parameters, and of the optimizer's.
+        view: What the model says of them.
+        names: The names of all the model's parameters, and of the optimizer's.
     """
 
-    def __init__(self, groups: Sequence[Group], model: nn.Module) -> None:
-        self._layout, self.view = _layout(groups), ModelView(model)
+    def __init__(self, groups: Sequence[ParamGroup], model: nn.Module) -> None:
+        self._layout = _layout(groups)
+        self.view = ModelView(model)
         self.all: list[Parameter] = []
-        self.group_numbers = [n for n, group in enumerate(groups) for _ in group["params"]]
+        self._group_numbers = [n for n, group in enumerate(groups) for _ in group["params"]]
         for index, param in enumerate(param for group in groups for param in group["params"]):
             name = self.view.names.get(id(param), f"parameter{index}")
             if hasattr(param, "device_mesh"):
@@ -58,28 +55,32 @@ class Parameters:
         self.tables = [parameter for parameter in self.all if parameter.store is not None]
         self.anchors = [parameter.native for parameter in self.tables]
         self.unnamed_tables = [p for p in self.tables if id(p.native) not in self.view.names]
-        self._inboxes = [anchor.inbox for anchor in self.anchors]
-        self._stores = [parameter.store for parameter in self.all]
-        self._inbox_of = [p.native.inbox if p.store else None for p in self.all]
 
-    def match(self, groups: Sequence[Group]) -> bool:
+    def match(self, groups: Sequence[ParamGroup]) -> bool:
+        """Say whether these are still the parameters of the optimizer's groups."""
         return _layout(groups) == self._layout
+
+    def groups_in(self, optimizer: optim.Optimizer) -> list[ParamGroup]:
+        """Return the parameter group of each of ``all``."""
+        groups = optimizer.param_groups
+        return [groups[number] for number in self._group_numbers]
 
     @contextlib.contextmanager
     def hiding_tables(self) -> Iterator[None]:
-        """Meanwhile the tables have no gradients, so that a stock optimizer passes over them."""
-        hidden = list(map(list.copy, self._inboxes))
-        self.clear_tables()
+        """Take the tables' gradients away for a while, so that a stock optimizer passes over."""
+        hidden = [anchor.inbox.copy() for anchor in self.anchors]
+        clear_gradients(self.anchors)
         try:
             yield
         finally:
-            restore_gradients(self._inboxes, hidden)
+            for anchor, gradients in zip(self.anchors, hidden, strict=True):
+                anchor.inbox[:] = gradients
 
     def clear_tables(self) -> bool:
-        """Says whether any had a gradient."""
-        had = any(self._inboxes)
-        clear_gradients(self.anchors, self._inboxes)
-        return had
+        """Clear the tables' gradients, and say whether any had one."""
+        had_any = any(anchor.inbox for anchor in self.anchors)
+        clear_gradients(self.anchors)
+        return had_any
 
     def clear_stock(self) -> None:
         for parameter in self.stock:
@@ -90,45 +91,57 @@ class Parameters:
         return not self.tables and all(g is None or g.layout == torch.strided for g in grads)
 
     def gradients(self, workers: Workers, warn: Callable[[str], None]) -> Gradients:
+        """Collect the gradients for a step."""
         parts: list[Part] = []
-        absent, index = [], 0
+        absent = []
+        index = 0
         while index < len(self.all):
             parameter = self.all[index]
-            part = self._table_part(index) if parameter.store else self._entry(parameter, warn)
+            part: Part | None
+            if parameter.store is None:
+                part = self._entry(parameter, warn)
+            else:
+                part = self._of_layer_call(index) or self._of_one_table(parameter)
             if part is not None:
                 parts.append(part)
             elif parameter.native.requires_grad:
                 absent.append(parameter)
-            index += len(part.parameters) if isinstance(part, Bundle) else 1
+            index += 1 if part is None else len(part.parameters)
         return Gradients(parts, absent, OPS, workers)
 
-    def _table_part(self, index: int) -> Bundle | None:
-        """A whole layer call's gradients, if that call is all that its tables have had."""
-        parameter = self.all[index]
-        anchor: TableParameter = parameter.native
-        if len(anchor.inbox) == 1 and isinstance(delivery := anchor.inbox[0], Delivery):
-            stores = delivery.group.stores
-            span = slice(index, index + len(stores))
-            whole = self._stores[span] == stores and self._inbox_of[span] == [[delivery]] * len(
-                stores
-            )
-            if whole and delivery.factors is None and not delivery.untaught:
-                delivery.factors = np.ones(len(stores))
-                return Bundle(self.all[span], delivery.group, delivery.gradients)
-        if (found := anchor.gradient()) is None:
+    def _of_layer_call(self, first: int) -> TableGradients | None:
+        """Take a layer call's gradients whole, if its tables are the parameters from ``first`` on.
+
+        That needs the call to be all that each of them has had since its gradient was cleared.
+        """
+        inbox = self.all[first].native.inbox
+        if len(inbox) != 1 or not isinstance(call := inbox[0], TableGradients):
             return None
-        if found.untaught and not anchor.store.freezing.is_frozen:
+        stores = call.group.stores
+        parameters = self.all[first : first + len(stores)]
+        if call.untaught or call.stepped_factors is not None or len(parameters) < len(stores):
+            return None
+        for parameter, store in zip(parameters, stores, strict=True):
+            if parameter.store is not store or parameter.native.inbox != inbox:
+                return None
+        call.stepped_factors = np.ones(len(stores))
+        return TableGradients(call.group, call.rows, parameters=parameters)
+
+    def _of_one_table(self, parameter: Parameter) -> TableGradients | None:
+        """Take the sum of all that a table has had, with what stock code has done to it."""
+        anchor: TableParameter = parameter.native
+        total = anchor.gradient()
+        if total is None:
+            return None
+        if total.untaught and not anchor.store.freezing.is_frozen:
             raise cannot_teach(
                 parameter.name,
                 "Call model.train() first, or freeze the layer with requires_grad_(False).",
             )
-        if isinstance(delivery := anchor.inbox[0], Delivery):
-            delivery.factors = np.ones(1)
-        return Bundle(
-            [parameter], anchor.group, found.rows, None if found.factor == 1 else found.factor
-        )
+        total.stepped_factors = np.ones(1)
+        return TableGradients(total.group, total.rows, parameters=[parameter], factor=total.factor)
 
-    def _entry(self, parameter: Parameter, warn: Callable[[str], None]) -> Part | None:
+    def _entry(self, parameter: Parameter, warn: Callable[[str], None]) -> Entry | None:
         grad: Tensor | None = parameter.native.grad
         if grad is None:
             return None

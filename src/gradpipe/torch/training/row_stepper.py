@@ -8,6 +8,7 @@ from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, optim
@@ -22,11 +23,12 @@ from gradpipe.torch.embeddings.pooling import limit_in_place
 from gradpipe.torch.weights.stand_in import StandIn
 
 from .backend import OPS, dtype_name, on_host
-from .formulas import STATE_KEYS, Group
+from .formulas import STATE_KEYS, ParamGroup
 
 State = dict[str, Any]
 Action = Callable[[optim.Optimizer], object]
-_STARTED = "gradpipe_started"
+_STARTED = "gradpipe_started"  # In a stock embedding's state: 1 for each row that has some.
+_BLOCK_ROWS = 65536
 _PROBE_ROWS, _PROBE_DIM = 7, 5
 
 
@@ -53,7 +55,14 @@ class _FirstState(UserDict[str, Any]):
 
 
 class _Records(NamedTuple):
-    """A copy of what was fetched, with views of its state. ``new`` rows have none yet."""
+    """A table's records, ready for the optimizer.
+
+    Attributes:
+        records: A copy of the fetched ones, each a row and then its state.
+        state: Views of the records' columns, under the optimizer's own keys.
+        new: Which rows the optimizer has not stepped yet, so that their state means nothing.
+        scalars: The optimizer's state that is not for each row, such as its step count.
+    """
 
     fetched: Fetched
     records: Tensor
@@ -66,13 +75,36 @@ def _per_row(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
+def _scalars_in(state: State) -> State:
+    return {key: value for key, value in state.items() if not _per_row(value)}
+
+
+def _scalars_to_json(scalars: State) -> State:
+    """Write each scalar as its number and, if it is a tensor, the name of its type."""
+    return {
+        key: [value.item(), dtype_name(value.dtype)] if isinstance(value, Tensor) else [value, None]
+        for key, value in scalars.items()
+    }
+
+
+def _scalars_from_json(saved: State) -> State:
+    return {
+        key: number if dtype is None else torch.tensor(number, dtype=getattr(torch, dtype))
+        for key, (number, dtype) in saved.items()
+    }
+
+
 def _host_by_default() -> contextlib.AbstractContextManager[object]:
-    """For the scalars that an optimizer makes. Setting a default slows every operation down."""
+    """Keep the scalars that an optimizer makes on the host.
+
+    A default device slows every operation down, so one is set only against the user's own.
+    """
     cpu = torch.device("cpu")
     return contextlib.nullcontext() if torch.get_default_device() == cpu else cpu
 
 
 def _plain_step(optimizer: optim.Optimizer) -> None:
+    """Call the class's ``step``, and not one that a scheduler has set on the object."""
     type(optimizer).step(optimizer)
 
 
@@ -83,8 +115,11 @@ def _trial_step(optimizer: optim.Optimizer) -> None:
 
 
 def _where(mask: Tensor, device: torch.device) -> Tensor:
-    """An index that picks those rows. A mask on the host gets there without a wait."""
-    return transfer.send(device, on_host(mask).nonzero()[0])[0].long() if mask.is_cpu else mask
+    """Make an index for the masked rows. A mask on the host gets there without a wait."""
+    if not mask.is_cpu:
+        return mask
+    (numbers,) = transfer.send(device, np.flatnonzero(on_host(mask)))
+    return numbers.long()
 
 
 def first_state_in(state: State) -> State:
@@ -95,7 +130,9 @@ def first_state_in(state: State) -> State:
         key: _Filled(_number_in(value)) if _per_row(value) else value
         for key, value in state.items()
     }
-    return first_state | {key: torch.zeros((), device="cpu") for key in state.keys() & {"step"}}
+    if "step" in state:
+        first_state["step"] = torch.zeros((), device="cpu")
+    return first_state
 
 
 def _number_in(state: Tensor) -> float:
@@ -114,13 +151,18 @@ class _Filled(NamedTuple):
 class RowStepper:
     """One optimizer on the rows of one parameter.
 
+    It first tries the optimizer on a small matrix, to learn what state that keeps. ``first_state``
+    is None for a stock embedding, and for a table what `first_state_in` has found.
+
     Attributes:
         shapes: For each per-row state, its shape after the rows' axis, with -1 for the width.
         scalars: Examples of the state that it keeps beside those.
         refusal: Why the optimizer cannot work on rows, if it cannot.
     """
 
-    def __init__(self, optimizer: optim.Optimizer, group: Group, first_state: State | None) -> None:
+    def __init__(
+        self, optimizer: optim.Optimizer, group: ParamGroup, first_state: State | None
+    ) -> None:
         self.optimizer = optimizer
         self._template = first_state or {}
         self.scalars: State = {}
@@ -133,14 +175,15 @@ class RowStepper:
         except Exception as error:
             self.refusal = f"it cannot take a plain step on a matrix ({error})"
 
-    def _probe(self, group: Group) -> None:
+    def _probe(self, group: ParamGroup) -> None:
         """Take a few steps twice, with all rows but the first different, and compare that one."""
         results = []
         for others in (1.0, -7.0):
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
                 scale = torch.tensor([1.0] + [others] * (_PROBE_ROWS - 1))[:, None]
-                rows, state = torch.randn(_PROBE_ROWS, _PROBE_DIM) * scale, None
+                rows = torch.randn(_PROBE_ROWS, _PROBE_DIM) * scale
+                state = None
                 for _ in range(3):
                     grads = torch.randn_like(rows) * scale
                     state = self._step({**group, "lr": 0.1}, rows, grads, state, {}, _trial_step)
@@ -155,9 +198,10 @@ class RowStepper:
         if not torch.allclose(results[0], results[1], rtol=1e-6, atol=1e-8):
             self.refusal = "its update of one row depends on the other rows"
 
-    def takes_sparse(self, group: Group) -> bool:
+    def takes_sparse(self, group: ParamGroup) -> bool:
         """Try whether the optimizer itself can step by a sparse gradient."""
-        state, grads = None, torch.eye(_PROBE_ROWS, _PROBE_DIM, device="cpu").to_sparse(1)
+        state = None
+        grads = torch.eye(_PROBE_ROWS, _PROBE_DIM, device="cpu").to_sparse(1)
         try:
             with _host_by_default(), torch.random.fork_rng([]):
                 for _ in range(2):
@@ -169,101 +213,133 @@ class RowStepper:
 
     def _step(
         self,
-        group: Group,
+        group: ParamGroup,
         rows: Tensor,
         grads: Tensor,
         state: State | None,
         scalars: State,
         action: Action = _plain_step,
     ) -> State:
-        """One step on ``rows``, in place, by a stand-in that shares the optimizer's settings."""
-        start: Any = state
-        if state is None:
-            start = _FirstState(copy.deepcopy(scalars))
-            for key, value in self._template.items():
-                filled = isinstance(value, _Filled)
-                start[key] = torch.full_like(rows, value.number) if filled else copy.deepcopy(value)
+        """Step ``rows`` in place, by a copy of the optimizer, and return their new state.
+
+        With no ``state`` the rows are new, and start from the older rows' ``scalars``.
+        """
         param = torch.nn.Parameter(rows)
         param.grad = grads.to(rows.dtype)
         if isinstance(self.optimizer, optim.SparseAdam) and not grads.is_sparse:
-            every = torch.arange(len(rows), device=rows.device)[None]
-            param.grad = torch.sparse_coo_tensor(every, param.grad, check_invariants=False)
-        own = {**group, "params": [param]}
-        if (rows.is_cpu or self._of_table) and own.get("capturable"):  # Its scalars are the host's.
-            own["capturable"] = False
-        if not rows.is_cpu and self._of_table and own.get("fused"):
-            own["fused"] = False
-        stand_in = object.__new__(type(self.optimizer))
-        vars(stand_in).update(
+            every_row = torch.arange(len(rows), device=rows.device)[None]
+            param.grad = torch.sparse_coo_tensor(every_row, param.grad, check_invariants=False)
+        start = self._state_of_new_rows(rows, scalars) if state is None else state
+        optimizer = self._optimizer_for(param, group, start)
+        action(optimizer)
+        rows.copy_(param.detach())
+        return dict(optimizer.state[param])
+
+    def _state_of_new_rows(self, rows: Tensor, scalars: State) -> _FirstState:
+        state = _FirstState(copy.deepcopy(scalars))
+        for key, value in self._template.items():
+            if isinstance(value, _Filled):
+                state[key] = torch.full_like(rows, value.number)
+            else:
+                state[key] = copy.deepcopy(value)
+        return state
+
+    def _optimizer_for(self, param: Tensor, group: ParamGroup, state: object) -> optim.Optimizer:
+        """Make a shallow copy of the optimizer that has only this parameter, and no hooks."""
+        group = {**group, "params": [param]}
+        # Both options want the scalars on the parameter's device, but they are on the host.
+        if (param.is_cpu or self._of_table) and group.get("capturable"):
+            group["capturable"] = False
+        if not param.is_cpu and self._of_table and group.get("fused"):
+            group["fused"] = False
+        optimizer = object.__new__(type(self.optimizer))
+        vars(optimizer).update(
             vars(self.optimizer),
-            param_groups=[own],
-            state=defaultdict(dict, {param: start}),
+            param_groups=[group],
+            state=defaultdict(dict, {param: state}),
             _optimizer_step_pre_hooks=OrderedDict(),
             _optimizer_step_post_hooks=OrderedDict(),
         )
-        action(stand_in)
-        rows.copy_(param.detach())
-        return dict(stand_in.state[param])
+        return optimizer
 
     def step(
-        self, group: Group, rows: Tensor, grads: Tensor, state: State, new: Tensor, scalars: State
+        self,
+        group: ParamGroup,
+        rows: Tensor,
+        grads: Tensor,
+        state: State,
+        new: Tensor,
+        scalars: State,
     ) -> State:
-        """Update ``rows`` and their ``state`` in place, and return the new scalars."""
-        parts = [(chosen, fresh) for chosen, fresh in ((new, True), (~new, False)) if chosen.any()]
-        for mask, fresh in parts:
+        """Update ``rows`` and their ``state`` in place, and return the new scalars.
+
+        The ``new`` rows take a step of their own, in which the optimizer makes their state.
+        """
+        if not len(rows):  # An empty gradient still advances the step count.
+            spare = rows.new_zeros((1, rows.shape[1]))
+            return _scalars_in(self._step(group, spare, spare.clone(), None, scalars))
+        for mask in (new, ~new):
+            if not mask.any():
+                continue
             chosen = _where(mask, rows.device)
-            part = rows[chosen]
-            held = {
-                **copy.deepcopy(scalars),
-                **{key: value[chosen] for key, value in state.items()},
-            }
-            after = self._step(group, part, grads[chosen], None if fresh else held, scalars)
-            rows[chosen] = part
+            chosen_rows = rows[chosen]
+            before = None
+            if mask is not new:
+                before = copy.deepcopy(scalars) | {key: state[key][chosen] for key in state}
+            after = self._step(group, chosen_rows, grads[chosen], before, scalars)
+            rows[chosen] = chosen_rows
             for key, value in state.items():
                 value[chosen] = after[key].to(value.dtype)
-        if not parts:  # An empty gradient still advances the clock.
-            spare = rows.new_zeros((1, rows.shape[1]))
-            after = self._step(group, spare, spare.clone(), None, scalars)
-        return {key: value for key, value in after.items() if not _per_row(value)}
+        return _scalars_in(after)
 
-    def _scalars_after(self, group: Group, steps: int) -> State:
-        """For rows whose state came without them. NAdam's product is 0 after the trial steps."""
-        rows, state = torch.zeros(1, _PROBE_DIM), None
+    def _scalars_after(self, group: ParamGroup, steps: int) -> State:
+        """Work out the scalars for rows whose state came without them, by stepping on zeros.
+
+        Beside the count, only NAdam's product changes, and that is 0 after 200 steps.
+        """
+        rows = torch.zeros(1, _PROBE_DIM)
+        state = None
         for _ in range(min(max(steps, 1), 200)):
             state = self._step(group, rows, torch.zeros_like(rows), state, {})
-        scalars = {key: value for key, value in (state or {}).items() if not _per_row(value)}
-        return scalars | {key: scalars[key] * 0 + steps for key in scalars.keys() & {"step"}}
+        scalars = _scalars_in(state or {})
+        if "step" in scalars:
+            scalars["step"] = scalars["step"] * 0 + steps  # It keeps its type.
+        return scalars
 
-    def _fetch(self, group: Group, store: Store, ids: ndarray) -> _Records:
-        kind = type(self.optimizer).__name__
+    def _slots(self) -> tuple[Slot, ...]:
+        """List what a table keeps for each row: the optimizer's state, and a mark that it has any.
+
+        Adam's subclasses use the kernel's names, so that either can go on from the other's state.
+        """
         is_adam = isinstance(self.optimizer, optim.Adam | optim.AdamW)
-        known = {v: k for k, v in STATE_KEYS.items()} if is_adam else {}
+        names = {key: name for name, key in STATE_KEYS.items()} if is_adam else {}
         slots = [
-            Slot(known.get(key, key), per_element=shape == (-1,))
+            Slot(names.get(key, key), per_element=shape == (-1,))
             for key, shape in self.shapes.items()
         ]
-        slots += [Slot(f"{kind}_started", per_element=False)] if slots else []
-        store.inherit(tuple(slots), kind, float(group.get("lr", 0)))
-        fetched = store.fetch(ids, tuple(slots))
+        if slots:
+            slots.append(Slot(f"{type(self.optimizer).__name__}_started", per_element=False))
+        return tuple(slots)
+
+    def _fetch(self, group: ParamGroup, store: Store, ids: ndarray) -> _Records:
+        kind = type(self.optimizer).__name__
+        slots = self._slots()
+        store.inherit(slots, kind, float(group.get("lr", 0)))
+        fetched = store.fetch(ids, slots)
         records = OPS.from_host(fetched.records).clone()
-        columns = [
-            records[:, span] for span in slot_module.columns(tuple(slots), store.dim).values()
-        ]
+        columns = [records[:, span] for span in slot_module.columns(slots, store.dim).values()]
         state = {
             key: column if shape else column[:, 0]
             for (key, shape), column in zip(self.shapes.items(), columns, strict=False)
         }
-        new = (columns[-1][:, 0] == 0).cpu() if slots else torch.ones(len(ids), dtype=torch.bool)
-        saved = fetched.scalars.get(kind)
-        scalars = {
-            k: v if t is None else torch.tensor(v, dtype=getattr(torch, t))
-            for k, (v, t) in (saved or {}).items()
-        }
-        if saved is None and not new.all():
-            scalars = self._scalars_after(group, fetched.steps)
+        new = (records[:, -1] == 0).cpu() if slots else torch.ones(len(ids), dtype=torch.bool)
+        if kind in fetched.scalars:
+            scalars = _scalars_from_json(fetched.scalars[kind])
+        else:
+            scalars = {} if new.all() else self._scalars_after(group, fetched.steps)
         return _Records(fetched, records, state, new, scalars)
 
-    def run_on_table(self, group: Group, store: Store, action: Action) -> None:
+    def run_on_table(self, group: ParamGroup, store: Store, action: Action) -> None:
         """Let a method other than ``step`` change the rows that have state."""
         if (contents := store.contents) is None:
             raise RuntimeError(
@@ -271,43 +347,45 @@ class RowStepper:
                 "other workers are training. Give the table its own rule."
             )
         with store.lock, _host_by_default():
-            every = contents.index.items()[0]
-            for at in range(0, len(every), 65536):
-                fetched, records, state, new, scalars = self._fetch(
-                    group, store, every[at : at + 65536]
-                )
-                started = _where(~new, records.device)
-                rows = records[started, : store.dim]
-                before, held = rows.clone(), {key: value[started] for key, value in state.items()}
-                self._step(group, rows, torch.zeros_like(rows), scalars | held, {}, action)
+            handles = contents.index.items()[0]
+            for start in range(0, len(handles), _BLOCK_ROWS):
+                block = self._fetch(group, store, handles[start : start + _BLOCK_ROWS])
+                started = _where(~block.new, block.records.device)
+                rows = block.records[started, : store.dim]
+                before = rows.clone()
+                state = {key: value[started] for key, value in block.state.items()}
+                self._step(group, rows, torch.zeros_like(rows), block.scalars | state, {}, action)
                 if not torch.equal(rows, before):
-                    edits.rewrite(contents, fetched.handles[on_host(~new)], on_host(rows))
+                    changed = block.fetched.handles[on_host(~block.new)]
+                    edits.rewrite(contents, changed, on_host(rows))
 
     def prepare_table(
-        self, group: Group, store: Store, ids: ndarray, grads: Tensor, max_norms: ndarray | None
+        self,
+        group: ParamGroup,
+        store: Store,
+        ids: ndarray,
+        grads: Tensor,
+        max_norms: ndarray | None,
     ) -> Transaction:
+        """Step copies of a table's records, and return the transaction that writes them back."""
         with _host_by_default():
             fetched, records, state, new, scalars = self._fetch(group, store, ids)
-            rows, grads = records[:, : store.dim], grads.to(records.device)
+            rows = records[:, : store.dim]
             if max_norms is not None:
                 limit_in_place(rows, max_norms)
-            scalars = self.step(group, rows, grads, state, new, scalars)
+            scalars = self.step(group, rows, grads.to(records.device), state, new, scalars)
         if fetched.slots:
-            records[:, -1] = 1
-        saved = {
-            key: [value.item(), dtype_name(value.dtype)]
-            if isinstance(value, Tensor)
-            else [value, None]
-            for key, value in scalars.items()
-        }
+            records[:, -1] = 1  # The mark of a row that has state.
         return store.prepare_write(
             fetched,
             on_host(records) if records.is_cpu else records,
-            {type(self.optimizer).__name__: saved},
+            {type(self.optimizer).__name__: _scalars_to_json(scalars)},
         )
 
-    def update_embedding(self, group: Group, param: Tensor, ids: Tensor, grads: Tensor) -> None:
-        """A stock embedding, whose full-size state stays where the optimizer keeps it."""
+    def update_embedding(
+        self, group: ParamGroup, param: Tensor, ids: Tensor, grads: Tensor
+    ) -> None:
+        """Step some rows of a stock embedding, whose full-size state stays in the optimizer."""
         full = self.optimizer.state[param]
         if any(full.get(key) is None for key in self.shapes):
             full[_STARTED] = param.new_zeros(len(param))
@@ -317,9 +395,9 @@ class RowStepper:
             new = full[_STARTED][ids] == 0
         else:
             new = torch.full(ids.shape, not self.shapes, device=ids.device)
-        rows, state = param[ids], {key: full[key][ids] for key in self.shapes}
-        scalars = {key: value for key, value in full.items() if not _per_row(value)}
-        full.update(self.step(group, rows, grads, state, new, scalars))
+        rows = param[ids]
+        state = {key: full[key][ids] for key in self.shapes}
+        full.update(self.step(group, rows, grads, state, new, _scalars_in(full)))
         param[ids] = rows
         for key, value in state.items():
             full[key][ids] = value

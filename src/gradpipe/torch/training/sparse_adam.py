@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from gradpipe.torch.device import arithmetic
 from gradpipe.torch.weights.anchor import TableParameter
 
 from . import amp, formulas
-from .backend import describe, entry_of, widened
+from .backend import as_torch, describe, entry_of, widened
 
 
 class SparseAdam(torch.optim.Adam):
@@ -58,7 +58,9 @@ class SparseAdam(torch.optim.Adam):
         return loss
 
     def _update(self) -> None:
-        sparse, dense = [], []
+        """Let Adam step the dense gradients with the sparse ones hidden, and then step those."""
+        sparse: list[_SparseGradient] = []
+        dense = []
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is None:
@@ -70,28 +72,41 @@ class SparseAdam(torch.optim.Adam):
                     )
                 if param.grad.is_sparse:
                     entry = entry_of(describe("a parameter", 0, param), param.grad)
-                    sparse.append((group, param, param.grad, entry))
+                    ids = None if entry.ids is None else as_torch(entry.ids)
+                    value = as_torch(entry.value)
+                    sparse.append(_SparseGradient(group, param, param.grad, ids, value))
                 else:
                     dense.append(param)
         try:
-            for _, param, _, entry in sparse:
-                param.grad = entry.value.to(param.dtype) if entry.ids is None else None
+            for gradient in sparse:
+                by_rows = gradient.ids is not None
+                gradient.param.grad = None if by_rows else gradient.value.to(gradient.param.dtype)
             super().step()
         finally:
-            for _, param, grad, _ in sparse:
-                param.grad = grad
+            for gradient in sparse:
+                gradient.param.grad = gradient.original
         for param in dense:
             if "row_steps" in self.state[param]:
                 self.state[param]["row_steps"] += 1
-        for group, param, _, entry in sparse:
-            if entry.ids is not None:
-                step_rows(self.state[param], group, param, entry.ids, entry.value)
+        for group, param, _, ids, value in sparse:
+            if ids is not None:
+                step_rows(self.state[param], group, param, ids, value)
+
+
+class _SparseGradient(NamedTuple):
+    """A sparse ``grad`` with its repeated ids summed. One that is not by rows has no ``ids``."""
+
+    group: formulas.ParamGroup
+    param: Tensor
+    original: Tensor
+    ids: Tensor | None
+    value: Tensor
 
 
 def step_rows(
-    state: dict[str, Any], group: formulas.Group, param: Tensor, ids: Tensor, grad: Tensor
+    state: dict[str, Any], group: formulas.ParamGroup, param: Tensor, ids: Tensor, grad: Tensor
 ) -> None:
-    """One step on the rows at distinct ``ids``, which are in range."""
+    """Take one step on the rows at distinct ``ids``, which are in range."""
     formula = formulas.adam_formula(group)
     if formulas.update_embedding(state, param, ids, grad, formula):
         return

@@ -7,7 +7,6 @@ moments that it finds in a table are its own.
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -40,7 +39,7 @@ class TableSteps:
         self.scalars: State = {}
         self._tables: list[TableParameter] = []
         self._entries: list[State | None] = []  # What `optimizer.state` last had for each.
-        self._outdated = False
+        self._outdated = False  # Whether `optimizer.state` lacks a count after this update.
 
     def follow(self, optimizer: optim.Optimizer) -> None:
         """Take up the counts of the tables that are new, or whose state has been replaced."""
@@ -53,9 +52,10 @@ class TableSteps:
 
     def _remember(self, optimizer: optim.Optimizer) -> None:
         self._tables = list(tables_of(optimizer).values())
-        self._entries = list(map(optimizer.state.get, self._tables))
+        self._entries = [optimizer.state.get(table) for table in self._tables]
 
     def counts(self, optimizer: optim.Optimizer) -> list[int]:
+        """Return how many steps the optimizer has taken on each of its tables."""
         self.follow(optimizer)
         return [self.trainer.steps_on(table.store) for table in self._tables]
 
@@ -65,11 +65,14 @@ class TableSteps:
         self._show_counts(optimizer)
 
     def before_update(self, optimizer: optim.Optimizer) -> None:
-        entries = map(optimizer.state.get, self._tables)
-        if not all(map(operator.is_, entries, self._entries)):
-            self.follow(optimizer)
+        """Notice if the user has replaced or cleared a table's state since the last update."""
+        for table, entry in zip(self._tables, self._entries, strict=True):
+            if optimizer.state.get(table) is not entry:
+                self.follow(optimizer)
+                return
 
     def claim(self, stores: Sequence[Store]) -> None:
+        """Get ready to update these tables, or raise if the optimizer's state in one is lost."""
         self._outdated |= self.trainer.claim(stores)
 
     def after_update(self, optimizer: optim.Optimizer) -> None:
@@ -102,13 +105,16 @@ def _as_tensor(count: int) -> Tensor:
     return torch.tensor(count, device="cpu")
 
 
-_known: weakref.WeakKeyDictionary[optim.Optimizer, TableSteps] = weakref.WeakKeyDictionary()
+_steps_by_optimizer: weakref.WeakKeyDictionary[optim.Optimizer, TableSteps] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def table_steps_of(optimizer: optim.Optimizer) -> TableSteps:
-    """Every wrapper around one optimizer gets the same, since the state is that optimizer's."""
-    if optimizer not in _known:
-        _known[optimizer] = steps = TableSteps()
+    """Return the one object that all wrappers of this optimizer share, as they do its state."""
+    if optimizer not in _steps_by_optimizer:
+        steps = TableSteps()
+        _steps_by_optimizer[optimizer] = steps
         optimizer.register_state_dict_post_hook(steps.write_counts)
         optimizer.register_load_state_dict_post_hook(steps.follow)
-    return _known[optimizer]
+    return _steps_by_optimizer[optimizer]

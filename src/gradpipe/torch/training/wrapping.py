@@ -14,9 +14,12 @@ _MODES = "train", "eval"  # A schedule-free optimizer moves the weights in these
 
 
 class Wrapper(amp.SeesOverflows):
+    """Passes the public attributes that it lacks on to ``inner_optimizer``."""
+
     inner_optimizer: optim.Optimizer
 
     def _lends(self, name: str) -> bool:
+        """Say whether this is a public attribute of the wrapped optimizer."""
         inner = vars(self).get("inner_optimizer")
         return not name.startswith("_") and name not in amp.SCALERS and hasattr(inner, name)
 
@@ -24,15 +27,18 @@ class Wrapper(amp.SeesOverflows):
         if not self._lends(name):
             raise AttributeError(f"Neither the Optimizer nor the one that it wraps has {name!r}.")
         found = getattr(self.inner_optimizer, name)
-        return (
-            functools.partial(self._switch, name) if name in _MODES and callable(found) else found
-        )
+        if name in _MODES and callable(found):
+            return functools.partial(self._switch, name)
+        return found
 
     def __setattr__(self, name: str, value: object) -> None:
-        lent = self._lends(name) and name not in vars(self) and not hasattr(type(self), name)
-        (self.inner_optimizer if lent else super()).__setattr__(name, value)
+        if self._lends(name) and name not in vars(self) and not hasattr(type(self), name):
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def _switch(self, mode: str, *arguments: object) -> object:
+        """Call the wrapped optimizer's ``train`` or ``eval``."""
         method: Callable[..., object] = getattr(self.inner_optimizer, mode)
         return method(*arguments)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import copy
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,15 +16,15 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from gradpipe.optim.gradients import RowGradients, is_worth_merging
+from gradpipe.pipeline.entries import TableGradients
 from gradpipe.tables.base_table import BaseTable, store_of
 from gradpipe.tables.stores.group import StoreGroup
-from gradpipe.tables.stores.protocol import Store
 from gradpipe.torch.device.placement import follow
 from gradpipe.torch.training.backend import OPS, merged_gradient, several_ranks
 
 from . import operations
 from .stand_in import StandIn, gradient_for, observed, unobserved
-from .values import Value
+from .values import TableValue
 
 WRAPPERS: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 NATIVE_GRAD: Any = Tensor.grad
@@ -32,23 +32,8 @@ _anchors: weakref.WeakValueDictionary[int, TableParameter] = weakref.WeakValueDi
 
 
 @dataclass(eq=False, slots=True)
-class Delivery:
-    """The gradients of one layer call. It lies in the inbox of each of its tables.
-
-    Attributes:
-        untaught: The tables whose gradients lack some ids: see `StoreGroup.untaught`.
-        factors: Once a step has used it, what the processors multiplied each field by.
-    """
-
-    group: StoreGroup
-    gradients: RowGradients
-    untaught: Container[Store] = ()
-    factors: ndarray | None = None
-
-
-@dataclass(eq=False, slots=True)
 class _Shown:
-    """The ``grad`` that was handed out. It has taken the place of the deliveries.
+    """The ``grad`` that was handed out. It has taken the place of the layer calls' gradients.
 
     Attributes:
         stepped: Its rows, as a step was last given them.
@@ -58,7 +43,7 @@ class _Shown:
     stepped: RowGradients | None = None
 
     @property
-    def value(self) -> Value:
+    def value(self) -> TableValue:
         assert self.tensor.value is not None
         return self.tensor.value
 
@@ -76,15 +61,8 @@ class GradientOwner(Protocol):
         """See `gradpipe.torch.distributed.ddp.combine_gradients`."""
 
 
-class TableGradient(NamedTuple):
-    """A table's merged gradient, and the factor that stock tools have applied to it."""
-
-    rows: RowGradients
-    factor: float
-    untaught: bool
-
-
-Inbox = list[Delivery | _Shown]
+# A table's gradient: that of each layer call since it was cleared, or else the one `_Shown`.
+Inbox = list[TableGradients | _Shown]
 
 
 class TableParameter(StandIn, nn.Parameter):
@@ -92,6 +70,14 @@ class TableParameter(StandIn, nn.Parameter):
 
     `stand_in.py` says what stock code may do with it and with its ``grad``. Even a
     look at its ``dtype`` goes through there, so a step does that under `unobserved`.
+
+    Attributes:
+        wrapper: A weak reference to a wrapper that has this parameter, once one is found.
+        owner: A weak reference to what answers for the wrapper that steps it.
+        hooked: Whether a user has registered a hook.
+        under_ddp: Whether DDP has combined the last pass's dense gradients.
+        notes_limits: Whether it keeps ``limited_ids``: see `embeddings/max_norm.py`.
+        loaded_by: The call that last loaded it, and the ``id`` of the entry that it was given.
     """
 
     table: BaseTable
@@ -105,47 +91,50 @@ class TableParameter(StandIn, nn.Parameter):
                 "A table's parameter cannot be made from a tensor, as offloading does. Load the "
                 "model with load_state_dict(), and leave the layer out of the device map."
             )
-        like = torch.empty(0) if data is None else data
-        data = _no_rows(table, like)
+        data = _no_rows(table, torch.empty(0) if data is None else data)
         return Tensor._make_subclass(cls, data, True)
 
     def __init__(
         self, table: BaseTable, data: Tensor | None = None, requires_grad: bool = True
     ) -> None:
-        self.table, self.store = table, store_of(table)
-        self.value, self.group = Value(self.store), StoreGroup([self.store])
+        self.table = table
+        self.store = store_of(table)
+        self.value = TableValue(self.store)
+        self.group = StoreGroup([self.store])
         self.inbox: Inbox = []
-        self.wrapper: Callable[[], object] = type(None)  # A weak reference, once one is found.
-        self.hooked = False  # By a user.
-        self.under_ddp = False  # Whether that has combined the last pass's dense gradients.
-        self.notes_limits = True  # With the ids that follow: see `embeddings/max_norm.py`.
+        self.wrapper: Callable[[], object] = _nothing
+        self.hooked = False
+        self.under_ddp = False
+        self.notes_limits = True
         self.limited_ids: dict[float, ndarray] = {}
-        self.loaded_by: tuple[object, int] = None, 0  # The last load: its call, and its entry.
-        self.owner: Callable[[], GradientOwner | None] = type(None)  # A weak reference too.
+        self.loaded_by: tuple[object, int] = None, 0
+        self.owner: Callable[[], GradientOwner | None] = _nothing
         self.loaded_stamp: float | None = None
         self._hooks: dict[int, Callable[[Tensor], Tensor | None]] = collections.OrderedDict()
-        self._unmerged = 0
-        self._staged: tuple[int, list[Delivery]] | None = None
+        self._unmerged_ids = 0  # In the inbox, after its first item.
+        self._follows_autograd = False
+        self._staged: list[TableGradients] = []
+        self._staged_pass = -1  # The id of the backward pass that ``_staged`` is from.
         self.requires_grad_(requires_grad)
         follow(self.store, self.element().device)
         _anchors[id(table)] = self
 
     @classmethod
     def of(cls, table: BaseTable) -> TableParameter:
-        """Layers that share a table share its parameter, as tied weights do."""
-        known = _anchors.get(id(table))
-        return cls(table) if known is None else known
+        """Return a table's parameter. Layers that share a table share it, as tied weights do."""
+        existing = _anchors.get(id(table))
+        return cls(table) if existing is None else existing
 
     def element(self) -> Tensor:
-        """A plain tensor of its type and on its device."""
+        """Return a plain tensor of its type and on its device."""
         with unobserved():
             return self.data
 
-    def moved(self, like: Tensor) -> TableParameter:
-        """Itself with another type or device, or its successor where PyTorch cannot do that."""
+    def moved(self, model: Tensor) -> TableParameter:
+        """Take ``model``'s type and device. Where PyTorch cannot do that, return a successor."""
         current = _anchors.get(id(self.table), self)  # Another layer may have moved it already.
         with unobserved():
-            data = _no_rows(self.table, like)
+            data = _no_rows(self.table, model)
             if not torch._has_compatible_shallow_copy_type(current, data):
                 successor = TableParameter(self.table, data, self.requires_grad)
                 successor.inbox.extend(current.inbox)
@@ -169,14 +158,15 @@ class TableParameter(StandIn, nn.Parameter):
     # The gradient
 
     def _shown(self) -> _Shown | None:
-        """Find the ``grad`` that was handed out. What a step has used becomes one."""
+        """Find the ``grad`` that was handed out. A gradient that a step has used becomes one."""
         first = self.inbox[0] if self.inbox else None
-        if isinstance(first, Delivery) and first.factors is not None:
+        if isinstance(first, TableGradients) and first.stepped_factors is not None:
             (field,) = first.group.fields_of[self.store]
-            value = Value.of_gradients(self.store, first.gradients.field(field), False)
-            value.factor, value.origin, value.known_norm = first.factors[field].item(), None, None
+            value = TableValue.of_gradients(self.store, first.rows.field(field), untaught=False)
+            value.note_step(first.stepped_factors[field].item())
             value.edited = True
-            self.inbox[0] = first = _Shown(gradient_for(self._as_share(value), self))
+            first = _Shown(gradient_for(self._as_share(value), self))
+            self.inbox[0] = first
         return first if isinstance(first, _Shown) else None
 
     def _native_grad(self) -> Tensor | None:
@@ -213,28 +203,29 @@ class TableParameter(StandIn, nn.Parameter):
     _grad = grad  # type: ignore[assignment]  # It is PyTorch's own second name for it.
 
     def _show(self) -> _Shown:
-        if (shown := self._shown()) is None:
-            if found := self.gradient():
-                value = Value.of_gradients(self.store, found.rows, found.untaught)
-            else:  # Another rank has one.
-                value = Value.zeros(self.store)
-            self.inbox[:] = [shown := _Shown(gradient_for(self._as_share(value), self))]
+        """Replace all in the inbox by one tensor that stock code can be handed."""
+        shown = self._shown()
+        if shown is None:
+            # With nothing in the inbox, it is another rank that has a gradient.
+            value = self._value_of(self._calls()) if self.inbox else TableValue.zeros(self.store)
+            shown = _Shown(gradient_for(self._as_share(value), self))
+            self.inbox[:] = [shown]
         return shown
 
-    def gradient_value(self) -> Value:
+    def gradient_value(self) -> TableValue:
         """Give what ``grad`` stands for, which is zeros if there is none."""
         return self._show().value
 
-    def _as_share(self, value: Value) -> Value:
+    def _as_share(self, value: TableValue) -> TableValue:
         """Mark a gradient that is only this rank's, where the dense ones are all ranks' mean."""
         if self.under_ddp and several_ranks() and (owner := self.owner()) is not None:
             value.combine = owner.combine_gradients
         return value
 
-    def _assigned(self, given: Tensor) -> Value:
+    def _assigned(self, given: Tensor) -> TableValue:
         """Take the gradient that a user or a hook gives."""
         store, value = self.store, getattr(given, "value", None)
-        if isinstance(value, Value) and value.store.dim == store.dim:
+        if isinstance(value, TableValue) and value.store.dim == store.dim:
             if value.store is store and value.gradient:
                 return value
             if value.rows is not None and not value.rows.base:
@@ -242,7 +233,7 @@ class TableParameter(StandIn, nn.Parameter):
                 return replace(value.copy(), store=store, gradient=True)
         try:
             with unobserved():
-                return operations.value_of_matrix(Value.zeros(store), given)
+                return operations.value_of_matrix(TableValue.zeros(store), given)
         except operations.Refusal as refusal:
             raise RuntimeError(
                 f"The gradient given to {self.table!r} has none of the table's rows: "
@@ -250,50 +241,59 @@ class TableParameter(StandIn, nn.Parameter):
                 "clamps. Or list a processor, such as gp.MapGradient."
             ) from None
 
-    def _fields_in(self, delivery: Delivery) -> list[RowGradients]:
-        return [delivery.gradients.field(n) for n in delivery.group.fields_of[self.store]]
+    def _calls(self) -> list[TableGradients]:
+        return [item for item in self.inbox if isinstance(item, TableGradients)]
 
-    def _sum(self, deliveries: Sequence[Delivery]) -> Delivery:
-        parts = [part for delivery in deliveries for part in self._fields_in(delivery)]
-        total = parts[0]
-        if len(parts) > 1:
-            rows = OPS.concat([OPS.from_host(part.rows) for part in parts])
-            total = merged_gradient(np.concatenate([part.ids for part in parts]), rows)
-        untaught = any(self.store in delivery.untaught for delivery in deliveries)
-        return Delivery(self.group, total, [self.store] * untaught)
+    def _fields_in(self, call: TableGradients) -> list[RowGradients]:
+        """Return the fields of a layer call that read this table."""
+        return [call.rows.field(number) for number in call.group.fields_of[self.store]]
 
-    def _value_of(self, deliveries: Sequence[Delivery]) -> Value:
-        total = self._sum(deliveries)
-        return Value.of_gradients(self.store, total.gradients, self.store in total.untaught)
+    def _alone(self, rows: RowGradients, untaught: bool) -> TableGradients:
+        """Make a gradient that is of this table only."""
+        return TableGradients(self.group, rows, [self.store] if untaught else [])
 
-    def gradient(self) -> TableGradient | None:
-        if (shown := self._shown()) is not None:
-            value = shown.value
-            shown.stepped = rows = value.for_update()
-            return (
-                None if rows is None else TableGradient(rows, value.factor, value.sources.untaught)
-            )
+    def _sum(self, calls: Sequence[TableGradients]) -> TableGradients:
+        """Sum this table's fields in all the calls by id."""
+        fields = [field for call in calls for field in self._fields_in(call)]
+        total = fields[0]
+        if len(fields) > 1:
+            rows = OPS.concat([OPS.from_host(field.rows) for field in fields])
+            total = merged_gradient(np.concatenate([field.ids for field in fields]), rows)
+        return self._alone(total, any(self.store in call.untaught for call in calls))
+
+    def _value_of(self, calls: Sequence[TableGradients]) -> TableValue:
+        total = self._sum(calls)
+        return TableValue.of_gradients(self.store, total.rows, bool(total.untaught))
+
+    def gradient(self) -> TableGradients | None:
+        """Return the table's whole gradient, with the factor that stock code has applied."""
+        shown = self._shown()
+        if shown is not None:
+            shown.stepped = shown.value.for_update()
+            if shown.stepped is None:
+                return None
+            total = self._alone(shown.stepped, shown.value.sources.untaught)
+            return total if shown.value.factor == 1 else total.times(shown.value.factor)
         if not self.inbox:
             return None
-        total = self._sum([item for item in self.inbox if isinstance(item, Delivery)])
+        total = self._sum(self._calls())
         self.inbox[:] = [total]
-        return TableGradient(total.gradients, 1.0, self.store in total.untaught)
+        return total
 
     def note_step(self, factor: float) -> None:
         """Let the gradient show what a step has done to it in place, as a dense one does."""
         first = self.inbox[0] if self.inbox else None
         if isinstance(first, _Shown):
-            value = first.value
-            value.factor, value.origin, value.known_norm = factor, None, None
-        elif first is not None and first.factors is not None:
-            first.factors[first.group.fields_of[self.store][0]] = factor
+            first.value.note_step(factor)
+        elif first is not None and first.stepped_factors is not None:
+            first.stepped_factors[first.group.fields_of[self.store][0]] = factor
 
     def holds(self, rows: Tensor) -> bool:
         """Say whether these rows of a step are still the memory of the gradient itself."""
-        first = self.inbox[0] if self.inbox else None
-        if first is None:
+        if not self.inbox:
             return False
-        held = self._fields_in(first)[0] if isinstance(first, Delivery) else first.stepped
+        first = self.inbox[0]
+        held = self._fields_in(first)[0] if isinstance(first, TableGradients) else first.stepped
         return held is not None and OPS.from_host(held.values).data_ptr() == rows.data_ptr()
 
     def overflow_flag(self) -> Tensor | None:
@@ -301,30 +301,35 @@ class TableParameter(StandIn, nn.Parameter):
         first = self.inbox[0] if self.inbox else None
         return first.value.overflow_flag if isinstance(first, _Shown) else None
 
-    def _as_delivery(self, value: Value) -> list[Delivery]:
-        if (rows := value.for_update()) is None:
+    def _as_calls(self, value: TableValue) -> list[TableGradients]:
+        """Turn what stock code was handed back into one call's gradient, or none if cleared."""
+        rows = value.for_update()
+        if rows is None:
             return []
         if value.factor != 1:
             factor = value.factor
             rows = replace(rows, values=rows.values * factor, norms=rows.norms * abs(factor))
-        return [Delivery(self.group, rows, [self.store] * value.sources.untaught)]
+        return [self._alone(rows, value.sources.untaught)]
 
-    def receive(self, delivery: Delivery) -> None:
+    def receive(self, call: TableGradients) -> None:
         """Add to the gradient that is there. Merging waits, or many passes would cost n**2."""
         self._require_wrapper()
-        if (shown := self._shown()) is not None:  # Whoever holds that ``grad`` sees the sum.
-            total = self._value_of([*self._as_delivery(shown.value), delivery])
+        shown = self._shown()
+        if shown is not None:  # Whoever holds that ``grad`` sees the sum.
+            total = self._value_of([*self._as_calls(shown.value), call])
             shown.value.become(self._as_share(total))
             return
-        self.inbox.append(delivery)
-        before = self._unmerged if len(self.inbox) > 2 else 0
-        self._unmerged = before + sum(len(part.ids) for part in self._fields_in(delivery))
+        if len(self.inbox) <= 1:
+            self._unmerged_ids = 0
+        self.inbox.append(call)
+        self._unmerged_ids += sum(len(field.ids) for field in self._fields_in(call))
         first = self.inbox[0]
-        assert isinstance(first, Delivery)
-        if is_worth_merging(self._unmerged, len(self._fields_in(first)[0].ids)):
+        assert isinstance(first, TableGradients)
+        if is_worth_merging(self._unmerged_ids, len(self._fields_in(first)[0].ids)):
             self.gradient()
 
     def _require_wrapper(self) -> None:
+        """Refuse a gradient that no wrapper could ever apply."""
         if self.wrapper() is not None:
             return
         for wrapper in WRAPPERS:
@@ -343,7 +348,8 @@ class TableParameter(StandIn, nn.Parameter):
     # Hooks, and autograd.grad
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
-        self.hooked, handle = True, RemovableHandle(self._hooks)
+        self.hooked = True
+        handle = RemovableHandle(self._hooks)
         self._hooks[handle.id] = hook
         return handle
 
@@ -354,24 +360,35 @@ class TableParameter(StandIn, nn.Parameter):
             return Tensor.register_post_accumulate_grad_hook(self, hook)
 
     def _follow_autograd(self) -> None:
-        if self._staged is None:
-            self._staged, method = (-1, []), weakref.WeakMethod(self._arrived)
-            with unobserved():
-                Tensor.register_hook(self, lambda grad: (arrived := method()) and arrived(grad))
-                Tensor.register_post_accumulate_grad_hook(self, TableParameter._accumulated)
+        """Have autograd say when a pass's gradient is whole, and when it is accumulated."""
+        if self._follows_autograd:
+            return
+        self._follows_autograd = True
+        weak_method = weakref.WeakMethod(self._run_hooks)  # The hook must not keep it alive.
 
-    def _staged_now(self) -> list[Delivery]:
-        if self._staged is None or self._staged[0] != torch._C._current_graph_task_id():
-            self._staged = torch._C._current_graph_task_id(), []
-        return self._staged[1]
+        def run_hooks(grad: Tensor) -> Tensor | None:
+            method = weak_method()
+            return None if method is None else method()
 
-    def stage(self, delivery: Delivery) -> None:
+        with unobserved():
+            Tensor.register_hook(self, run_hooks)
+            Tensor.register_post_accumulate_grad_hook(self, TableParameter._receive_staged)
+
+    def _staged_now(self) -> list[TableGradients]:
+        """Return what the running backward pass has staged. An earlier pass's is dropped."""
+        this_pass = torch._C._current_graph_task_id()
+        if self._staged_pass != this_pass:
+            self._staged_pass = this_pass
+            self._staged = []
+        return self._staged
+
+    def stage(self, call: TableGradients) -> None:
         """Keep a gradient that hooks see first, and that counts only if autograd accumulates it."""
         self._follow_autograd()
-        self._staged_now().append(delivery)
+        self._staged_now().append(call)
 
-    def _arrived(self, native: Tensor) -> Tensor | None:
-        """The whole of this pass's gradient, which is also what ``autograd.grad`` returns."""
+    def _run_hooks(self) -> Tensor | None:
+        """Pass this pass's whole gradient through the hooks. ``autograd.grad`` gets the result."""
         staged = self._staged_now()
         if not staged:
             return None
@@ -379,17 +396,22 @@ class TableParameter(StandIn, nn.Parameter):
         for hook in list(self._hooks.values()):
             with observed():
                 changed = hook(gradient_for(value, self))
-            value = value if changed is None else self._assigned(changed)
-        staged[:] = self._as_delivery(value)
+            if changed is not None:
+                value = self._assigned(changed)
+        staged[:] = self._as_calls(value)
         return gradient_for(value, self)
 
-    def _accumulated(self) -> None:
+    def _receive_staged(self) -> None:
         staged = self._staged_now()
         while staged:
             self.receive(staged.pop())
 
 
-def _no_rows(table: BaseTable, like: Tensor) -> Tensor:
-    """A table is never on the meta device, and its placeholder takes no room."""
-    device = "cpu" if like.is_meta else like.device
-    return torch.empty((0, table.dim), dtype=like.dtype, device=device)
+def _nothing() -> None:
+    """Stand for a weak reference that is not set."""
+
+
+def _no_rows(table: BaseTable, model: Tensor) -> Tensor:
+    """Make a placeholder of ``model``'s type and device. A table is never on the meta device."""
+    device = "cpu" if model.is_meta else model.device
+    return torch.empty((0, table.dim), dtype=model.dtype, device=device)

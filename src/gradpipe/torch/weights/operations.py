@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gradpipe import init
 from gradpipe.torch import quirks
 
-from .values import Aligned, Rows, Sources, Value, align, is_split, unaligned
+from .values import Aligned, KeyedRows, Sources, TableValue, align, is_split, unaligned
 
 
 def names(text: str) -> frozenset[str]:
@@ -54,12 +54,17 @@ class Call:
     """
 
     def __init__(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:
-        self.func, self.name, self.args, self.kwargs = func, name, args, kwargs
+        self.func = func
+        self.name = name
+        self.args = args
+        self.kwargs = kwargs
         bare = name.strip("_")
         assigning = name.startswith("__i") and bare[1:] in _ELEMENTWISE
         trailing_mark = name.endswith("_") and not name.endswith("__")
         self.in_place = assigning or trailing_mark or name == "__setitem__"
-        self.bare = bare[1:] if assigning else name if name == "__float__" else bare
+        self.bare = bare[1:] if assigning else bare
+        if name == "__float__":  # It makes a Python number, unlike the method ``float``.
+            self.bare = name
         if self.bare == "linalg_norm" and len(args) == 1 and not kwargs:  # No matrix norm, then.
             self.bare = "norm"
         self.first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
@@ -77,13 +82,15 @@ class Refusal(Exception):
     """Why an operation cannot give the stock result, and a remedy if the usual will not do."""
 
     def __init__(self, why: str = "its rows are not in the tensor", remedy: str = "") -> None:
-        self.why, self.remedy = why, remedy
+        self.why = why
+        self.remedy = remedy
 
-    def explained(self, call: Call, values: Sequence[Value]) -> RuntimeError:
+    def explained(self, call: Call, values: Sequence[TableValue]) -> RuntimeError:
         """Make the error for the user. It is no TypeError, which an operator would swallow."""
         gradient = all(value.gradient for value in values)
         sets = call.in_place or call.name == "data"
-        remedy = self.remedy or _REMEDIES["gradient" if gradient else "set" if sets else "read"]
+        use = "set" if sets else "read"
+        remedy = self.remedy or _REMEDIES["gradient" if gradient else use]
         if call.bare == "chunk":  # That is how FSDP begins.
             remedy += " Give FSDP ignored_params={layer.weight}."
         what = "gradient" if gradient else "weight"
@@ -92,6 +99,7 @@ class Refusal(Exception):
 
 
 def check_initializer() -> None:
+    """Refuse to go on inside a function of ``nn.init`` that computes with the weight's shape."""
     if quirks.shaped_initializer():
         raise Refusal(
             "it needs a matrix, and a table has no fixed number of rows",
@@ -100,14 +108,14 @@ def check_initializer() -> None:
         )
 
 
-def _check_readable(values: Sequence[Value]) -> None:
+def _check_readable(values: Sequence[TableValue]) -> None:
     if any(value.rows is None and value.store.contents is None for value in values):
         raise Refusal("its rows are on a server, where other workers change them")
     if len({value.store.dim for value in values}) > 1:
         raise Refusal("the tables have different widths")
 
 
-def copy_of(value: Value, dtype: torch.dtype | None) -> Value:
+def copy_of(value: TableValue, dtype: torch.dtype | None) -> TableValue:
     """Copy a value, and round it to a type if one is given."""
     _check_readable([value])
     copy = value.copy()
@@ -118,10 +126,10 @@ def copy_of(value: Value, dtype: torch.dtype | None) -> Value:
 
 
 def run(call: Call, needs_a_derivative: bool) -> Any:
-    """Do an operation whose arguments have a `Value` in the place of each table's tensor."""
+    """Do an operation whose arguments have a `TableValue` in the place of each table's tensor."""
     leaves = tree_leaves((call.args, call.kwargs))
-    values = [leaf for leaf in leaves if isinstance(leaf, Value)]
-    target = call.first if isinstance(call.first, Value) else None
+    values = [leaf for leaf in leaves if isinstance(leaf, TableValue)]
+    target = call.first if isinstance(call.first, TableValue) else None
     check_initializer()
     if call.in_place and target is None:
         raise Refusal
@@ -154,7 +162,7 @@ def _is_number(operand: object) -> bool:
     return isinstance(operand, int | float)
 
 
-def _is_scaling(call: Call, target: Value) -> bool:
+def _is_scaling(call: Call, target: TableValue) -> bool:
     """Say whether a gradient is multiplied by a number, which can wait until the update."""
     by_a_number = len(call.args) == 2 and _is_number(call.args[1]) and not call.kwargs
     if not (call.bare in _POWERS and by_a_number and target.gradient):
@@ -164,7 +172,7 @@ def _is_scaling(call: Call, target: Value) -> bool:
     return defined and target.rows.values.is_floating_point()
 
 
-def _set_first_values(call: Call, weight: Value) -> None:
+def _set_first_values(call: Call, weight: TableValue) -> None:
     """Let a table that has no rows yet take a distribution, or a number, for its first values."""
     store = weight.store
     if store.contents is None or callable(store.options.initializer):
@@ -191,8 +199,9 @@ def _set_first_values(call: Call, weight: Value) -> None:
     store.set_initializer(initializer)
 
 
-def _to_copy(target: Value, source: object) -> Value:
-    if isinstance(source, Value):
+def _to_copy(target: TableValue, source: object) -> TableValue:
+    """Return what ``target.copy_(source)`` writes."""
+    if isinstance(source, TableValue):
         # A table takes the source's values for its other ids too.
         values = [source] if target.rows is not None else [source, target]
         aligned = _aligned(values)
@@ -203,30 +212,30 @@ def _to_copy(target: Value, source: object) -> Value:
     return value_of_matrix(target, source)
 
 
-def value_of_matrix(like: Value, matrix: object) -> Value:
-    """Take a stock weight or gradient, whose ids are its rows' numbers, for ``like``'s table."""
-    store = like.store
+def value_of_matrix(target: TableValue, matrix: object) -> TableValue:
+    """Take a stock weight or gradient, whose ids are its rows' numbers, for the target's table."""
+    store = target.store
     if not isinstance(matrix, Tensor) or matrix.shape[1:] != (store.dim,) or not len(matrix):
         raise Refusal("the other tensor is not a matrix with a row for each id")
     if store.space.kind == "string":
         raise Refusal("its ids are strings, and a matrix has numbers")
-    if like.rows is None and store.contents is not None:
+    if target.rows is None and store.contents is not None:
         keys = store.keys()
         if len(keys) and not 0 <= keys.min() <= keys.max() < len(matrix):
             raise Refusal("it has ids for which the matrix has no row")
-    rows = Rows.of_matrix(matrix, 0.0 if like.gradient else 1.0)
-    if like.gradient:
+    rows = KeyedRows.of_matrix(matrix, 0.0 if target.gradient else 1.0)
+    if target.gradient:
         store.space.accept(rows.keys, fix_kind=True)
-    return Value(store, rows, like.gradient, made_from=Sources(gradient=like.gradient))
+    return TableValue(store, rows, target.gradient, made_from=Sources(gradient=target.gradient))
 
 
-def _write(target: Value, source: Value) -> None:
+def _write(target: TableValue, source: TableValue) -> None:
     if why := target.why_not_write(source):
         raise Refusal(why)
     target.write(source)
 
 
-def _aligned(values: Sequence[Value]) -> Aligned:
+def _aligned(values: Sequence[TableValue]) -> Aligned:
     aligned = align(values)
     if aligned is None:
         raise Refusal("an operand has no value for some of the others' ids")
@@ -234,13 +243,14 @@ def _aligned(values: Sequence[Value]) -> Aligned:
 
 
 def _on_matrices(call: Call, matrices: Sequence[Tensor]) -> Any:
+    """Run the stock operation on the host, with the matrices in the places of its values."""
     remaining = iter(matrices)
     args, kwargs = tree_map_only(Tensor, Tensor.cpu, (call.args, call.kwargs))
-    args, kwargs = tree_map_only(Value, lambda _: next(remaining), (args, kwargs))
+    args, kwargs = tree_map_only(TableValue, lambda _: next(remaining), (args, kwargs))
     return call.func(*args, **kwargs)
 
 
-def _elementwise(call: Call, values: Sequence[Value]) -> Value:
+def _elementwise(call: Call, values: Sequence[TableValue]) -> TableValue:
     keys, matrices = _aligned(values)
     matrix = _on_matrices(call, matrices)
     if not isinstance(matrix, Tensor):
@@ -252,7 +262,8 @@ def _elementwise(call: Call, values: Sequence[Value]) -> Value:
     return result
 
 
-def _reduced(call: Call, values: Sequence[Value]) -> Tensor | bool:
+def _reduced(call: Call, values: Sequence[TableValue]) -> Tensor | bool:
+    """Do an operation that turns whole tensors into one number, such as a norm or a sum."""
     gradients = all(value.gradient for value in values)
     if call.bare not in (_REDUCTIONS if gradients else _WEIGHT_REDUCTIONS):
         raise Refusal
@@ -280,11 +291,13 @@ def _has_axis(call: Call) -> bool:
     return any(isinstance(x, int | tuple | list) and not isinstance(x, bool) for x in given)
 
 
-def _has_rest(gradient: Value) -> bool:
+def _has_rest(gradient: TableValue) -> bool:
+    """Say whether the ids outside a gradient's rows count as anything but zero."""
     return gradient.rows is not None and bool(gradient.rows.base)
 
 
-def _has_other_rows(gradient: Value, keys: Any) -> bool:
+def _has_other_rows(gradient: TableValue, keys: Any) -> bool:
+    """Say whether the table may have rows that are not among these keys."""
     store = gradient.store
     if not len(keys) or store.contents is None or is_split(store):
         return True

@@ -1,7 +1,7 @@
 """A table's weight or gradient, as a tensor that stock code can be handed.
 
-Both are tensors of shape ``(0, dim)``, which stand for a `Value`. Each operation on one gives what
-it would on a matrix, or raises. `operations.py` does those that read or write rows.
+Both are tensors of shape ``(0, dim)``, which stand for a `TableValue`. Each operation on one gives
+what it would on a matrix, or raises. `operations.py` does those that read or write rows.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from gradpipe.torch import quirks
 
 from . import operations
 from .operations import Call, Refusal, names
-from .values import Value
+from .values import TableValue
 
 unobserved = torch._C.DisableTorchFunctionSubclass  # A context in which these are plain tensors.
 observed = torch._C._EnableTorchFunction
@@ -51,7 +51,7 @@ class StandIn(Tensor):
     ``table_norm`` is the L2 norm of the tables'.
     """
 
-    value: Value | None = None
+    value: TableValue | None = None
     table_norm = 0.0
 
     @classmethod
@@ -89,28 +89,30 @@ class StandIn(Tensor):
         )
 
 
-def stand_in(value: Value | None, like: Tensor) -> StandIn:
-    """Make a tensor for ``value``, which is an alias of ``like``."""
+def stand_in(value: TableValue | None, tensor: Tensor) -> StandIn:
+    """Make an alias of ``tensor`` that stands for ``value``."""
     with unobserved():
-        result = like.as_subclass(StandIn)
+        result = tensor.as_subclass(StandIn)
     result.value = value
     return result
 
 
-def gradient_for(value: Value, like: Tensor) -> StandIn:
+def gradient_for(value: TableValue, model: Tensor) -> StandIn:
+    """Make a new tensor that stands for ``value``, with the shape, type and device of ``model``."""
     with unobserved():
-        return stand_in(value, torch.empty(like.shape, dtype=like.dtype, device=like.device))
+        return stand_in(value, torch.empty(model.shape, dtype=model.dtype, device=model.device))
 
 
 def _stand_ins_in(call: Call) -> list[StandIn]:
     return [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, StandIn)]
 
 
-def _values_in(call: Call) -> list[Value]:
+def _values_in(call: Call) -> list[TableValue]:
     return [operand.value for operand in _stand_ins_in(call) if operand.value is not None]
 
 
 def _property(call: Call, action: str) -> Any:
+    """Get or set a property. ``action`` is ``__get__``, ``__set__`` or ``__delete__``."""
     if call.name not in _READING_PROPERTIES:
         if call.name == "shape" and quirks.is_comparing_with_a_saved_entry():
             return STAMP_SHAPE
@@ -125,6 +127,7 @@ def _run_as_it_is(call: Call) -> Any:
 
 
 def _run(call: Call) -> Any:
+    """Do any operation on stand-ins, or raise a `Refusal`."""
     name, bare = call.name, call.bare
     asks_for_the_type = bare == "type" and len(call.args) == 1 and not any(call.kwargs.values())
     if name in BOOKKEEPING or bare in BOOKKEEPING or asks_for_the_type:
@@ -139,7 +142,8 @@ def _run(call: Call) -> Any:
         return _joined(call)
     if bare in CONVERSIONS:
         return _converted(call)
-    operands, first = _stand_ins_in(call), call.first
+    operands = _stand_ins_in(call)
+    first = call.first
     if any(operand.value is None for operand in operands):
         return _norm_of_joined(call)
     if bare in ("zeros_like", "ones_like", "full_like") and isinstance(first, StandIn):
@@ -148,11 +152,11 @@ def _run(call: Call) -> Any:
     result = operations.run(Call(call.func, name, *by_value), _needs_a_derivative(call))
     if call.in_place:
         return first
-    if isinstance(result, Value):
+    if isinstance(result, TableValue):
         assert result.rows is not None
         dtype = result.rows.values.dtype
-        like = operands[0] if dtype.is_floating_point else operands[0].to(dtype)
-        return gradient_for(result, like)
+        model = operands[0] if dtype.is_floating_point else operands[0].to(dtype)
+        return gradient_for(result, model)
     return result.to(operands[0].device) if isinstance(result, Tensor) else result
 
 
@@ -163,7 +167,8 @@ def _needs_a_derivative(call: Call) -> bool:
 
 def _each(call: Call) -> Any:
     """Run a ``_foreach_`` operation on one tensor of each list at a time."""
-    method, count = getattr(Tensor, call.name.removeprefix("_foreach_")), len(call.args[0])
+    method = getattr(Tensor, call.name.removeprefix("_foreach_"))
+    count = len(call.args[0])
     lists = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in call.args]
     with observed():
         results = [method(*args, **call.kwargs) for args in zip(*lists, strict=True)]
@@ -184,6 +189,7 @@ def _unscale(grads: list[Tensor], overflow_flag: Tensor, factor: Tensor) -> None
 
 
 def _joined(call: Call) -> StandIn:
+    """Join gradients into one vector, as code does that then takes their global norm."""
     norms = []
     for operand in _stand_ins_in(call):
         value = operand.value
@@ -205,6 +211,7 @@ def _norm_of_joined(call: Call) -> Tensor:
 
 
 def _converted(call: Call) -> Tensor:
+    """Do one of `CONVERSIONS`. The result shares the value if a stock one shares memory."""
     first = call.first
     result = first.clone() if call.bare == "deepcopy" else call.func(*call.args, **call.kwargs)
     if result is first or not isinstance(first, StandIn):  # That only took a type or a device.
@@ -224,19 +231,23 @@ def _converted(call: Call) -> Tensor:
 
 
 def _filled_like(call: Call, first: StandIn) -> Tensor:
-    """Zeros are a gradient to add to. Other numbers are noted, for Adagrad's first state."""
+    """Do ``zeros_like`` and its kin.
+
+    Zeros are a gradient to add to. Other numbers are noted, for Adagrad's first state.
+    """
     result = call.func(*call.args, **call.kwargs)
     assert first.value is not None
     if call.bare == "zeros_like":
-        return stand_in(Value.zeros(first.value.store), result)
-    numbers = [*call.args[1:2], call.kwargs.get("fill_value", 1)]
-    result.filled_with = float(numbers[0])
+        return stand_in(TableValue.zeros(first.value.store), result)
+    number = call.args[1] if len(call.args) > 1 else call.kwargs.get("fill_value", 1)
+    result.filled_with = float(number)
     return result
 
 
 def _rebind(target: StandIn, source: Tensor) -> None:
     """Do ``target.data = source``. What was ``target.data`` keeps its values."""
-    old, new = target.value, getattr(source, "value", source)
+    old = target.value
+    new = getattr(source, "value", source)
     if old is None or new is None:
         raise Refusal
     if old is not new:

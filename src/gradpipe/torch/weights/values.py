@@ -18,7 +18,7 @@ from gradpipe.tables.stores.protocol import Store
 from gradpipe.torch.training.backend import OPS, merged_gradient, on_host, take_norms
 
 
-class Rows(NamedTuple):
+class KeyedRows(NamedTuple):
     """Distinct keys and their rows.
 
     Any other id has ``base`` times its first value: 0 in a gradient, 1 in a table, and NaN after
@@ -30,7 +30,7 @@ class Rows(NamedTuple):
     base: float = 0.0
 
     @classmethod
-    def of_matrix(cls, matrix: Tensor, base: float) -> Rows:
+    def of_matrix(cls, matrix: Tensor, base: float) -> KeyedRows:
         """Take a stock embedding's weight or gradient, whose ids are its rows' numbers."""
         dense = matrix.detach().to_dense().to("cpu", torch.float32, copy=True)
         numbers = torch.arange(len(dense), device="cpu") if base else dense.any(1).nonzero()[:, 0]
@@ -51,18 +51,22 @@ class Sources(NamedTuple):
     one_shard: bool = False
 
     @classmethod
-    def of_all(cls, values: Sequence[Value]) -> Sources:
-        each = (value.sources for value in values)
-        return cls(*map(any, zip(*each, strict=True)))
+    def of_all(cls, values: Sequence[TableValue]) -> Sources:
+        each = [value.sources for value in values]
+        return cls(
+            gradient=any(sources.gradient for sources in each),
+            untaught=any(sources.untaught for sources in each),
+            one_shard=any(sources.one_shard for sources in each),
+        )
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class TableValue:
     """``factor * rows``, or the table itself if there are no ``rows``. Aliases share one of these.
 
     Attributes:
         gradient: Whether ids outside ``rows`` count as zero, whatever their first values.
-        origin: The lookups' gradient, while ``rows`` are still its own.
+        lookup_gradient: The lookups' gradient, while ``rows`` are still its own.
         known_norm: The norm of ``rows``, once it has been taken.
         edited: Whether it counts as a gradient even if it has no rows.
         overflow_flag: The tensor in which a ``GradScaler`` has noted whether it is finite.
@@ -70,10 +74,10 @@ class Value:
     """
 
     store: Store
-    rows: Rows | None = None
+    rows: KeyedRows | None = None
     gradient: bool = False
     factor: float = 1.0
-    origin: RowGradients | None = None
+    lookup_gradient: RowGradients | None = None
     known_norm: float | None = None
     edited: bool = False
     made_from: Sources = Sources()  # noqa: RUF009
@@ -81,15 +85,17 @@ class Value:
     combine: Callable[[], None] | None = None
 
     @classmethod
-    def zeros(cls, store: Store) -> Value:
-        return cls(store, Rows(NO_IDS, torch.zeros((0, store.dim), device="cpu")), True)
+    def zeros(cls, store: Store) -> TableValue:
+        return cls(store, KeyedRows(NO_IDS, torch.zeros((0, store.dim), device="cpu")), True)
 
     @classmethod
-    def of_gradients(cls, store: Store, gradients: RowGradients, untaught: bool) -> Value:
-        """Keep it by keys, since a table forgets a string's handle when its gradient is cleared."""
-        rows = Rows(store.space.keys(gradients.ids), OPS.from_host(gradients.rows))
+    def of_gradients(cls, store: Store, gradients: RowGradients, untaught: bool) -> TableValue:
+        """Wrap a table's gradient, by keys: a table forgets the handles of cleared ones."""
+        rows = KeyedRows(store.space.keys(gradients.ids), OPS.from_host(gradients.rows))
         take_norms(gradients)
-        value = cls(store, rows, True, origin=gradients, known_norm=float(gradients.norms[0]))
+        value = cls(
+            store, rows, True, lookup_gradient=gradients, known_norm=float(gradients.norms[0])
+        )
         value.made_from = Sources(gradient=True, untaught=untaught)
         return value
 
@@ -97,27 +103,33 @@ class Value:
     def sources(self) -> Sources:
         return Sources(one_shard=is_split(self.store)) if self.rows is None else self.made_from
 
-    def read(self) -> Rows:
+    def read(self) -> KeyedRows:
         """Make a copy, with the factor applied."""
         if self.rows is None:
             with self.store.lock:
                 keys = self.store.keys()
                 records = self.store.get(keys)[0].rows
-            return Rows(keys, torch.from_numpy(records[:, : self.store.dim].copy()), 1.0)
+            return KeyedRows(keys, torch.from_numpy(records[:, : self.store.dim].copy()), 1.0)
         keys, values, base = self.rows
-        return Rows(keys, values.clone() if self.factor == 1 else values * self.factor, base)
+        return KeyedRows(keys, values.clone() if self.factor == 1 else values * self.factor, base)
 
     def make_whole(self) -> None:
+        """If this is only one rank's share of a gradient, combine it with the others'."""
         if self.combine is not None:
             self.combine()
 
-    def copy(self) -> Value:
+    def copy(self) -> TableValue:
         self.make_whole()
         return replace(
-            self, rows=self.read(), factor=1.0, origin=None, known_norm=None, made_from=self.sources
+            self,
+            rows=self.read(),
+            factor=1.0,
+            lookup_gradient=None,
+            known_norm=None,
+            made_from=self.sources,
         )
 
-    def why_not_write(self, other: Value) -> str | None:
+    def why_not_write(self, other: TableValue) -> str | None:
         """Say why this cannot become the other exactly, if it cannot."""
         assert other.rows is not None
         if self.rows is not None:
@@ -134,7 +146,7 @@ class Value:
             return "other ranks hold some of the rows"
         return None
 
-    def write(self, other: Value) -> None:
+    def write(self, other: TableValue) -> None:
         """Take the other's rows, which `why_not_write` has allowed. A table keeps its state."""
         assert other.rows is not None
         keys, values, _ = other.rows
@@ -146,15 +158,22 @@ class Value:
             check_kind(keys, kind, self.store.space.kind)
             self.store.put(keys, kind, np.ascontiguousarray(on_host(values.float())))
 
-    def become(self, other: Value) -> None:
+    def become(self, other: TableValue) -> None:
+        """Take the other's place in this object, so that every alias sees the change."""
         flag = self.overflow_flag
         for field in fields(self):
             setattr(self, field.name, getattr(other, field.name))
         self.overflow_flag = flag
 
+    def note_step(self, factor: float) -> None:
+        """Show that a step has multiplied the gradient, and may have changed its rows in place."""
+        self.factor = factor
+        self.lookup_gradient = None
+        self.known_norm = None
+
     def clear(self) -> None:
         """Become zeros. With ``catch_up``, an optimizer moves the rows by those too."""
-        self.become(Value.zeros(self.store))
+        self.become(TableValue.zeros(self.store))
         self.edited = self.store.options.catch_up
 
     @property
@@ -169,14 +188,15 @@ class Value:
         """Give a gradient's rows without the ``factor``, or None if it has been cleared."""
         assert self.rows is not None
         keys, values, _ = self.rows
-        if self.origin is not None and keys.dtype != object:
-            return self.origin
+        if self.lookup_gradient is not None and keys.dtype != object:
+            return self.lookup_gradient
         if not (len(keys) or self.edited):
             return None
         return merged_gradient(self.store.remember(keys), values.float())
 
 
 def is_split(store: Store) -> bool:
+    """Say whether other ranks hold some of the table's rows."""
     return store.peers is not None and store.peers.size > 1
 
 
@@ -191,10 +211,11 @@ class Aligned(NamedTuple):
     matrices: list[Tensor]
 
 
-def align(values: Sequence[Value]) -> Aligned | None:
+def align(values: Sequence[TableValue]) -> Aligned | None:
     """Put the values on all their keys, or return None if a row that this needs is not known."""
     parts = [value.read() for value in values]
-    keys, places = parts[0].keys, [np.arange(len(parts[0].keys))] * len(parts)
+    keys = parts[0].keys
+    places = [np.arange(len(keys))] * len(parts)  # Of each part's rows among ``keys``.
     if not all(np.array_equal(part.keys, keys) for part in parts):
         filled = [part.keys for part in parts if len(part.keys)]
         if len({some_keys.dtype for some_keys in filled}) > 1:
@@ -219,17 +240,25 @@ def align(values: Sequence[Value]) -> Aligned | None:
     return Aligned(keys, matrices)
 
 
-def unaligned(values: Sequence[Value], keys: ndarray, matrix: Tensor, linear: bool) -> Value:
+def unaligned(
+    values: Sequence[TableValue], keys: ndarray, matrix: Tensor, linear: bool
+) -> TableValue:
     """Make a value of what an operation gave for aligned ones. Sums and factors are ``linear``."""
-    one, other = matrix[-2:, 0].double().tolist()
+    from_one, from_minus_two = matrix[-2:, 0].double().tolist()
     unknown = any(value.rows is not None and math.isnan(value.rows.base) for value in values)
     if all(value.gradient for value in values):
         # A factor that has overflowed turns zeros into NaN, but that is seen in the rows too.
-        overflowed = math.isnan(one) and linear and not matrix[:-2].isfinite().any()
-        base, gradient = 0.0 if overflowed else one, True
-    elif linear and not unknown and math.isclose(other, -2 * one, rel_tol=1e-5):
-        base, gradient = one, not one and any(value.gradient for value in values)
+        overflowed = math.isnan(from_one) and linear and not matrix[:-2].isfinite().any()
+        base = 0.0 if overflowed else from_one
+        gradient = True
+    elif linear and not unknown and math.isclose(from_minus_two, -2 * from_one, rel_tol=1e-5):
+        base = from_one
+        gradient = not base and any(value.gradient for value in values)
     else:
-        base, gradient = math.nan, False
-    store = max((value.store for value in values), key=lambda s: s.space.kind is not None)
-    return Value(store, Rows(keys, matrix[:-2], base), gradient, made_from=Sources.of_all(values))
+        base = math.nan
+        gradient = False
+    with_ids = [value.store for value in values if value.store.space.kind is not None]
+    store = with_ids[0] if with_ids else values[0].store
+    return TableValue(
+        store, KeyedRows(keys, matrix[:-2], base), gradient, made_from=Sources.of_all(values)
+    )

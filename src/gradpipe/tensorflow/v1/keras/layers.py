@@ -9,10 +9,9 @@ import keras
 import tensorflow as tf
 
 from gradpipe.common import checks
-from gradpipe.common.callers import called_from
 from gradpipe.common.saved import Json
-from gradpipe.pipeline.backend import Tensor
-from gradpipe.tensorflow.graph import plain_python
+from gradpipe.tensorflow import quirks
+from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.v1.lookups import embedding_lookup
 from gradpipe.tensorflow.v1.variable import (
     FrequencyRestrictPolicy,
@@ -37,14 +36,6 @@ class _Keras3Layer(keras.layers.Layer):
         self.built = True
 
 
-def _h5_format_is_asking() -> bool:
-    """Tell whether Keras 2 is listing weights for a ``.h5`` file, which would leave tables out.
-
-    That format calls no method of a layer: it only reads the lists of weights.
-    """
-    return called_from("hdf5_format")
-
-
 class _Keras2Layer(tf.keras.layers.Layer):
     """The layers' base under Keras 2, which cannot track a table's layer, as that is of Keras 3.
 
@@ -57,7 +48,7 @@ class _Keras2Layer(tf.keras.layers.Layer):
 
     @property
     def trainable_weights(self) -> list[Tensor]:
-        if _h5_format_is_asking():
+        if quirks.h5_format_is_reading():
             raise ValueError(f"The .h5 format cannot hold {self.name}. Save without that suffix.")
         return super().trainable_weights
 

@@ -1,11 +1,11 @@
-"""The Keras wrapper's workings, apart from the Keras object so that Keras does not track them."""
+"""The wrapper's steps and state, apart from the Keras object so that Keras does not track them."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,25 +14,27 @@ import tensorflow as tf
 from gradpipe.common import checks
 from gradpipe.common.callers import warn
 from gradpipe.common.saved import Json
-from gradpipe.pipeline.backend import Parameter, Tensor, Workers
+from gradpipe.pipeline.backend import Parameter, Workers
 from gradpipe.pipeline.gradients import ALONE
 from gradpipe.pipeline.numpy_backend import NUMPY
 from gradpipe.pipeline.pipeline import Pipeline
 from gradpipe.pipeline.processor import GradientProcessor
-from gradpipe.pipeline.runner import MicroBatch, Run
+from gradpipe.pipeline.reduction import MicroBatch
+from gradpipe.pipeline.runner import Run
 from gradpipe.pipeline.stages import check_processors
 from gradpipe.processors.allreduce import AllReduce
 from gradpipe.tensorflow.distributed.workers import StrategyWorkers, once_per_process
-from gradpipe.tensorflow.graph import Effects, Variable, whole_step
+from gradpipe.tensorflow.graph import Effects, Tensor, Variable, whole_step
 from gradpipe.tensorflow.weights.anchor import store_behind
 
-from .backend import TensorFlowBackend, raw
+from .backend import TensorFlowBackend
 from .loss_scale import LossScale
 from .memory import VariableMemory
 from .optimizer_state import SavedOptimizer, moved, table_keys
-from .pairs import describe, path_of, to_gradients
-from .stock_settings import refuse_own_stages
-from .updater import Updater, members_of
+from .pairs import describe, to_gradients
+from .stock_settings import members_of, refuse_own_stages
+from .updater import Updater
+from .variables import path_of, raw
 
 _IMPLICIT = AllReduce()
 _VERSION = "last/processors"
@@ -55,15 +57,30 @@ class WatchedList(list[GradientProcessor]):
     """A list that says when it changes."""
 
     changed: Callable[[], None] = staticmethod(lambda: None)
-    append, extend, insert = _notifying("append"), _notifying("extend"), _notifying("insert")
-    remove, pop, clear = _notifying("remove"), _notifying("pop"), _notifying("clear")
-    sort, reverse = _notifying("sort"), _notifying("reverse")
-    __setitem__, __delitem__ = _notifying("__setitem__"), _notifying("__delitem__")
-    __iadd__, __imul__ = _notifying("__iadd__"), _notifying("__imul__")
+    append = _notifying("append")
+    extend = _notifying("extend")
+    insert = _notifying("insert")
+    remove = _notifying("remove")
+    pop = _notifying("pop")
+    clear = _notifying("clear")
+    sort = _notifying("sort")
+    reverse = _notifying("reverse")
+    __setitem__ = _notifying("__setitem__")
+    __delitem__ = _notifying("__delitem__")
+    __iadd__ = _notifying("__iadd__")
+    __imul__ = _notifying("__imul__")
+
+
+class _ReplicaCall(NamedTuple):
+    """What one replica has passed to ``apply``."""
+
+    grads: Sequence[Tensor]
+    parameters: list[Parameter]
+    weight: Tensor
 
 
 def _layer_names(layer: keras.Layer, prefix: str, names: dict[int, str]) -> dict[int, str]:
-    """Each weight's chain of layer names, by the id of its TensorFlow variable."""
+    """Add each weight's chain of layer names, by the id of its TensorFlow variable."""
     for child in layer._flatten_layers(include_self=False, recursive=False):
         _layer_names(child, f"{prefix}{child.name}/", names)
     for variable in layer.weights:
@@ -83,7 +100,9 @@ def checked_weight(weight: Tensor) -> Any:
         return tf.identity(weight)
 
 
-class Engine:
+class OptimizerCore:
+    """Runs the processors and then the `Updater`, once in each process."""
+
     def __init__(
         self,
         optimizer: keras.optimizers.Optimizer,
@@ -91,7 +110,8 @@ class Engine:
         model: keras.Model,
         lazy: bool,
     ) -> None:
-        self.optimizer, self.model = optimizer, model
+        self.optimizer = optimizer
+        self.model = model
         self.strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
         self.memory = VariableMemory()
         self.pipeline = Pipeline(processors, self.memory)
@@ -115,6 +135,7 @@ class Engine:
         self._processors_changed()
 
     def _version(self) -> int:
+        """Number the present list of processors. An equal list has the same number."""
         processors = list(self.pipeline.processors)
         if processors not in self._versions:
             self._versions.append(processors)
@@ -129,45 +150,47 @@ class Engine:
 
     def _note_frozen_tables(self) -> None:
         """Let the next lookups know of a `Freeze` already, since they come before the next step."""
-        if self.model is None:
-            return
-        names = _layer_names(self.model, "", {})
-        for variable in self.model.trainable_variables:
-            if (store := store_behind(variable)) is not None and id(raw(variable)) in names:
+        names = self._names_in_model()
+        for variable in self.model.trainable_variables if names else ():
+            store = store_behind(variable)
+            if store is not None and id(raw(variable)) in names:
                 store.note_processors(self.pipeline, names[id(raw(variable))])
 
     def _refuse_stale(self, ops: TensorFlowBackend) -> None:
-        if ops.traced:
-            stale = tf.not_equal(
-                self.memory.read(_VERSION, np.int64(self._version())), self._version()
-            )
-            if ops.fixed_shapes:
-                self.pipeline.ledger.failed(stale, RuntimeError, _STALE, -1, ops)
-            else:
-                ops.check(stale, RuntimeError, [_STALE], 0)
+        """Make a graph fail if it runs when the list of processors is no longer the traced one."""
+        if not ops.traced:
+            return
+        traced_version = self._version()
+        stale = tf.not_equal(self.memory.read(_VERSION, np.int64(traced_version)), traced_version)
+        if ops.fixed_shapes:
+            self.pipeline.ledger.keep_error(stale, RuntimeError, _STALE, -1, ops)
+        else:
+            ops.check(stale, RuntimeError, [_STALE], 0)
 
     # Building
+
+    def _names_in_model(self) -> dict[int, str]:
+        return {} if self.model is None else _layer_names(self.model, "", {})
 
     def names(self, variables: Sequence[Variable]) -> list[str]:
         if self.model is None and len(self.saved_names) == len(variables):
             return list(self.saved_names)
-        known = {} if self.model is None else _layer_names(self.model, "", {})
-        return [known.get(id(raw(variable))) or path_of(variable) for variable in variables]
+        in_model = self._names_in_model()
+        return [in_model.get(id(raw(variable))) or path_of(variable) for variable in variables]
 
     def build(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
-            if store_behind(variable) is None and getattr(
-                variable, "overwrite_with_gradient", False
-            ):
+            is_table = store_behind(variable) is not None
+            if not is_table and getattr(variable, "overwrite_with_gradient", False):
                 raise ValueError(
                     f"{path_of(variable)} is overwritten by its gradient, as in float8 training, "
                     "which processors would corrupt. Train such a model with a stock optimizer."
                 )
         parameters = describe(variables, self.names(variables))
         self._by_variable = {id(raw(p.native)): p for p in parameters}
-        known = {} if self.model is None else _layer_names(self.model, "", {})
-        others = [name for key, name in known.items() if key not in self._by_variable]
-        self._all_names = [parameter.name for parameter in parameters] + others
+        in_model = self._names_in_model()
+        untrained = [name for key, name in in_model.items() if key not in self._by_variable]
+        self._all_names = [parameter.name for parameter in parameters] + untrained
         self.pipeline.bind(parameters, self._all_names, _IMPLICIT)
         self.updater.build(parameters)
         if self._loaded is not None:
@@ -196,12 +219,13 @@ class Engine:
         ops = TensorFlowBackend()
         self.memory.effects = ops.effects
         self._refuse_stale(ops)
-        return Run(self.pipeline, ops, self._workers(), lambda g: self.updater.apply(g, ops)), ops
+        apply = partial(self.updater.apply, ops=ops)
+        return Run(self.pipeline, ops, self._workers(), apply), ops
 
     def step(
         self, grads: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor, relative: bool
     ) -> None:
-        """A ``relative`` weight is a batch's size, which counts as its share of the first one's."""
+        """Take a step. A ``relative`` weight is a batch's size, and is divided by the first."""
         if len(grads) != len(variables):
             raise ValueError(
                 f"There are {len(grads)} gradients for {len(variables)} variables. "
@@ -214,29 +238,36 @@ class Engine:
                     "optimizer.build(variables) with all that it will train, or make a new one."
                 )
         parameters = [self._by_variable[id(raw(variable))] for variable in variables]
-        once_per_process(partial(self._step, relative), (grads, parameters, checked_weight(weight)))
+        call = _ReplicaCall(grads, parameters, checked_weight(weight))
+        once_per_process(partial(self._step, relative), call)
 
-    def _step(self, relative: bool, replicas: list[Any]) -> None:
+    def _step(self, relative: bool, calls: list[_ReplicaCall]) -> None:
         run, ops = self._start()
-        with whole_step(), contextlib.ExitStack() as scopes:
-            grads = [to_gradients(g, p, ops, run.workers) for g, p, _ in replicas]
-            scopes.enter_context(tf.control_dependencies(ops.effects.pending))  # The checks.
-            weights = [weight for _, _, weight in replicas]
-            if relative:
-                full = self.memory.read("batch_size", np.float64(0))
-                full = tf.where(full > 0, full, ops.stack(weights[:1])[0])
-                self.memory.write("batch_size", full)
-                weights = [weight / tf.maximum(full, 1) for weight in weights]
-            batches = list(map(MicroBatch, grads, weights))
-            overflow: Tensor = None
-            if self.loss_scale.used:
-                factor = 1 / tf.cast(self.loss_scale.read(), tf.float64)
-                batches = [MicroBatch(grads.scaled(factor), weight) for grads, weight in batches]
-                overflow = tf.reduce_any(
-                    [~ops.isfinite(grads.global_norm()) for grads, _ in batches]
-                )
-                self.loss_scale.update(run.workers.highest(tf.cast(overflow, tf.float64)) > 0)
-            run.step(batches, overflow)
+        with whole_step():
+            grads = [to_gradients(call.grads, call.parameters, ops, run.workers) for call in calls]
+            with tf.control_dependencies(ops.effects.pending):  # Those are the gradients' checks.
+                weights = [call.weight for call in calls]
+                if relative:
+                    weights = self._shares_of_first_batch(weights, ops)
+                batches = [MicroBatch(*pair) for pair in zip(grads, weights, strict=True)]
+                if self.loss_scale.used:
+                    self._step_with_loss_scale(run, batches)
+                else:
+                    run.step(batches)
+
+    def _shares_of_first_batch(self, sizes: list[Tensor], ops: TensorFlowBackend) -> list[Tensor]:
+        first_size: Tensor = self.memory.read("batch_size", np.float64(0))
+        first_size = tf.where(first_size > 0, first_size, ops.stack(sizes[:1])[0])
+        self.memory.write("batch_size", first_size)
+        return [size / tf.maximum(first_size, 1) for size in sizes]
+
+    def _step_with_loss_scale(self, run: Run, scaled: list[MicroBatch]) -> None:
+        factor = 1 / tf.cast(self.loss_scale.read(), tf.float64)
+        batches = [MicroBatch(grads.scaled(factor), weight) for grads, weight in scaled]
+        overflows: list[Tensor] = [~run.ops.isfinite(grads.global_norm()) for grads, _ in batches]
+        overflow: Tensor = tf.reduce_any(overflows)
+        self.loss_scale.update(run.workers.highest(tf.cast(overflow, tf.float64)) > 0)
+        run.step(batches, overflow)
 
     def flush(self) -> None:
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
@@ -266,12 +297,13 @@ class Engine:
         if self._loaded is not None:
             return self._loaded._replace(processors=processors).arrays()
         values = [variable.numpy() for variable in self.optimizer.variables]
-        tables, steps = table_keys(self.parameters), self.updater.table_steps()
+        tables = table_keys(self.parameters)
+        steps = self.updater.table_steps()
         by_name = {name: steps[key] for name, key in tables.items()}
         return SavedOptimizer(processors, values, tables, by_name).arrays()
 
     def load(self, state: Json, *, optional: bool = False) -> None:
-        """With ``optional``, another optimizer's state is left out with a warning, as by Keras."""
+        """Load a state. With ``optional``, another optimizer's is left out, as Keras leaves it."""
         saved = SavedOptimizer.from_arrays(state, optional)
         if self.parameters and not self._takes(saved):
             return

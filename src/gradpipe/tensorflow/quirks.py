@@ -1,0 +1,214 @@
+"""Places where TensorFlow and Keras offer no hook.
+
+Only here does this front end read the call stack, or replace something of a framework's object.
+Each function names a test that fails if the framework changes.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from gradpipe.common.callers import called_from, frames, module_of
+
+from .graph import Variable
+
+_SAVED_MODEL_BUILDER = "saved_model.builder_impl"
+
+# What a Keras optimizer keeps to itself
+
+
+def call_counter(optimizer: keras.optimizers.Optimizer) -> Variable:
+    """Return the variable that counts an optimizer's calls. ``iterations`` is derived from it.
+
+    Test: TODO
+    """
+    return optimizer._iterations
+
+
+def weight_decay_of(optimizer: keras.optimizers.Optimizer, variable: Variable) -> float:
+    """Return an optimizer's weight decay for one variable, which it may have excluded.
+
+    Test: TODO
+    """
+    decay = getattr(optimizer, "weight_decay", None)
+    return decay if decay and optimizer._use_weight_decay(variable) else 0.0
+
+
+def member_for(optimizer: keras.optimizers.Optimizer, variable: Variable) -> Any:
+    """Return the member of a ``MultiOptimizer`` that trains a variable, or any other as it is.
+
+    Test: TODO
+    """
+    choose = getattr(optimizer, "_optimizer_map", None)
+    return optimizer if choose is None else choose(variable)
+
+
+# Training
+
+
+class TrainStep(NamedTuple):
+    """The arguments of a model's ``train_step``, which ``fit`` does not tell an optimizer."""
+
+    model: keras.Model
+    data: Any
+
+
+def running_train_step(optimizer: object) -> TrainStep | None:
+    """Find the ``train_step`` of a model that was compiled with this optimizer, if it is running.
+
+    Test: TODO
+    """
+    for frame in frames():
+        code = frame.f_code
+        if code.co_name.endswith("train_step") and code.co_argcount > 1:
+            model, data = (frame.f_locals.get(name) for name in code.co_varnames[:2])
+            if isinstance(model, keras.Model) and getattr(model, "optimizer", None) is optimizer:
+                return TrainStep(model, data)
+    return None
+
+
+def call_after_each_step(model: keras.Model, function: Callable[[], None]) -> None:
+    """Have ``fit`` call a function outside the graph, after each step from the next on.
+
+    An optimizer cannot add a callback to a ``fit`` that is running.
+
+    Test: TODO
+    """
+    step = model.train_function
+    if step is None or getattr(step, "followed_by", None) == function:
+        return
+
+    def step_and_call(iterator: object) -> object:
+        logs = step(iterator)
+        function()
+        return logs
+
+    step_and_call.followed_by = function  # type: ignore[attr-defined]
+    model.train_function = step_and_call
+
+
+def in_gradient_of_loop() -> bool:
+    """Say whether the gradient of a ``tf.while_loop`` is being built, which makes slices dense.
+
+    Test: TODO
+    """
+    return "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__
+
+
+# Code that takes a table's placeholder for the matrix
+
+
+def give_class(variable: tf.Variable, subclass: type) -> None:
+    """Make a variable one of a subclass of its own. TensorFlow has no way to create one so.
+
+    Test: TODO
+    """
+    variable.__class__ = subclass
+
+
+def tensorboard_is_reading() -> bool:
+    """Say whether the ``TensorBoard`` callback is calling. It cannot leave a weight out.
+
+    Test: TODO
+    """
+    return called_from("callbacks.tensorboard")
+
+
+def h5_format_is_reading() -> bool:
+    """Say whether a legacy ``.h5`` file is being written or read, by Keras 3 or by Keras 2.
+
+    That format calls no method of a layer, and only reads its weights.
+
+    Test: TODO
+    """
+    return called_from("legacy_h5_format") or called_from("hdf5_format")
+
+
+# Saving
+
+
+def model_is_being_copied() -> bool:
+    """Tell a copy of a model from a save, which Keras makes through the same calls.
+
+    Test: TODO
+    """
+    return any(module_of(frame) in ("copy", "keras.src.models.cloning") for frame in frames())
+
+
+def track_layers_of_sequentials() -> None:
+    """Let ``tf.train.Checkpoint`` find the layers of each ``Sequential`` that is being built.
+
+    It finds them only through the model's graph, which a model of float inputs has to give up.
+    Keras does not tell a layer which model holds it.
+
+    Test: TODO
+    """
+    for frame in frames():
+        model = frame.f_locals.get("self") if frame.f_code.co_name == "build" else None
+        if isinstance(model, keras.Sequential):
+            for number, layer in enumerate(model.layers):
+                model._track_trackable(layer, f"layer_{number}", overwrite=True)
+
+
+def checkpoint_is_collecting_slots() -> bool:
+    """Say whether ``tf.train.Checkpoint`` is asking a graph-mode optimizer for its slots.
+
+    It calls ``get_slot`` exactly as a user does, and fails on anything but a variable or None.
+
+    Test: TODO
+    """
+    return called_from("checkpoint.util", depth=7)
+
+
+def saver_is_building_restore() -> bool:
+    """Say whether a ``Saver`` wants a key to restore, and not to save. It asks both alike.
+
+    Test: TODO
+    """
+    return any(frame.f_code.co_name in ("bulk_restore", "restore_op") for frame in frames())
+
+
+# Exporting
+
+
+def keras_is_exporting() -> bool:
+    """Say whether ``model.export`` is tracing. Older releases never ask a layer what it holds.
+
+    Test: TODO
+    """
+    return not tf.executing_eagerly() and called_from("export.saved_model")
+
+
+def graph_is_being_exported() -> bool:
+    """Say whether a ``SavedModelBuilder`` is at work in any thread, since a session has its own.
+
+    Test: TODO
+    """
+    for innermost in sys._current_frames().values():
+        if any(module_of(frame).endswith(_SAVED_MODEL_BUILDER) for frame in frames(innermost)):
+            return True
+    return False
+
+
+def is_converting_to_onnx() -> bool:
+    """Say whether a model is being traced for ONNX. Neither Keras nor tf2onnx tells a layer.
+
+    Test: TODO
+    """
+    if tf.executing_eagerly():
+        return False
+    return called_from("keras.src.export.onnx") or called_from("tf2onnx.convert")
+
+
+def onnx_takes_lookup_tables() -> bool:
+    """Say whether the conversion is by ``from_keras``, which alone keeps a lookup table's contents.
+
+    Test: TODO
+    """
+    callers = {(module_of(frame), frame.f_code.co_name) for frame in frames()}
+    return ("tf2onnx.convert", "from_keras") in callers
