@@ -296,6 +296,25 @@ def test_a_save_over_lost_chunks_writes_them_again(tmp_path):
     same(whole(other), whole(rig))
 
 
+@pytest.mark.parametrize("unreadable", [1, 2])
+def test_a_version_whose_manifest_cannot_be_read_keeps_its_chunks(tmp_path, unreadable):
+    """The manifest may yet be mended, or be of a later release."""
+    rig, states = job(), {}
+    checkpoints = rig.checkpoints(tmp_path)
+    for step in (1, 2):
+        states[step] = whole(train(rig, range(4 * step, 4 * step + 4)))
+        checkpoints.save(step)
+    (manifest,) = (tmp_path / "versions").glob(f"*-step-{unreadable}.json")
+    text = manifest.read_bytes()
+    manifest.write_bytes(text[:-5])
+    job().checkpoints(tmp_path, overwrite=True).save(3)
+    manifest.write_bytes(text)
+    for step, state in states.items():
+        restored = job()
+        restored.checkpoints(tmp_path).restore(step)
+        same(whole(restored), state)
+
+
 def test_a_slow_reader_gets_a_whole_version(path, monkeypatch):
     rig, server, states = job(), job(), {}
     checkpoints = rig.checkpoints(path, keep=1)

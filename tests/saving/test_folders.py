@@ -141,6 +141,25 @@ def test_sightings_count_once_however_often_the_shards_change():
         assert len(table) == rows
 
 
+def test_lfu_scores_keep_their_height_above_the_floor_when_shards_are_joined():
+    """Only one shard has evicted, so its floor is the higher, and the joined table takes that."""
+    options = Options(1, rule=gp.rules.SGD(1.0), eviction="lfu")
+    shards = [gp.Table(1), gp.Table(1)]
+    for rank, shard in enumerate(shards):
+        shard._store = LocalStore(options, 0, (rank, 2))
+        shard.upsert(range(20), np.zeros((20, 1)))  # It takes the ids that it owns.
+    busy, quiet = shards
+    for _ in range(5):
+        busy.apply_gradients(busy.keys(), np.ones((len(busy), 1)))
+        quiet.apply_gradients([], [])
+    busy.restrict(len(busy) - 1)
+    floor = 6  # The evicted row's score: 1 when it was set, and 5 updates.
+    joined = gp.Table(**vars(options))
+    joined._store.restore(*map(contents, shards))
+    same(joined.usage(busy.keys())["score"], busy.usage(busy.keys())["score"])
+    same(joined.usage(quiet.keys())["score"], quiet.usage(quiet.keys())["score"] + floor)
+
+
 def test_a_part_of_a_table_is_not_taken_for_the_whole():
     parts = [LocalStore(Options(1), 0, (rank, 3)).snapshot() for rank in range(3)]
     for given in (parts[:1], parts[1:], [parts[0]] * 3):
