@@ -9,7 +9,7 @@ from rig import contents, same, zeros_table
 
 import gradpipe as gp
 from gradpipe.common.saved import decode_json, encode_json
-from gradpipe.engine import admission
+from gradpipe.engine.members import admission
 from gradpipe.saving.manifest import chunks_of, read_manifest
 from gradpipe.tables.stores.local import LocalStore
 

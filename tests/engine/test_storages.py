@@ -14,7 +14,6 @@ import gradpipe as gp
 from gradpipe.engine.storage import disk
 from gradpipe.kernels.history import ERA
 from gradpipe.optim import formulas
-from gradpipe.tables.base_table import store_of
 
 DIM, IDS = 5, 40
 
@@ -117,7 +116,7 @@ def test_on_disk_in_keras(optimizer, tmp_path):
 @EACH_CASE
 def test_on_a_device(case, device):
     ours, theirs = job(device, case, "device"), job("torch", case, "host")
-    assert store_of(ours["t"]).contents.rows.device.type == device
+    assert ours["t"].store.contents.rows.device.type == device
     tolerance = 2**-7 if "bfloat16" in case else 1e-5  # A last bit may tip a rounding.
     rows, expected = run(ours, range(7)), run(theirs, range(7))
     close(rows, expected, tolerance, tolerance)
@@ -176,8 +175,8 @@ def test_what_one_storage_saved_any_other_opens(case, device, tmp_path):
         opened = gp.Table.load(tmp_path / "table")
         assert opened.options.storage == "host"
         same(contents(opened), contents(rig["t"]))
-        twin = store_of(copy.deepcopy(rig["t"])).contents.rows
-        assert type(twin) is type(store_of(rig["t"]).contents.rows)
+        twin = copy.deepcopy(rig["t"]).store.contents.rows
+        assert type(twin) is type(rig["t"].store.contents.rows)
 
 
 @pytest.mark.parametrize("storage", ["device", "host"])

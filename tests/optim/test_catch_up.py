@@ -20,7 +20,6 @@ from gradpipe.common.saved import decode_json, encode_json
 from gradpipe.kernels.history import ERA, ERAS
 from gradpipe.rules import any_formula_of
 from gradpipe.saving.chains import Link
-from gradpipe.tables.base_table import store_of
 from gradpipe.tensorflow.v1 import DynamicEmbeddingOptimizer
 
 ROWS = 300
@@ -228,11 +227,11 @@ def test_the_history_stays_bounded_and_right():
     own = train(table(rule=rule), 300)
     for _ in range(300):
         own.apply_gradients([], [])
-    before, head, steps = seen(own), store_of(own).contents.head, 2 * ERA * ERAS + 77
+    before, head, steps = seen(own), own.store.contents.head, 2 * ERA * ERAS + 77
     settings = np.array(any_formula_of(rule).settings)
     pass_time = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int64)(head.pass_time)
     size = own.stats().bytes
-    at, sweep = (ctypes.addressof(head), settings.ctypes.data), store_of(own).contents.sweep
+    at, sweep = (ctypes.addressof(head), settings.ctypes.data), own.store.contents.sweep
     for _ in range(steps):
         pass_time(*at)
         sweep()
@@ -452,7 +451,7 @@ def test_a_follower_serves_the_trainers_values(rule, served_late, tmp_path):
     saver = rig.checkpoints(tmp_path, keep=None)
     follower = make("torch", [], {"t": served}).checkpoints(tmp_path, serving=True)
     saver.save(0), follower.restore()
-    whole, head = folder_size(tmp_path), store_of(served).contents.head
+    whole, head = folder_size(tmp_path), served.store.contents.head
     for version, steps in enumerate([1, 5, 200, 30, 3, 900, 1100, 7, 7, 40], 1):
         train(own, steps, seed=version, size=2).remove([version])
         size, known = folder_size(tmp_path), own.keys()
@@ -465,15 +464,15 @@ def test_a_follower_serves_the_trainers_values(rule, served_late, tmp_path):
             assert follower.restore() == version
             same(served.keys(), known)
             close(served.lookup(known), expected, 1e-5, 1e-6)
-            assert version < 6 or store_of(served).contents.head is head
-            head = store_of(served).contents.head
+            assert version < 6 or served.store.contents.head is head
+            head = served.store.contents.head
     assert served.state(known) == {}
 
 
 def test_a_background_save_holds_the_rows_that_an_era_rewrites(tmp_path):
     own = train(adamw(), 2 * ERA - 1, size=1)
     before = contents(own)
-    link = Link(store_of(own).contents, None, [])
+    link = Link(own.store.contents, None, [])
     own.apply_gradients([], [])
     assert (contents(own)["stamps"] != before["stamps"]).sum() > 10
     parts = [chunk.arrays for chunk in link.pending() if chunk.entry["content"] == "rows"]
@@ -501,7 +500,7 @@ def test_a_damaged_history_is_refused(damage):
     before, arrays = contents(own), contents(own)
     damage(arrays, header := decode_json(arrays["header"]))
     with pytest.raises(ValueError, match="Nothing was changed"):
-        store_of(own).restore({**arrays, "header": encode_json(header)})
+        own.store.restore({**arrays, "header": encode_json(header)})
     same(contents(own), before)
 
 

@@ -22,7 +22,6 @@ from rig import Stock, contents, same
 import gradpipe as gp
 from gradpipe.optim import formulas
 from gradpipe.saving import chains
-from gradpipe.tables.base_table import store_of
 
 chains.CHUNK_BYTES = 512
 WATCHED = str(Path(gp.__file__).parent), "torch/optim/", "keras/src/optimizers/"
@@ -166,7 +165,7 @@ def versions(folder, front):
     ids = np.arange(30)
 
     def save(*_):
-        locks = [store_of(victim[name]).lock for name in "ts"]
+        locks = [victim[name].store.lock for name in "ts"]
         under_lock.append(any(lock._is_owned() for lock in locks))
         saver = second if rng.random() < 0.2 else checkpoints
         saved.append(next(steps))

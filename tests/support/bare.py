@@ -6,7 +6,6 @@ from gradpipe.ids.batch import batch_of
 from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 from gradpipe.optim import formulas
 from gradpipe.optim.plan import run_update
-from gradpipe.tables.base_table import store_of
 from gradpipe.tables.stores.group import StoreGroup
 
 SGD = formulas.sgd(1.0)
@@ -14,7 +13,7 @@ SGD = formulas.sgd(1.0)
 
 def look_up(tables, columns, training=True, threads=DEFAULT_THREADS, offsets=None):
     """The tables' group, the plan, and the fields' rows side by side."""
-    group = StoreGroup([store_of(table) for table in tables])
+    group = StoreGroup([table.store for table in tables])
     plan = group.plan(batch_of(group.spaces, columns, training, None, offsets), threads)
     return group, plan, group.gather(plan, threads)
 
@@ -44,5 +43,5 @@ def on(device, table):
 
     from gradpipe.torch.device.placement import follow
 
-    follow(store_of(table), torch.device(device))
+    follow(table.store, torch.device(device))
     return table

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 import gradpipe as gp
-from gradpipe.tables.base_table import store_of
 
 
 class Stock(NamedTuple):
@@ -44,7 +43,7 @@ def same(actual, expected):
 
 def contents(table):
     """All that a table holds, counts and ages included."""
-    return {name: array.copy() for name, array in store_of(table).snapshot().items()}
+    return {name: array.copy() for name, array in table.store.snapshot().items()}
 
 
 def make(front, processors=(), parts=None, optimizer="SGD", lr=1.0, **options):

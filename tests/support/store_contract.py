@@ -15,7 +15,6 @@ from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 from gradpipe.optim import formulas
 from gradpipe.optim.gradients import merge
 from gradpipe.optim.plan import run_update
-from gradpipe.tables.base_table import store_of
 from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tables.stores.peers import everyones
 
@@ -27,8 +26,8 @@ ROWS = np.arange(12, dtype=np.float32).reshape(6, 2) + 1
 
 def whole(table):
     """Each id's record, from all shards."""
-    keys, peers = getattr(table, "local_shard", table).keys(), store_of(table).peers
-    records = store_of(table).get(store_of(table).space.accept(keys)[0])[0].rows
+    keys, peers = getattr(table, "local_shard", table).keys(), table.store.peers
+    records = table.store.get(table.store.space.accept(keys)[0])[0].rows
     own = list(zip(keys.tolist(), records.tolist(), strict=True))
     return dict(
         pair for part in ([own] if peers is None else everyones(peers, own)) for pair in part
@@ -41,7 +40,7 @@ def all_of(table):
 
 def handles_of(table, ids):
     """The handles of the ids that this worker would be sent, and which those are."""
-    store = store_of(table)
+    store = table.store
     keys = store.space.accept(ids, fix_kind=True)[0]
     mine = slice(None) if store.contents is None else store.contents.owns(keys)
     return store.remember(keys[mine]), mine
@@ -50,7 +49,7 @@ def handles_of(table, ids):
 def prepared(table, ids, grads, formula=SGD):
     handles, mine = handles_of(table, ids)
     gradients = merge(handles, np.float32(grads)[mine], DEFAULT_THREADS)
-    group = StoreGroup([store_of(table)])
+    group = StoreGroup([table.store])
     return list(group.prepare(gradients, [formula], np.ones(1), DEFAULT_THREADS))
 
 
@@ -88,7 +87,7 @@ def only_ids_with_rows_get_a_gradient_in_evaluation(new, ids):
     table.upsert(ids[:2], ROWS[:2])
     group, plan, _ = look_up([table], [[ids[1], ids[2], ids[1]]], training=False)
     gradients = group.gradients(plan, ROWS[:3], DEFAULT_THREADS)
-    space = store_of(table).space
+    space = table.store.space
     assert space.public(space.keys(gradients.ids)).tolist() == [ids[1]]
     same(gradients.rows, [ROWS[0] + ROWS[2]])
 
@@ -100,10 +99,10 @@ def preparing_changes_nothing_and_committing_does_it_all(new, ids):
     prepared(table, ids, ROWS, formulas.adam(1.0, 0.9, 0.9))  # Never committed.
     transactions = prepared(table, ids[1:5], np.full((4, 2), 4), ADAGRAD)
     assert (whole(table), all_of(table).state([])) == (before, {})
-    assert store_of(table).steps_for(()) == 0
+    assert table.store.steps_for(()) == 0
     run_update(transactions)
     after = whole(table)
-    assert (set(after), store_of(table).steps_for(ADAGRAD.slots)) == (set(ids[:5]), 1)
+    assert (set(after), table.store.steps_for(ADAGRAD.slots)) == (set(ids[:5]), 1)
     precision = 2**-7 if table.options.row_dtype == "bfloat16" else 1e-5
     close([after[id] for id in ids[:4:3]], [[1, 2, 9, 9], [-0.8, -0.8, 25, 25]], precision)
 
@@ -120,7 +119,7 @@ def an_edit_between_preparing_and_committing_is_kept(new, ids):
 
 def an_optimizer_without_a_kernel_fetches_and_writes(new, ids):
     table = new(initializer=1.0)
-    store = store_of(table)
+    store = table.store
     for step in range(2):
         fetched = store.fetch(handles_of(table, ids[: 3 + step])[0], ADAGRAD.slots)
         assert (fetched.steps, fetched.scalars) == (step, {"own": 0} if step else {})
@@ -134,9 +133,9 @@ def a_copy_and_a_snapshot_hold_the_same(new, ids):
     table = new()
     run_update(prepared(table, ids, ROWS, ADAGRAD))
     before = whole(table)
-    store_of(table).restore(store_of(table).snapshot())
+    table.store.restore(table.store.snapshot())
     with pytest.raises(ValueError, match="Nothing was changed"):
-        store_of(table).restore({"header": np.frombuffer(b"{}", np.uint8)})
+        table.store.restore({"header": np.frombuffer(b"{}", np.uint8)})
     assert whole(table) == before
     if not isinstance(table, gp.RedisTable):  # That refuses to be copied.
         assert whole(copy.deepcopy(table)) == before

@@ -24,7 +24,6 @@ import gradpipe.tensorflow as gk
 from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 from gradpipe.optim import formulas
 from gradpipe.optim.gradients import merge
-from gradpipe.tables.base_table import store_of
 from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tables.stores.redis.server import without_password
 from gradpipe.tensorflow import v1
@@ -48,8 +47,8 @@ def connect(url, request):
 def begin(table, ids, grads, formula=SGD):
     """An update that has read the server, and will write when it is called."""
     grads = np.float32(grads).reshape(len(ids), table.dim)
-    gradients = merge(store_of(table).space.accept(ids, fix_kind=True)[0], grads, DEFAULT_THREADS)
-    group = StoreGroup([store_of(table)])
+    gradients = merge(table.store.space.accept(ids, fix_kind=True)[0], grads, DEFAULT_THREADS)
+    group = StoreGroup([table.store])
     (transaction,) = group.prepare(gradients, [formula], np.ones(1), DEFAULT_THREADS)
     return transaction.commit
 

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 
 import gradpipe as gp
 import gradpipe.torch as gt
-from gradpipe.tables.base_table import store_of
 from gradpipe.torch.device import placement, pool, transfer
 
 WAITING = "_local_scalar_dense nonzero _unique2 unique_dim masked_select equal"
@@ -110,7 +109,7 @@ def test_only_positions_cross(device, row_dtype):
     """In the worst case: no id repeats, the rows lie in many chunks, and nothing is remembered."""
     layer, ids = collection(26, storage="device", row_dtype=row_dtype), distinct_ids(26)
     step = trainer(device, layer, ids, [gp.CheckGradient(), gp.GlobalNormClip(0.1)])
-    shared = store_of(layer.tables["f0"]).contents.rows.pool
+    shared = layer.tables["f0"].store.contents.rows.pool
     assert len(shared.chunks) > 3
     shared._recent.clear()
     assert 8 <= traffic(step)["bytes"] / ids.numel() <= 24
@@ -216,7 +215,7 @@ def test_strings_that_share_a_hash_stay_apart(device, monkeypatch):
 
 
 def device_of(table):
-    return getattr(store_of(table).contents.rows.device, "type", "cpu")
+    return getattr(table.store.contents.rows.device, "type", "cpu")
 
 
 @pytest.mark.parametrize("storage", ["device", "host"])
@@ -275,7 +274,7 @@ def test_data_parallel_and_keras_say_what_to_do():
 
 def test_growing_moves_no_row_and_a_table_that_goes_frees_its_memory(device):
     layer = gt.DynamicEmbedding(4, storage="device").to(device)
-    shared, chunks = store_of(layer.table).contents.rows.pool, {}
+    shared, chunks = layer.table.store.contents.rows.pool, {}
     for start in range(0, 2000, 100):
         layer.table.upsert(range(start, start + 100), np.full((100, 4), start))
         assert all(shared.chunks[number].weights is own for number, own in chunks.items())

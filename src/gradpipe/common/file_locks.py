@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .signals import deliver
 
-_mine: dict[tuple[int, str], bool] = {}  # By thread and file.
+_turns: set[tuple[int, Path]] = set()  # The threads that have a turn, each with its file.
 
 if sys.platform == "win32":
 
@@ -28,7 +28,7 @@ else:
     import fcntl
 
     def try_lock(descriptor: int, *, shared: bool = False) -> bool | None:
-        """Whether the lock was free and is now taken. None if the file system has no locks."""
+        """Take the lock if it is free, and say so. None if the file system has no locks."""
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:
@@ -36,7 +36,7 @@ else:
         return True
 
     def unlock(descriptor: int) -> None:
-        """Closing alone would leave the lock with any child that was forked meanwhile."""
+        """Unlock and close. Closing alone would leave the lock with a child that was forked."""
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
@@ -55,7 +55,8 @@ def locked(file: Path, *, shared: bool = False, patience: float = math.inf) -> I
     That is None if there are no locks here, or ``patience`` seconds have passed. Only an exclusive
     lock creates the file. Signals' handlers run during the wait.
     """
-    end, pause = time.monotonic() + patience, 0.001
+    end = time.monotonic() + patience
+    pause = 0.001
     while True:
         descriptor = os.open(file, os.O_RDONLY if shared else os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -69,24 +70,37 @@ def locked(file: Path, *, shared: bool = False, patience: float = math.inf) -> I
             yield None
             return
         deliver()
-        time.sleep(pause := min(2 * pause, 0.05))
+        pause = min(2 * pause, 0.05)
+        time.sleep(pause)
 
 
 @contextlib.contextmanager
-def taking_turns(file: Path, patience: float = math.inf) -> Iterator[bool]:
-    """Keep other threads and processes out, by a file that is there only meanwhile.
+def has_readers(file: Path) -> Iterator[bool]:
+    """Say whether anyone holds a shared lock on a file. If not, none can take one meanwhile."""
+    try:
+        descriptor = os.open(file, os.O_RDWR)  # NFS locks only what may be written.
+    except (FileNotFoundError, PermissionError):
+        yield False
+        return
+    try:
+        yield try_lock(descriptor) is False
+    finally:
+        unlock(descriptor)
 
-    It may be nested. Yields whether they really are kept out.
-    """
-    key = threading.get_ident(), os.path.realpath(file)
-    if key in _mine:
-        yield _mine[key]
+
+@contextlib.contextmanager
+def taking_turns(file: Path, patience: float) -> Iterator[None]:
+    """Keep other threads and processes out, by a file that is there only meanwhile. It may nest."""
+    turn = threading.get_ident(), file
+    if turn in _turns:
+        yield
         return
     with locked(file, patience=patience) as descriptor:
-        _mine[key] = descriptor is not None
+        _turns.add(turn)
         try:
-            yield _mine[key]
+            yield
         finally:
-            if _mine.pop(key) or patience == math.inf:
+            _turns.remove(turn)
+            if descriptor is not None:
                 with contextlib.suppress(OSError):
                     file.unlink()

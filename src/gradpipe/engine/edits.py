@@ -1,4 +1,4 @@
-"""Changing a table by hand. Callers hold its lock, and hold signals back."""
+"""Changing a table by hand, and not by an update."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from gradpipe.kernels.runtime import memory
 from .contents import Contents
 
 
-def _edited(table: Contents, *arrays: ndarray) -> None:
+def _count_edit(table: Contents, *arrays: ndarray) -> None:
+    """Start a new revision, and add what was changed to the checksum of the edits."""
     table.head.revision += 1
     for array in arrays:
         table.edits = zlib.crc32(np.ascontiguousarray(array).data, table.edits)
@@ -22,55 +23,61 @@ def _edited(table: Contents, *arrays: ndarray) -> None:
 
 def _write(table: Contents, handles: ndarray, positions: ndarray, rows: ndarray) -> None:
     table.rows.write(positions, rows)
-    _edited(table, handles, rows)
-    table.changes.edited(handles)
+    _count_edit(table, handles, rows)
+    table.changes.note_edited(handles)
     table.rows.changed[positions[positions >= 0]] = table.head.revision % 2**32
 
 
 def upsert(table: Contents, keys: ndarray, kind: str | None, rows: ndarray) -> None:
-    """Set the rows of distinct keys, if they belong here."""
-    head, mine = table.head, table.owns(keys)
-    keys, rows = keys[mine], rows[mine]
+    """Set the rows of distinct keys, if they belong to this shard."""
+    head = table.head
+    owned = table.owned(keys)
+    keys, rows = keys[owned], rows[owned]
     table.reserve(len(keys))
     scratch = memory.empty((2 * len(keys),), np.int64)
     handles = table.space.handles(keys, remember=True)
     table.space.kind = table.space.kind or kind
-    table.preserve(known := table.index.find(handles))
-    new = known < 0
-    table.settle(known[~new])
+    positions_before = table.index.find(handles)
+    is_new = positions_before < 0
+    table.preserve(positions_before)
+    table.catch_up(positions_before[~is_new])
     positions = table.index.add(handles)
     table.stamp(positions)
-    table.rows.reset_state(positions[new])
+    table.rows.reset_state(positions[is_new])
     if head.by_use or head.by_score:
-        eviction.enqueue(ctypes.addressof(head), handles[new], scratch)
-    head.budget = -1
+        eviction.enqueue(ctypes.addressof(head), handles[is_new], scratch)
+    table.recheck_room()
     if table.eviction.lfu:
-        table.eviction.scores[positions[new]] = head.floor + 1
+        table.eviction.scores[positions[is_new]] = head.floor + 1
     _write(table, handles, positions, rows)
     table.rows.used[positions] = head.clock % 2**32
 
 
-def rewrite(table: Contents, handles: ndarray, rows: ndarray) -> None:
+def overwrite(table: Contents, handles: ndarray, rows: ndarray) -> None:
     """Set rows that exist, without counting that as a use."""
-    table.preserve(positions := table.index.find(handles))
+    positions = table.index.find(handles)
+    table.preserve(positions)
     _write(table, handles, positions, rows)
 
 
 def remove(table: Contents, keys: ndarray) -> int:
+    """Remove these keys' rows, and return how many there were."""
     table.note_departures()
     table.index.remove(table.space.handles(keys))
-    return _left(table)
+    return _finish_removal(table)
 
 
 def restrict(table: Contents, rows: int) -> int:
+    """Evict until at most so many rows remain, and return how many left."""
     if table.head.count <= rows:
         return 0
-    table.reserve(0, limited=True)
+    table.reserve(0, for_restrict=True)
     eviction.restrict(ctypes.addressof(table.head), rows)
-    return _left(table)
+    return _finish_removal(table)
 
 
-def _left(table: Contents) -> int:
+def _finish_removal(table: Contents) -> int:
+    """Record the removal that a kernel has just made, and return the number of its rows."""
     handles = table.note_departures()
-    _edited(table, handles)
+    _count_edit(table, handles)
     return len(handles)

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from gradpipe.common.signals import held
+from gradpipe.engine.storage.devices import Device
 from gradpipe.ids.batch import Batch
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.kernels import lookup
-from gradpipe.kernels.rules import Settings
 from gradpipe.kernels.runtime import memory
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.kernels.widths import Widths, widths_of
 from gradpipe.optim.formulas import Formula
+from gradpipe.optim.gradients import Floats, RowGradients
 from gradpipe.optim.history import check_closed_form
-from gradpipe.optim.slots import Slots, token_of
+from gradpipe.optim.plan import Transaction
 
-from .contents import Contents, Place
-from .locks import Locks
-from .options import OnDisk
-
-_KIND = operator.attrgetter("space.kind")
-_SEED = operator.attrgetter("seed")
+from .contents import Contents
+from .device_update import DeviceUpdate, gather_on_device
+from .field_tables import FieldTables
+from .local_update import LocalUpdate, Method, UpdateRequest
+from .plan import Plan
 
 
 def gather_rows(
@@ -37,125 +35,150 @@ def gather_rows(
     epochs: ndarray,
     threads: Threads,
 ) -> ndarray | None:
-    """The bags' sums, or None if a table has changed since ``positions`` were found."""
-    out = memory.empty((batch.bags, widths.total))
+    """Return the bags' sums, or None if a table has changed since ``positions`` were found."""
+    sums = memory.empty((batch.bags, widths.total))
+    floats_read = len(batch.ids) * widths.widest
     done = lookup.gather(
-        threads.team(out.size + len(batch.ids) * widths.widest),
+        threads.team(sums.size + floats_read),
         cells,
         epochs,
-        widths.gatherers(len(batch.ids) * widths.widest),
+        widths.gatherers(floats_read),
         widths.columns,
         batch.ids,
         batch.offsets,
         batch.factors,
         positions,
-        out,
+        sums,
         batch.training,
     )
-    return out if done else None
-
-
-class Method(NamedTuple):
-    """How tables are updated, in the kernels' terms: one way for all, or one for each."""
-
-    slots: list[Slots]
-    tokens: ndarray
-    steppers: ndarray = NO_IDS  # With none, the caller writes the records.
-    settings: ndarray = np.empty((0, 0))
-    formulas: Sequence[Formula] = ()
-
-    def rate(self, table: int) -> float:
-        return Settings(*self.settings[table % len(self.settings)]).rate
-
-    @classmethod
-    def keeping(cls, slots: list[Slots]) -> Method:
-        return cls(slots, np.array(list(map(token_of, slots))))
+    return sums if done else None
 
 
 class LocalTables:
-    """What kernels need to serve these tables together."""
+    """The tables of a layer's fields, as `LocalTable.group` gives them. Fields may share one.
+
+    Attributes:
+        has_initializer_function: Whether the first values of any table need Python.
+    """
 
     def __init__(self, tables: Sequence[Contents]) -> None:
-        self.tables = list(tables)
-        self.cells = np.array([table.cell for table in tables])
-        self.widths = widths_of(tuple(t.dim for t in tables), tuple(t.options.half for t in tables))
-        self.locks = Locks(table.lock for table in tables)
-        self._last: tuple[Sequence[Formula], Method] | None = None
-        self._with_functions = {n for n, t in enumerate(tables) if callable(t.options.initializer)}
-        self.with_functions = bool(self._with_functions)
-        self.on_disk: dict[Contents, list[int]] = {}  # With their fields.
-        for number, table in enumerate(tables):
-            if isinstance(table.options.storage, OnDisk):
-                self.on_disk.setdefault(table, []).append(number)
-        self.movable = [table for table in tables if table.options.storage == "device"]
-        self.late = [n for n, table in enumerate(tables) if table.options.catch_up]
+        self._fields = FieldTables(tables)
+        dims = tuple(table.dim for table in tables)
+        self._widths = widths_of(dims, tuple(table.options.half for table in tables))
+        self._last_method: Method | None = None
+        self.has_initializer_function = bool(self._fields.with_initializer_function)
 
-    def places(self) -> list[Place]:
-        """Those of the tables that are on a device now."""
-        return [t.place for t in self.movable if t.rows.device is not None]
+    def devices(self) -> list[Device]:
+        """Return the device of each table that is on one now."""
+        return self._fields.devices()
 
-    def plan(self, batch: Batch, threads: Threads) -> tuple[ndarray, ndarray]:
-        """Each id's position or -1, and the epoch of each table at which that holds."""
-        positions, epochs = memory.empty(batch.ids.shape, np.int32), np.empty_like(self.cells)
-        self.locks.run(self._plan, batch, positions, epochs, threads)
+    def unchanged_since(self, plan: Plan) -> list[bool]:
+        """Say for each field whether the positions of a plan still hold."""
+        tables_and_epochs = zip(self._fields.tables, plan.epochs.tolist(), strict=True)
+        return [table.head.epoch == epoch for table, epoch in tables_and_epochs]
+
+    def are_at_one_step(self) -> bool:
+        """Say whether all tables have the same state and step count, so one formula serves all."""
+        heads = [table.head for table in self._fields.tables]
+        return len({(head.steps, head.state_token) for head in heads}) == 1
+
+    # Reading
+
+    def find(self, batch: Batch, threads: Threads) -> tuple[ndarray, ndarray]:
+        """Return each id's position or -1, and the epoch of each table at which that holds."""
+        positions = memory.empty(batch.ids.shape, np.int32)
+        epochs = np.empty_like(self._fields.cells)
+        self._fields.locks.run(self._find, batch, positions, epochs, threads)
         return positions, epochs
 
-    def _plan(self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads) -> None:
+    def _find(self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads) -> None:
         team = threads.team(len(positions) * lookup.PROBE_WORK)
-        lookup.plan(team, self.cells, batch.ids, batch.offsets, batch.bags, positions, epochs)
+        cells = self._fields.cells
+        lookup.plan(team, cells, batch.ids, batch.offsets, batch.bags, positions, epochs)
 
     def gather(
         self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads
     ) -> ndarray:
-        """The bags' sums. If a table has changed since the plan, that is brought up to date."""
-        if not self.on_disk:
-            return self.locks.run(self._gather, batch, positions, epochs, threads)
-        with held:  # A handler that reads or saves would put away the records that are held.
-            return self.locks.run(self._gather, batch, positions, epochs, threads)
+        """Return the bags' sums. If a table has changed, ``positions`` are brought up to date."""
+        if not self._fields.on_disk:
+            return self._fields.locks.run(self._gather, batch, positions, epochs, threads)
+        with held:  # A handler that reads or saves would put away the records that are in use.
+            return self._fields.locks.run(self._gather, batch, positions, epochs, threads)
 
     def _gather(
         self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads
     ) -> ndarray:
-        if self.movable and self.places():
+        fields = self._fields
+        if fields.movable and fields.devices():
             raise RuntimeError(
                 "A table was moved to a device during a lookup. Move it between steps."
             )
-        if batch.training and None in map(_SEED, self.tables):
-            for table in self.tables:
-                table.ensure_seed()
+        if batch.training:
+            for table in fields.tables:
+                if table.seed is None:
+                    table.ensure_seed()
         while True:
-            for table, fields in self.on_disk.items():
-                if epochs[fields[0]] == table.head.epoch:
-                    own = np.concatenate([positions[batch.span(number)] for number in fields])
-                    table.rows.hold(own, False, threads)
-            out = gather_rows(self.cells, self.widths, batch, positions, epochs, threads)
-            if out is not None:
-                return out
-            self._plan(batch, positions, epochs, threads)
+            for table, numbers in fields.on_disk.items():
+                if epochs[numbers[0]] == table.head.epoch:
+                    needed = np.concatenate([positions[batch.span(number)] for number in numbers])
+                    table.rows.hold(needed, False, threads)
+            sums = gather_rows(fields.cells, self._widths, batch, positions, epochs, threads)
+            if sums is not None:
+                return sums
+            self._find(batch, positions, epochs, threads)
 
-    def method_for(self, formulas: Sequence[Formula], floats: int) -> Method:
-        found = [NO_IDS]
-        if not (self.movable and self.places()):
-            found = [self.widths.steppers(f.rule, f.states, floats) for f in formulas]
-        steppers, last = found[0] if len(found) == 1 else np.diagonal(found).copy(), self._last
-        if last is None or last[0] != formulas or last[1].steppers is not steppers:
-            for number in self.late[: 1 if len(formulas) == 1 else None]:
-                check_closed_form(formulas[number % len(formulas)])
-            settings = np.array([formula.settings for formula in formulas], np.float64)
-            method = Method.keeping([formula.slots for formula in formulas])
-            self._last = last = (
-                formulas,
-                method._replace(steppers=steppers, settings=settings, formulas=formulas),
-            )
-        return last[1]
+    def rows_on_device(self, plan: Plan) -> Floats:
+        """Return a row for each id, from tables of one layout on a device. Hold their locks."""
+        batch = plan.batch
+        tables = self._fields.tables
+        positions = np.split(plan.positions, batch.bounds()[1:-1])
+        first_rows = None
+        if batch.training and (plan.positions < 0).any():
+            by_field = []
+            for number, table in enumerate(tables):
+                rows = table.first_rows(batch.keys(number, positions[number] < 0))
+                by_field.append(rows * batch.learns(number))  # A frozen field's are zeros.
+            first_rows = np.concatenate(by_field)
+        return gather_on_device(tables, positions, first_rows).rows
 
-    def of_strings(self) -> list[int]:
-        if "string" not in map(_KIND, self.tables):
-            return []
-        return [number for number, kind in enumerate(map(_KIND, self.tables)) if kind == "string"]
+    # Updating
 
-    def needing_python(self, of_strings: list[int]) -> list[int]:
-        """The tables whose first values no kernel can make: a function's, and those of strings
-        whose handles are not their hashes."""
-        numbers = {n for n in of_strings if self.tables[n].space.arena.has_collisions}
-        return sorted(numbers | self._with_functions)
+    def prepare(
+        self,
+        gradients: RowGradients,
+        formulas: Sequence[Formula],
+        scales: ndarray,
+        threads: Threads,
+        max_norms: ndarray | None,
+    ) -> Transaction:
+        """Get ready to update distinct tables. ``formulas`` has one for all, or one for each.
+
+        Tables on a device must all have one `LocalTable.update_group`.
+        """
+        method = self._method_for(formulas, len(gradients.values))
+        return self.prepare_request(UpdateRequest(gradients, method, threads, scales, max_norms))
+
+    def prepare_request(self, request: UpdateRequest) -> Transaction:
+        on_host = self._fields.tables[0].device is None
+        update = (LocalUpdate if on_host else DeviceUpdate)(self._fields, request)
+        return Transaction(update.commit)
+
+    def _method_for(self, formulas: Sequence[Formula], floats: int) -> Method:
+        """Put formulas in the kernels' terms. Mostly the last step's result serves again."""
+        steppers = self._steppers_for(formulas, floats)
+        last = self._last_method
+        if last is not None and last.formulas == formulas and last.steppers is steppers:
+            return last
+        for number in self._fields.catching_up:
+            check_closed_form(formulas[number % len(formulas)])
+            if len(formulas) == 1:
+                break
+        self._last_method = Method.of_formulas(formulas, steppers)
+        return self._last_method
+
+    def _steppers_for(self, formulas: Sequence[Formula], floats: int) -> ndarray:
+        """Return the address of the compiled loop for each table. Those on a device have none."""
+        if self._fields.movable and self._fields.devices():
+            return NO_IDS
+        by_formula = [self._widths.steppers(f.rule, f.states, floats) for f in formulas]
+        return by_formula[0] if len(formulas) == 1 else np.diagonal(by_formula).copy()

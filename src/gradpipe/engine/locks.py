@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import os
@@ -15,14 +14,13 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _RLock = type(threading.RLock())
-_exhaust = collections.deque[object](maxlen=0).extend
-_every: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+_all_locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 _held_for_fork: list[threading.RLock] = []
 
 
 def new_lock() -> threading.RLock:
     lock = threading.RLock()
-    _every.add(lock)
+    _all_locks.add(lock)
     return lock
 
 
@@ -33,15 +31,19 @@ class Locks:
         self._locks = sorted(locks, key=id)
 
     def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Call with all locks held. Taking and freeing them are one call into C each, so that a
-        KeyboardInterrupt at any moment leaves none behind."""
+        """Call a function with all locks held.
+
+        A lookup holds no signal back, and a KeyboardInterrupt in a loop would leave some locks
+        taken. So taking and freeing them are each one call into C, which runs a lazy iterator.
+        """
         taken: list[bool] = []
+        acquisitions = map(_RLock.acquire, self._locks)
         releases = map(_RLock.release, itertools.compress(self._locks, taken))
         try:
-            taken.extend(map(_RLock.acquire, self._locks))
+            taken.extend(acquisitions)
             return function(*arguments)
         finally:
-            _exhaust(releases)
+            list(releases)
 
 
 @contextlib.contextmanager
@@ -66,8 +68,8 @@ def set_aside(locks: Iterable[threading.RLock]) -> Iterator[None]:
 
 
 def _before_fork() -> None:
-    """A child must not inherit a lock that is held, or a table that is half updated."""
-    for lock in sorted(_every, key=id):
+    """Take all locks, so that a child inherits no table that is half updated."""
+    for lock in sorted(_all_locks, key=id):
         lock.acquire()
         _held_for_fork.append(lock)
 

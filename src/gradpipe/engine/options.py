@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from gradpipe.common import checks
 from gradpipe.common.config import to_config
 from gradpipe.common.saved import Json
-from gradpipe.ids.keys import hashes
-from gradpipe.ids.space import IdSpace
-from gradpipe.init import Normal, TruncatedNormal, Uniform
-from gradpipe.kernels import rows as kernels
-from gradpipe.kernels.head import Head
+from gradpipe.init import Normal, Uniform
 from gradpipe.optim.history import check_closed_form
 from gradpipe.optim.slots import Slots
 from gradpipe.rules import Rule, any_formula_of, slots_of
 
-from .initializers import adopted
+from .initializers import converted
 
 Initializer = float | str | Normal | Uniform | Callable[[ndarray], ArrayLike]
 DEFAULT_INITIALIZER = Normal(0.05)
@@ -87,13 +81,14 @@ class Options:
         checks.choice("row_dtype", self.row_dtype, ("float32", "bfloat16"))
         if not isinstance(self.storage, OnDisk):
             checks.choice("storage, if not gp.OnDisk(...),", self.storage, ("host", "device"))
-        for name in ("max_rows", "ttl"):
-            if getattr(self, name) is not None:
-                checks.integer(name, getattr(self, name), 1, 2**62)
+        if self.max_rows is not None:
+            checks.integer("max_rows", self.max_rows, 1, 2**62)
+        if self.ttl is not None:
+            checks.integer("ttl", self.ttl, 1, 2**62)
         for name in ("dim", "min_count", "sketch_size", "max_rows", "ttl"):
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not None:  # It may be one of NumPy's integers.
                 object.__setattr__(self, name, int(getattr(self, name)))
-        object.__setattr__(self, "initializer", adopted(self.initializer, self.dim))
+        object.__setattr__(self, "initializer", converted(self.initializer, self.dim))
         if not (callable(self.initializer) or isinstance(self.initializer, Normal | Uniform)):
             checks.number(
                 "initializer (or gp.init.Normal, Uniform or a function)", self.initializer
@@ -110,6 +105,7 @@ class Options:
 
     @property
     def half(self) -> bool:
+        """Whether rows are kept in two bytes for each number."""
         return self.row_dtype == "bfloat16"
 
     @property
@@ -117,43 +113,16 @@ class Options:
         """The state that a new table starts with."""
         return () if self.rule is None else slots_of(self.rule)
 
-    def describe(self, head: Head) -> None:
-        """Tell the kernels the width and the initializer. A function is applied afterwards."""
-        init, head.dim = self.initializer, self.dim
-        if isinstance(init, Normal):
-            kind = kernels.TRUNCATED if isinstance(init, TruncatedNormal) else kernels.NORMAL
-            head.first_kind, head.first_a, head.first_b = kind, init.mean, init.std
-        elif isinstance(init, Uniform):
-            middle, radius = (init.low + init.high) / 2, (init.high - init.low) / 2
-            head.first_kind, head.first_a, head.first_b = kernels.UNIFORM, middle, radius
-        else:
-            head.first_kind, head.first_a = kernels.CONSTANT, 0 if callable(init) else float(init)
-
-    def first_rows(self, keys: ndarray, space: IdSpace, seed: int) -> ndarray:
-        """First values, which depend only on the seed and the id."""
-        rows = np.empty((len(keys), self.dim), np.float32)
-        if len(keys) and callable(self.initializer):
-            made = np.asarray(self.initializer(space.public(keys.copy())))
-            if made.shape != rows.shape or made.dtype.kind not in "fiu":
-                raise ValueError(
-                    f"The initializer returned {made.dtype} of shape {made.shape} for {len(keys)} "
-                    f"ids. Return numbers of shape {rows.shape}."
-                )
-            rows[:] = made
-        elif len(keys):
-            self.describe(head := Head(seed=seed))
-            kernels.first_rows(ctypes.addressof(head), hashes(keys), rows)
-        return rows
-
     def to_config(self, prefix: str = "") -> Json:
         return {name: to_config(getattr(self, name), prefix + name) for name in SAVED}
 
 
-SAVED = [field.name for field in fields(Options) if field.name != "storage"]  # That is a machine's.
+# The storage is left out, since it is a matter of the machine.
+SAVED = [field.name for field in fields(Options) if field.name != "storage"]
 
 
 @dataclass(frozen=True)
-class Settings(Options, Mapping[str, Any]):
+class TableSettings(Options, Mapping[str, Any]):
     """What `gradpipe.Table.options` gives: the table's arguments, as attributes and by name."""
 
     seed: int | None = None
@@ -169,7 +138,7 @@ class Settings(Options, Mapping[str, Any]):
 
 
 def checked_seed(seed: int | None) -> int | None:
-    """Any 64 bits, as int64."""
+    """Accept any 64 bits as a seed, and return them as int64."""
     if seed is None:
         return None
     checks.integer("seed", seed, -(2**63), 2**64 - 1)

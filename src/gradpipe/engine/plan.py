@@ -8,6 +8,8 @@ import numpy as np
 from numpy import ndarray
 
 from gradpipe.ids.batch import Batch
+from gradpipe.kernels.head import STALE
+from gradpipe.kernels.runtime.threads import Threads
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +30,17 @@ class Plan:
     requests: list[ndarray] | None = None
     handles: ndarray | None = None
     present: list[ndarray] | None = None
+
+    @classmethod
+    def of_requests(cls, batch: Batch, threads: Threads) -> Plan:
+        """List each field's distinct keys, for tables that kernels cannot read directly."""
+        ids, starts, positions = batch.distinct_ids(threads)
+        requests = np.split(ids, starts[1:-1])
+        for number, start in enumerate(starts[:-1].tolist()):
+            positions[batch.span(number)] -= start
+            if number in batch.strings:
+                requests[number] = batch.strings[number][requests[number]].keys()
+        return cls(batch, positions, np.full(batch.fields, STALE), requests)
 
     def bags_of_absent_ids(self, number: int) -> ndarray:
         """After `StoreGroup.gather`, give the bag of each of a field's ids that has no row."""

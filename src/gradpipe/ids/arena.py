@@ -5,13 +5,12 @@ from __future__ import annotations
 import ctypes
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy import ndarray
 
 from gradpipe.kernels import arena as kernels
-from gradpipe.kernels.head import Head
 from gradpipe.kernels.lookup import PROBE_WORK
 from gradpipe.kernels.runtime import memory
 from gradpipe.kernels.runtime.machine import address_of
@@ -21,75 +20,123 @@ from .strings import MAX_BYTES, Strings
 
 HANDLE_BITS = -1
 FORGOTTEN = 2  # The age, in generations, at which a string without a row may go.
-_MAX_LOAD, _LOAD_AFTER_GROWTH = 0.8, 0.56
+_MAX_LOAD = 0.8
+_LOAD_AFTER_GROWTH = 0.56
 _MAX_CAPACITY = 2**34
 _IDLE_STRINGS = 2**14
+_ENTRY_BYTES = 32  # The most that an entry takes besides its text.
+_MOST_AT_ONCE = 256  # New strings that one `make_room` plans for, besides its general growth.
+
+
+class RowIndex(Protocol):
+    """What tells an arena which of its strings have rows. Kernels find it at ``address``."""
+
+    address: int
+
+    def outdate_plans(self) -> None: ...
+
+
+class _Survey(NamedTuple):
+    """For each string in an arena: its handle, its age in generations, and its entry's bytes."""
+
+    handles: ndarray
+    ages: ndarray
+    sizes: ndarray
 
 
 class Arena:
-    """A string stays while it has a row in ``head``'s table, or a gradient may refer to it."""
+    """A table's strings. One stays while it has a row in ``index``, or a gradient may refer to it.
 
-    def __init__(self, head: Head | None) -> None:
-        self._head, self._record = head, kernels.Record()
+    The entries lie one after another in a buffer. Two hash tables, whose cells are called *slots*,
+    find them by text and by handle.
+    """
+
+    def __init__(self, index: RowIndex | None) -> None:
+        self._index = index
+        self._record = kernels.Record()
         self.address = ctypes.addressof(self._record)
-        self._record.salt, self._record.handle_bits = secrets.randbits(63), HANDLE_BITS
-        self._record.end = self._touched = kernels.FIRST_ENTRY
+        self._record.salt = secrets.randbits(63)
+        self._record.handle_bits = HANDLE_BITS
+        self._record.end = kernels.FIRST_ENTRY
+        self._bytes_touched = kernels.FIRST_ENTRY  # Of the buffer, before it was last compacted.
         self._use(np.zeros(256, np.uint8), np.zeros((2, 8), np.uint32))
 
-    def _use(self, data: ndarray, slots: ndarray) -> None:
-        record, self._data, self._slots = self._record, data, slots
-        record.data, record.capacity = data.ctypes.data, len(data)
-        record.offset_bits = 2 ** (len(data) // 4 - 1).bit_length() - 1
-        record.by_text, record.by_handle = (index.ctypes.data for index in slots)
-        record.slots, record.limit = slots.shape[1], int(_MAX_LOAD * slots.shape[1])
+    def _use(self, buffer: ndarray, slots: ndarray) -> None:
+        record = self._record
+        self._buffer = buffer
+        self._slots = slots
+        record.data = buffer.ctypes.data
+        record.capacity = len(buffer)
+        last_word = len(buffer) // 4 - 1
+        record.offset_bits = 2 ** last_word.bit_length() - 1
+        record.by_text = slots[0].ctypes.data
+        record.by_handle = slots[1].ctypes.data
+        record.slots = slots.shape[1]
+        record.limit = int(_MAX_LOAD * slots.shape[1])
 
     @property
     def bytes(self) -> int:
-        return max(self._touched, self._record.end) + self._slots.nbytes
+        return max(self._bytes_touched, self._record.end) + self._slots.nbytes
 
     @property
     def has_collisions(self) -> bool:
+        """Whether any string's handle is not its hash."""
         return self._record.collisions > 0
 
-    def _survey(self) -> tuple[ndarray, ndarray, ndarray]:
-        count, table = self._record.count, 0 if self._head is None else ctypes.addressof(self._head)
-        handles, (ages, sizes) = np.empty(count, np.int64), np.empty((2, count), np.int32)
-        kernels.survey(self.address, table, handles, ages, sizes)
-        return handles, ages, sizes
+    def _survey(self) -> _Survey:
+        count = self._record.count
+        survey = _Survey(np.empty(count, np.int64), *np.empty((2, count), np.int32))
+        kernels.survey(self.address, 0 if self._index is None else self._index.address, *survey)
+        return survey
 
     def make_room(self, strings: int, length: int) -> None:
-        """For some of so many ``strings``, of which the first has this length."""
+        """Drop the forgotten strings, and grow for some of so many new ones.
+
+        The first of those, which has ``length`` bytes, is sure to fit.
+        """
         if length > MAX_BYTES:
             raise ValueError(f"An id has {length:,} bytes; the most is 2**30. Pass a hash of it.")
-        _, ages, sizes = self._survey()
-        kept = ages < FORGOTTEN
-        count, extra = int(kept.sum()), min(strings, 256)
-        needed = int(sizes.sum(where=kept, dtype=np.int64)) + length + 32 * (extra + 1)
-        size = int(max(count / _LOAD_AFTER_GROWTH, (count + extra + 1) / _MAX_LOAD)) + 2
-        if 0.5 * self._record.slots < size < self._record.slots:
-            size = self._record.slots
-        data = old = self._data
+        survey = self._survey()
+        is_kept = survey.ages < FORGOTTEN
+        count = int(is_kept.sum())
+        extra = min(strings, _MOST_AT_ONCE)
+        kept_bytes = int(survey.sizes.sum(where=is_kept, dtype=np.int64))
         try:
-            if needed > _MAX_CAPACITY:
-                raise MemoryError("one table holds at most 16 GiB of them")
-            if not 1.4 * needed <= len(old) <= 8 * needed:
-                data = memory.zeros((min(2 * needed, _MAX_CAPACITY),), np.uint8, small_start=True)
-            slots = memory.zeros((2, size), np.uint32)
+            buffer = self._buffer_for(kept_bytes + length + _ENTRY_BYTES * (extra + 1))
+            slots = memory.zeros((2, self._slot_count_for(count, extra)), np.uint32)
         except MemoryError as error:
             raise MemoryError(
                 f"A table of {count:,} strings cannot take more: {error}. It is unchanged. Set "
                 "max_rows, or shard the table."
             ) from error
-        kernels.rebuild(ctypes.addressof(empty := kernels.Record()), 0, kept[:0])  # Compiles it.
-        self._touched = max(self._touched, self._record.end) if data is old else empty.end
-        self._use(data, slots)
-        kernels.rebuild(self.address, old.ctypes.data, kept)
-        if self._head is not None:
-            self._head.epoch += 1  # A plan's handles may be of strings that have gone.
+        empty = kernels.Record()
+        kernels.rebuild(ctypes.addressof(empty), 0, is_kept[:0])  # It is compiled before it counts.
+        old_buffer = self._buffer
+        stays = buffer is old_buffer
+        self._bytes_touched = max(self._bytes_touched, self._record.end) if stays else 0
+        self._use(buffer, slots)
+        kernels.rebuild(self.address, old_buffer.ctypes.data, is_kept)
+        if self._index is not None:
+            self._index.outdate_plans()  # Their handles may be of strings that have gone.
+
+    def _buffer_for(self, needed: int) -> ndarray:
+        """Return the present buffer if it is neither too tight nor too loose, or else a new one."""
+        if needed > _MAX_CAPACITY:
+            raise MemoryError("one table holds at most 16 GiB of them")
+        if 1.4 * needed <= len(self._buffer) <= 8 * needed:
+            return self._buffer
+        return memory.zeros((min(2 * needed, _MAX_CAPACITY),), np.uint8, small_start=True)
+
+    def _slot_count_for(self, strings: int, extra: int) -> int:
+        """Size the hash tables. They shrink only by half or more."""
+        count = int(max(strings / _LOAD_AFTER_GROWTH, (strings + extra + 1) / _MAX_LOAD)) + 2
+        present = self._record.slots
+        return present if present / 2 < count < present else count
 
     def locate(self, handles: ndarray, age: int = -1) -> Strings:
-        """The handles' strings, until the arena changes. With an ``age``, they are given that."""
-        found, handles = Strings.empty(len(handles), self._data), memory.plain(handles, np.int64)
+        """Return the handles' strings, which hold until the arena changes. ``age`` sets theirs."""
+        found = Strings.empty(len(handles), self._buffer)
+        handles = memory.plain(handles, np.int64)
         if not kernels.locate(self.address, handles, found.starts, found.lengths, age):
             raise RuntimeError(
                 "A gradient refers to strings that this table no longer knows: it is more than "
@@ -98,52 +145,61 @@ class Arena:
         return found
 
     def waiting(self) -> ndarray:
-        """The handles without rows that a gradient held for the next update may refer to."""
-        handles, ages, _ = self._survey()
-        return handles[ages == 0]
+        """Return the handles without rows that a gradient held for the next update may refer to."""
+        survey = self._survey()
+        return survey.handles[survey.ages == 0]
 
     def tick(self) -> None:
-        """An update has passed."""
+        """Note that an update has passed, which makes all strings without rows one older."""
         self._record.generation += 1
         self._record.stamped = 0
 
     def forget_unused(self) -> None:
-        """No gradient is held for this table. If it gets no updates, its strings still age."""
+        """Let strings age in a table that gets no updates. No gradient may be held for it."""
         if self._record.stamped > _IDLE_STRINGS:
             self.tick()
 
 
-class Use(NamedTuple):
-    """One field's strings: their arena, and where their numbers are among a batch's ids."""
+class StringField(NamedTuple):
+    """One field's strings, with its table's arena.
+
+    Attributes:
+        start, stop: Where the strings' numbers are among a batch's ids.
+        positions_hold: Whether the table is as it was when the lookup found the ids' positions.
+    """
 
     arena: Arena
     strings: Strings
-    first: int
-    last: int
-    current: bool = False  # Whether the ids' positions still hold.
+    start: int
+    stop: int
+    positions_hold: bool = False
 
 
-def _described(uses: Sequence[Use]) -> ndarray:
-    rows, count = [], 0
-    for arena, strings, *rest in uses:
-        rows.append(
-            (arena.address, *strings.addresses(), count, count := count + len(strings), *rest)
-        )
+def _for_kernels(fields: Sequence[StringField]) -> ndarray:
+    """Describe the fields as a matrix, with the columns that `gradpipe.kernels.arena` names."""
+    rows = []
+    first_string = 0
+    for arena, strings, start, stop, positions_hold in fields:
+        last_string = first_string + len(strings)
+        spans = first_string, last_string, start, stop
+        rows.append((arena.address, *strings.addresses(), *spans, positions_hold))
+        first_string = last_string
     return np.array(rows, np.int64)
 
 
-def resolve(uses: Sequence[Use], ids: ndarray, threads: Threads) -> bool:
+def resolve(fields: Sequence[StringField], ids: ndarray, threads: Threads) -> bool:
     """Replace the strings' numbers by handles. Returns whether each is its string's hash."""
-    fields = _described(uses)
-    handles = memory.empty((fields.item(-1, kernels.LAST_STRING),), np.int64)
-    team, firsts = threads.team(2 * PROBE_WORK * len(handles)), np.empty(len(uses) + 1, np.int64)
+    described = _for_kernels(fields)
+    handles = memory.empty((described.item(-1, kernels.LAST_STRING),), np.int64)
+    team = threads.team(2 * PROBE_WORK * len(handles))
+    first_tasks = np.empty(len(fields) + 1, np.int64)
     collisions = np.zeros(1, np.int64)
-    kernels.resolve(team, fields, firsts, handles, ids, address_of(collisions))
+    kernels.resolve(team, described, first_tasks, handles, ids, address_of(collisions))
     return not collisions[0]
 
 
 def remember(
-    uses: Sequence[Use],
+    fields: Sequence[StringField],
     numbers: ndarray,
     positions: ndarray,
     handles: ndarray,
@@ -153,9 +209,12 @@ def remember(
     training: bool = True,
 ) -> None:
     """Keep the strings that get a gradient until an update has passed, and set their handles."""
-    fields, apart = _described(uses), len({use.arena for use in uses}) == len(uses)
-    team = threads.team(PROBE_WORK * len(numbers) * apart)
-    while not kernels.remember(team, fields, numbers, positions, handles, hashed, training):
-        for use, first in zip(uses, fields[:, kernels.FIRST_ID].tolist(), strict=True):
-            if first < use.last:
-                use.arena.make_room(use.last - first, use.strings.lengths.item(numbers[first]))
+    described = _for_kernels(fields)
+    share_an_arena = len({field.arena for field in fields}) < len(fields)
+    team = threads.team(0 if share_an_arena else PROBE_WORK * len(numbers))
+    while not kernels.remember(team, described, numbers, positions, handles, hashed, training):
+        # The kernel has noted where it stopped in each field whose arena is full.
+        for field, stopped in zip(fields, described[:, kernels.FIRST_ID].tolist(), strict=True):
+            if stopped < field.stop:
+                length = field.strings.lengths.item(numbers[stopped])
+                field.arena.make_room(field.stop - stopped, length)

@@ -7,34 +7,39 @@ moved on to the next free value if another string has that one.
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 from numpy import ndarray
 
-from gradpipe.kernels.head import Head
 from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 
 from . import arena as arenas
-from .arena import FORGOTTEN, Arena, Use
+from .arena import FORGOTTEN, Arena, RowIndex, StringField
 from .keys import KINDS, NO_IDS, NO_POSITIONS, check_kind, join_strings, objects, split_strings
 from .reading import parse
 from .strings import Strings
 
 
 class IdSpace:
-    """The store's lock guards it. ``head`` is the table's, if its rows are in this process."""
+    """One table's ids, which its lock guards. It has an ``index`` if its rows are in this process.
 
-    def __init__(self, head: Head | None = None) -> None:
+    Attributes:
+        kind: The table's kind of id, or None until the first ids have fixed it.
+        expects_strings: Whether a graph will bring strings, though none may have come yet.
+    """
+
+    def __init__(self, index: RowIndex | None = None) -> None:
         self.kind: str | None = None
-        self.expects_strings = False  # A graph will bring some, though none may have come yet.
-        self._head = head
+        self.expects_strings = False
+        self._index = index
 
     @functools.cached_property
     def arena(self) -> Arena:
-        return Arena(self._head)
+        return Arena(self._index)
 
     def accept(self, ids: object, *, fix_kind: bool = False) -> tuple[ndarray, tuple[int, ...]]:
-        """Keys and shape. With ``fix_kind``, the first ids fix the kind."""
+        """Return the keys and the shape of a user's ids. With ``fix_kind``, they fix the kind."""
         keys, kind, shape = parse(ids)
         check_kind(keys, kind, self.kind)
         if fix_kind and self.kind is None:
@@ -42,41 +47,46 @@ class IdSpace:
         return keys, shape
 
     def handles(self, keys: ndarray, *, remember: bool = False) -> ndarray:
-        """Handles. With ``remember``, new strings keep theirs until an update has passed."""
+        """Return the keys' handles. With ``remember``, new strings keep theirs for an update."""
         if keys.dtype != object:
             return keys
-        uses = [Use(self.arena, Strings.from_bytes(keys), 0, len(keys))]
+        fields = [StringField(self.arena, Strings.from_bytes(keys), 0, len(keys))]
         handles = np.arange(len(keys))
-        hashed = arenas.resolve(uses, handles, DEFAULT_THREADS)
+        hashed = arenas.resolve(fields, handles, DEFAULT_THREADS)
         if remember:
             numbers = np.arange(len(keys))
-            arenas.remember(uses, numbers, NO_POSITIONS, handles, DEFAULT_THREADS, hashed=hashed)
+            arenas.remember(fields, numbers, NO_POSITIONS, handles, DEFAULT_THREADS, hashed=hashed)
         return handles
 
     def keys(self, handles: ndarray) -> ndarray:
         return self.arena.locate(handles).keys() if self.kind == "string" else handles
 
     def public(self, keys: ndarray) -> ndarray:
-        """Keys as users see them. Bytes that are not UTF-8 stay bytes."""
+        """Return keys as users see them. Bytes that are not UTF-8 stay bytes."""
         if self.kind == "string":
             return objects(map(_decoded, keys), len(keys))
         return keys.view(np.uint64) if self.kind == "uint64" else keys
 
+    def sorted_ids(self, keys: ndarray) -> ndarray:
+        """Return keys as `public` does, in rising order. Strings are ordered by their bytes."""
+        return self.public(np.sort(keys)) if keys.dtype == object else np.sort(self.public(keys))
+
     def release(self, handles: ndarray) -> None:
-        """These ids lost their rows. A held gradient may still refer to them."""
+        """Note that these ids have lost their rows. A held gradient may still refer to them."""
         if self.kind == "string":
             self.arena.locate(handles, 0)
 
     def forget(self, handles: ndarray) -> None:
+        """Note that these ids have lost their rows, and that no gradient refers to them."""
         if self.kind == "string":
             self.arena.locate(handles, FORGOTTEN)
 
     def waiting(self) -> list[bytes]:
-        """The strings without rows that a gradient held for the next update may refer to."""
+        """List the strings without rows that a gradient held for the next update may refer to."""
         return sorted(self.keys(self.arena.waiting() if self.kind == "string" else NO_IDS))
 
     def tick(self) -> None:
-        """An update has passed. Strings that have had no row or gradient for two may go."""
+        """Note that an update has passed. Strings without a row or gradient for two may go."""
         if self.kind == "string":
             self.arena.tick()
 
@@ -85,7 +95,8 @@ class IdSpace:
             self.arena.forget_unused()
 
     def adopt(self, other: IdSpace) -> None:
-        vars(self).pop("arena", None)
+        """Take over the other's kind and strings, when the table takes over its rows."""
+        vars(self).pop("arena", None)  # The other's is made only when it is first needed.
         vars(self).update(vars(other), expects_strings=self.expects_strings)
 
     @property
@@ -93,7 +104,7 @@ class IdSpace:
         return self.arena.bytes if self.kind == "string" else 0
 
     def pack(self, keys: ndarray) -> ndarray:
-        """Keys as an int64 message that means the same in another process.
+        """Put keys in an int64 message that means the same in another process.
 
         It has their kind, their count and the text's size; the ids or the strings' lengths; and
         the text, padded to 8 bytes.
@@ -105,14 +116,17 @@ class IdSpace:
         return np.concatenate([[KINDS.index("string"), len(keys), len(data)], lengths, text])
 
     def unpack(self, messages: ndarray) -> tuple[ndarray, ndarray]:
-        """The keys in the first message, and all that follows it."""
-        code, count, size = messages[:3].tolist()
-        keys, end = messages[3 : 3 + count], 3 + count - -size // 8
+        """Return the keys in the first message, and all that follows it."""
+        kind_number, count, text_bytes = messages[:3].tolist()
+        kind = KINDS[kind_number]
+        text_start = 3 + count
+        end = text_start + math.ceil(text_bytes / 8)
+        keys = messages[3:text_start]
         if count:
-            if KINDS[code] == "string":
-                keys = split_strings(messages[3 + count : end].view(np.uint8)[:size], keys)
-            check_kind(keys, KINDS[code], self.kind)
-            self.kind = self.kind or KINDS[code]
+            if kind == "string":
+                keys = split_strings(messages[text_start:end].view(np.uint8)[:text_bytes], keys)
+            check_kind(keys, kind, self.kind)
+            self.kind = self.kind or kind
         return keys, messages[end:]
 
 

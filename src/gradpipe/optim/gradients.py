@@ -114,6 +114,10 @@ class RowGradients:
         """The values as a matrix. All fields must have the same width."""
         return self.values.reshape(len(self.ids), self.dims[0])
 
+    def span(self, number: int) -> slice:
+        """Return where a field's ids are among ``ids``."""
+        return slice(*self.starts[0, number : number + 2])
+
     def field(self, number: int) -> RowGradients:
         """Return one field's gradients, which share their memory with these."""
         if len(self.dims) == 1:

@@ -10,24 +10,18 @@ import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradpipe.common import checks
 from gradpipe.common.saved import Json, reading
 
-from .manifest import MANIFEST, check_chunks, check_parts, checksum, parsed
+from .manifest import FORMAT, check_contents, checksum, entries_in, parsed
 from .places import IN_USE, Place
 
-FORMAT = "gradpipe-checkpoints"
-SECTIONS = MODEL, OPTIMIZER, OTHERS, WINDOW = "model", "optimizer", "others", "window"
-_NAME = re.compile(r"([0-9a-f]{16})-step-(0|[1-9]\d{0,18})\.json")
-_OURS = re.compile(r"[0-9a-f]{16}-\d+-(\d+\.safetensors|\w+\.note(\.tmp)?)")
-
-
-def _serial(name: str) -> int:
-    """A save's id, and so the name of each of its files, begins with its place in the order."""
-    return int(name[:8], 16)
+_MANIFEST_NAME = re.compile(r"([0-9a-f]{16})-step-(0|[1-9]\d{0,18})\.json")
+_CHUNK_OR_NOTE = re.compile(r"[0-9a-f]{16}-\d+-(\d+\.safetensors|\w+\.note(\.tmp)?)")
 
 
 class Version(NamedTuple):
+    """A save's id begins with its serial number, and so does the name of each of its files."""
+
     id: str
     step: int
 
@@ -36,80 +30,90 @@ class Version(NamedTuple):
         return f"{self.id}-step-{self.step}.json"
 
 
+class OpenVersion(NamedTuple):
+    """A version that is being read.
+
+    Attributes:
+        source: Its manifest's path, for messages.
+        chunks: Where the files that it lists are.
+    """
+
+    version: Version
+    manifest: Json
+    source: object
+    chunks: Place
+    is_newest: bool
+
+
+def _serial(name: str) -> int:
+    return int(name[:8], 16)
+
+
 def _version_in(name: str) -> Version | None:
-    return Version(match[1], int(match[2])) if (match := _NAME.fullmatch(name)) else None
-
-
-def chunks_of(manifest: Json) -> Iterator[Json]:
-    """All that a version lists, some of them twice."""
-    for own in manifest["dense"]:
-        yield from own
-    for table in manifest["tables"].values():
-        for part in table["parts"]:
-            yield from part["chunks"]
-            for save in part["recent"]:
-                yield from save["chunks"]
+    match = _MANIFEST_NAME.fullmatch(name)
+    return Version(match[1], int(match[2])) if match else None
 
 
 class Catalog:
     def __init__(self, place: Place) -> None:
-        self.place, self.manifests, self.chunks = place, place / "versions", place / "chunks"
-        self._latest: tuple[Version, Json] | None = None
-        self._needs: dict[Version, set[str]] = {}
+        self.place = place
+        self.manifests = place / "versions"
+        self.chunks = place / "chunks"
+        self._last_read: tuple[Version, Json] | None = None
+        self._files_by_version: dict[Version, set[str]] = {}
 
     def versions(self) -> list[Version]:
-        """In the order of their saving. A step that was saved again hides its earlier version."""
-        by_step = {v.step: v for v in map(_version_in, sorted(self.manifests.sizes())) if v}
-        if not by_step and MANIFEST in self.place.sizes():
-            raise ValueError(
-                f"{self.place} has a {MANIFEST}, as the folder of one table does. Open that with "
-                "Table.load(), and give Checkpoints a folder of its own."
-            )
+        """List them in the order of their saving. A step that was saved again hides the earlier."""
+        by_step = {}
+        for name in sorted(self.manifests.sizes()):
+            if version := _version_in(name):
+                by_step[version.step] = version
         return sorted(by_step.values())
 
-    def find(self, step: int | None, versions: list[Version]) -> Version | None:
+    def find(self, step: int | None, versions: list[Version]) -> Version:
         """Pick a step, or else the newest, among what `versions` listed."""
-        if found := [version for version in versions if step in (None, version.step)]:
-            return found[-1]
-        if step is not None:
-            steps = [version.step for version in versions]
-            raise FileNotFoundError(f"{self.place} has no step {step}. Pass one of {steps}.")
-        return None
+        for version in reversed(versions):
+            if step in (None, version.step):
+                return version
+        steps = [version.step for version in versions]
+        raise FileNotFoundError(f"{self.place} has no step {step}. Pass one of {steps}.")
 
     def next_id(self, versions: list[Version]) -> str:
-        return f"{_serial(versions[-1].id) + 1 if versions else 0:08x}{secrets.token_hex(4)}"
+        serial = _serial(versions[-1].id) + 1 if versions else 0
+        return f"{serial:08x}{secrets.token_hex(4)}"
 
     @contextlib.contextmanager
-    def opened(self, version: Version) -> Iterator[Json]:
-        """Its checked manifest. Where there are locks, its chunks stay meanwhile."""
+    def opened(self, version: Version, is_newest: bool = False) -> Iterator[OpenVersion]:
+        """Read and check a manifest. Where there are locks, its chunks stay meanwhile."""
         with self.manifests.pinned(version.file) as text:
-            self._latest = version, self._checked(version, text)
-            yield self._latest[1]
+            manifest = self._checked(version, text)
+            self._last_read = version, manifest
+            source = self.manifests / version.file
+            yield OpenVersion(version, manifest, source, self.chunks, is_newest)
 
-    def manifest(self, version: Version, name: str = "") -> Json:
-        if self._latest is not None and self._latest[0] == version:
-            return self._latest[1]
-        return self._checked(version, self.manifests.read(name or version.file).tobytes())
+    def cannot_open(self, version: Version, error: Exception) -> ValueError:
+        return ValueError(f"Step {version.step} cannot be restored. {error}")
+
+    def manifest(self, version: Version, file: str = "") -> Json:
+        """Return a version's checked manifest, which may lie in another ``file`` than its own."""
+        if self._last_read is not None and self._last_read[0] == version:
+            return self._last_read[1]
+        return self._checked(version, self.manifests.read(file or version.file).tobytes())
 
     def _checked(self, version: Version, text: bytes) -> Json:
         with reading(self.manifests / version.file):
-            manifest = parsed(text, FORMAT, "gradpipe's Checkpoints")
+            manifest = parsed(text)
             if (manifest["save_id"], manifest["step"]) != version:
                 raise ValueError("it has been renamed, and is the manifest of another version")
-            checks.integer("its number of ranks", len(manifest["dense"]))
-            for own in manifest["dense"]:
-                check_chunks(own, SECTIONS)
-            for table in manifest["tables"].values():
-                check_parts(table["parts"])
-                for save in (save for part in table["parts"] for save in part["recent"]):
-                    check_chunks(save["chunks"], ("rows", "removed"))
+            check_contents(manifest)
         return manifest
 
     def publish(self, version: Version, content: Json) -> None:
+        """Make a version appear."""
         manifest = {"format": FORMAT, "save_id": version.id, "step": version.step, **content}
         manifest["crc32"] = checksum(manifest)
         self.manifests.publish(version.file, json.dumps(manifest).encode())
-        self._latest = version, manifest
+        self._last_read = version, manifest
 
     def tidy(self, keep: int | None, alone: bool, spared: str = "") -> None:
         """Delete all but the last ``keep`` versions, and the chunks that none needs.
@@ -117,28 +121,53 @@ class Catalog:
         Unless this saver is ``alone``, a chunk may be of another's save that has not appeared yet.
         That one cannot be older than all that are kept. ``spared`` is the id of a save under way.
         """
-        kept = self.versions()[-(keep or 0) :]
-        names = {version.file for version in kept}
+        kept = self.versions()
+        if keep is not None:
+            kept = kept[-keep:]
+        self._retire_all_but(kept, alone)
+        needed, last_unreadable = self._needed_files()
+        first_unsafe: float = math.inf
+        if not alone:
+            first_unsafe = _serial(kept[0].id) if kept else 0
+        unneeded = []
+        for name in self.chunks.sizes().keys() - needed:
+            if not _CHUNK_OR_NOTE.fullmatch(name) or (spared and name.startswith(spared)):
+                continue
+            if last_unreadable < _serial(name) < first_unsafe:
+                unneeded.append(name)
+        self.chunks.delete(unneeded)
+
+    def _retire_all_but(self, kept: list[Version], alone: bool) -> None:
+        """Retire older manifests and those that readers held, and delete unfinished ones."""
+        kept_files = {version.file for version in kept}
         for name in self.manifests.sizes():
-            older = _version_in(name) and kept and name < kept[-1].file and name not in names
-            if older or (_version_in(name.removesuffix(IN_USE)) and name.endswith(IN_USE)):
+            if _version_in(name):
+                if kept and name < kept[-1].file and name not in kept_files:
+                    self.manifests.retire(name)
+            elif _version_in(name.removesuffix(IN_USE)):
                 self.manifests.retire(name)
-            elif alone and name.endswith(".tmp") and _version_in(name.removesuffix(".tmp")):
+            elif alone and _version_in(name.removesuffix(".tmp")):
                 self.manifests.delete([name])
         self.manifests.sync()
-        needs, unknown = {}, -1
+
+    def _needed_files(self) -> tuple[set[str], int]:
+        """Find the chunks that manifests list, and the serial of the last that cannot be read.
+
+        That one may yet be mended, or be of a later release, so any chunk up to it may be needed.
+        """
+        files_by_version = {}
+        last_unreadable = -1
         for name in self.manifests.sizes():
-            if version := _version_in(name.removesuffix(IN_USE)):
-                try:
-                    needs[version] = self._needs.get(version) or {
-                        chunk["file"] for chunk in chunks_of(self.manifest(version, name))
-                    }
-                except ValueError:  # It may yet be mended, or be of a later release.
-                    unknown = max(unknown, _serial(name))
-        self._needs, needed = needs, set[str]().union(*needs.values())
-        end = math.inf if alone else _serial(kept[0].id) if kept else 0
-        self.chunks.delete(
-            name
-            for name in self.chunks.sizes().keys() - needed
-            if _OURS.fullmatch(name) and unknown < _serial(name) < end and name[:16] != spared
-        )
+            version = _version_in(name.removesuffix(IN_USE))
+            if version is None:
+                continue
+            if version in self._files_by_version:
+                files_by_version[version] = self._files_by_version[version]
+                continue
+            try:
+                entries = entries_in(self.manifest(version, name))
+                files_by_version[version] = {entry["file"] for entry in entries}
+            except ValueError:
+                last_unreadable = max(last_unreadable, _serial(name))
+        self._files_by_version = files_by_version
+        return set[str]().union(*files_by_version.values()), last_unreadable

@@ -1,160 +1,150 @@
-"""One table's share of a save: which earlier chunks it builds on, and what it adds to them."""
+"""One table's part of a version: the earlier chunks that it builds on, and those that it adds."""
 
 from __future__ import annotations
 
-import copy
-import itertools
-import zlib
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy import ndarray
-
 from gradpipe.common.saved import Arrays, Json
-from gradpipe.engine.contents import Contents
-from gradpipe.engine.snapshots import following, snapshot
-from gradpipe.engine.snapshots.capture import Capture
-from gradpipe.ids.keys import NO_IDS, NO_POSITIONS
+from gradpipe.engine.snapshots.capture import CaptureRequest, Sizes
+from gradpipe.engine.snapshots.chunks import COUNTS, HISTORY, SEEN
+from gradpipe.engine.table import LocalTable
 
-from .packing import in_pieces
-from .places import Place
+from . import chunks
+from .catalog import Catalog, Version
 
-CHUNK_BYTES = 16 << 20
-_FEWEST_FILES, _MOST_FILES, _BYTES_FOR_A_FILE = 16, 512, 64 << 10
-
-
-class Chunk(NamedTuple):
-    """``entry`` is for the manifest. `write_chunk` completes it."""
-
-    entry: Json
-    arrays: Arrays
+_FEWEST_FILES = 16
+_MOST_FILES = 512
+_BYTES_FOR_A_FILE = 64 << 10
 
 
-def write_chunk(place: Place, name: str, chunk: Chunk) -> None:
-    crc, pieces = 0, in_pieces(chunk.arrays)
-    for piece in pieces:
-        crc = zlib.crc32(piece.data, crc)
-    chunk.entry.update(file=name, bytes=sum(map(len, pieces)), crc32=crc)
-    place.write(name, pieces)
+def cursor_name(save_id: str, table: str) -> str:
+    """Name the moment at which a table was saved to a version, or loaded from it."""
+    return f"{save_id}/{table}"
 
 
-def are_there(chunks: list[Json], sizes: Mapping[str, int]) -> bool:
-    return all(sizes.get(chunk["file"]) == chunk["bytes"] for chunk in chunks)
+class Base(NamedTuple):
+    """A table's part of the save that a new one may build on.
+
+    Attributes:
+        recent: The changes that it lists for followers.
+    """
+
+    save_id: str | None = None
+    chunks: Sequence[Json] = ()
+    recent: Sequence[Json] = ()
 
 
-def _is_too_long(table: Contents, chunks: list[Json], new_rows: int) -> bool:
-    """Whether writing all rows again is due. That keeps a chain within twice the table's size, and
-    adds little to the mean cost of a save."""
-    row = table.rows.record_bytes + 16 + 8 * table.eviction.lfu + 8 * table.options.catch_up
-    whole = row * table.head.count + table.space.bytes + 9 * table.head.sightings
-    size = sum(chunk["bytes"] for chunk in chunks) + row * new_rows
-    files = min(max(whole // _BYTES_FOR_A_FILE, _FEWEST_FILES), _MOST_FILES)
-    return size > 2 * whole + _BYTES_FOR_A_FILE or len(chunks) > files + 2 * whole // CHUNK_BYTES
+def find_base(
+    catalog: Catalog,
+    versions: Sequence[Version],
+    sizes: Mapping[str, int],
+    name: str,
+    table: LocalTable,
+) -> Base:
+    """Find the latest version that this table has saved or loaded, if its chunks are all there."""
+    for version in reversed(versions):
+        if not table.has_cursor(cursor_name(version.id, name)):
+            continue
+        with contextlib.suppress(ValueError, FileNotFoundError, KeyError):
+            parts = catalog.manifest(version)["tables"][name]["parts"]
+            part = parts[0 if table.shard is None else table.shard.number]
+            if chunks.are_there(part["chunks"], sizes):
+                can_be_followed = all(chunks.are_there(s["chunks"], sizes) for s in part["recent"])
+                return Base(version.id, part["chunks"], part["recent"] if can_be_followed else ())
+    return Base()
+
+
+class Wishes(NamedTuple):
+    """How tables are to be saved.
+
+    Attributes:
+        incremental: Whether to write only what has changed, where that can be done.
+        followed_saves: For how many saves a version lists the changes, for followers.
+        with_waiting_strings: Whether a held gradient may refer to strings that have no row.
+    """
+
+    incremental: bool
+    followed_saves: int
+    with_waiting_strings: bool
 
 
 class Link:
-    """The table as it is when this is made, with its lock held. It may change afterwards.
-
-    Args:
-        cursor_name: That of the save that this one should build on, if there is one. If the table
-            no longer has that cursor, all rows are written.
-        earlier: That save's chunks.
-        followed: Whether another thread writes it, for followers. They need `changes` even when
-            all rows are written again.
-        waiting: Whether a held gradient may refer to strings that have no row.
-
-    Attributes:
-        has_base: Whether it does build on that save.
-        kept: The earlier chunks that it still needs.
-        chunks: Those, and then the ones that `pending` has given.
-        changes: The new chunks that lead from the earlier save's rows to these.
-    """
+    """The next link in a table's chain of saves. Making one fixes the moment that is saved."""
 
     def __init__(
-        self,
-        table: Contents,
-        cursor_name: str | None,
-        earlier: list[Json],
-        *,
-        followed: bool = False,
-        waiting: bool = True,
+        self, name: str, table: LocalTable, save_id: str, base: Base, wishes: Wishes
     ) -> None:
-        if owner := table.living_owner():
-            owner.put_state_back(table)
-        table.note_departures()  # This drops the cursors that too many removals have passed.
-        since = None if cursor_name is None else table.changes.cursors.get(cursor_name)
-        self.has_base = since is not None
-        self.header = copy.deepcopy(snapshot.header(table))
-        generation = table.head.generation
-        lasting = (c for c in earlier if c.get("generation", generation) > generation - 2)
-        self.kept = [chunk for chunk in lasting if chunk["content"] not in ("counts", "history")]
-        changed = (NO_IDS, NO_POSITIONS) if since is None else following.changed_since(table, since)
-        if followed and since is not None and table.history:
-            changed = following.with_moving_rows(table, table.history, since, changed)
-        whole = since is None or _is_too_long(table, self.kept, len(changed[0]))
-        if whole:
-            self.kept = []
-        self.chunks, self.changes = list(self.kept), list[Json]()
+        self._table = table
+        self._base = base
+        self._followed_saves = wishes.followed_saves
+        self._cursor = cursor_name(save_id, name)
+        self._base_cursor = None if base.save_id is None else cursor_name(base.save_id, name)
+        request = CaptureRequest(
+            base_cursor=self._base_cursor if wishes.incremental else None,
+            new_cursor=self._cursor,
+            is_whole_due=self._is_too_long,
+            chunk_bytes=chunks.CHUNK_BYTES,
+            for_followers=wishes.followed_saves > 0,
+            with_waiting_strings=wishes.with_waiting_strings,
+        )
+        self._capture = table.capture(request)
+        is_whole = self._capture.is_whole
+        self._entries = [] if is_whole else self._lasting_entries(self._capture.generation)
+        self._changes: list[Json] = []  # The entries that lead from the base's rows to these.
 
-        # Each source of chunks, with the lists that they belong in.
-        self._small: list[tuple[Chunk, list[list[Json]]]] = []
-        if since is not None and (followed or not whole):
-            for keys in _in_blocks(following.gone_since(table, since), max(CHUNK_BYTES // 8, 1)):
-                removed = Chunk({"content": "removed"}, snapshot.key_arrays(keys))
-                self._small.append((removed, [self.changes] + [self.chunks] * (not whole)))
-        seen = snapshot.seen_arrays(table, *([since.counted] if since and not whole else []))
-        if seen and len(seen["seen"]):
-            entry = {"content": "seen", "generation": generation}
-            self._small.append((Chunk(entry, seen), [self.chunks]))
-        counts = snapshot.count_arrays(table, waiting)
-        if not followed or any(array.size for array in counts.values()):
-            self._small.append((Chunk({"content": "counts"}, counts), [self.chunks]))
-        if history := snapshot.history_arrays(table):
-            self._small.append((Chunk({"content": "history"}, history), [self.chunks]))
-        block = max(CHUNK_BYTES // (4 * table.rows.width + 16), 1)
-        rest = _other_rows(table, changed[1]) if whole else (NO_IDS, NO_POSITIONS)
-        self._captures = {Capture(table, changed, block, followed): [self.chunks, self.changes]}
-        try:
-            self._captures[Capture(table, rest, block, followed)] = [self.chunks]
-        except BaseException:
-            self.close()
-            raise
+    def _lasting_entries(self, generation: int) -> list[Json]:
+        """Return the base's chunks, but for those that each save replaces and counts that aged."""
+        lasting = []
+        for entry in self._base.chunks:
+            has_aged = entry.get("generation", generation) <= generation - 2
+            if entry["content"] not in (COUNTS, HISTORY) and not has_aged:
+                lasting.append(entry)
+        return lasting
+
+    def _is_too_long(self, sizes: Sizes, generation: int) -> bool:
+        """Say whether writing all rows again is due.
+
+        That keeps a chain within twice the table's size, and adds little to a save's mean cost.
+        """
+        entries = self._lasting_entries(generation)
+        too_large = (
+            chunks.total_bytes(entries) + sizes.changed > 2 * sizes.whole + _BYTES_FOR_A_FILE
+        )
+        small_files = min(max(sizes.whole // _BYTES_FOR_A_FILE, _FEWEST_FILES), _MOST_FILES)
+        return too_large or len(entries) > small_files + 2 * sizes.whole // chunks.CHUNK_BYTES
 
     @property
     def backlog(self) -> int:
-        return sum(capture.backlog for capture in self._captures)
+        """The number of rows that updates have had to set aside for this save."""
+        return self._capture.backlog
 
-    def pending(self) -> Iterator[Chunk]:
-        """What there is to write. An id is in one chunk only, so their order does not matter."""
-        for chunk, lists in itertools.chain(self._rows(), self._small):
-            for listed in lists:
-                listed.append(chunk.entry)
-            yield chunk
-        self._small = []
+    def new_chunks(self) -> Iterator[tuple[Json, Arrays]]:
+        """Give what there is to write, each with an entry for the writer to complete."""
+        for chunk in self._capture.chunks():
+            entry: Json = {"content": chunk.content}
+            if chunk.content == SEEN:
+                entry["generation"] = self._capture.generation
+            if chunk.for_loaders:
+                self._entries.append(entry)
+            if chunk.for_followers:
+                self._changes.append(entry)
+            yield entry, chunk.arrays
 
-    def _rows(self) -> Iterator[tuple[Chunk, list[list[Json]]]]:
-        unread = list(self._captures)
-        while unread:
-            capture = max(unread, key=lambda capture: capture.backlog)
-            if (arrays := capture.take()) is None:
-                unread.remove(capture)
-            else:
-                yield Chunk({"content": "rows"}, arrays), self._captures[capture]
+    def part(self) -> Json:
+        """Return this part of the manifest, once all `new_chunks` have been written."""
+        recent = []
+        if self._capture.has_base and self._followed_saves:
+            this_save = {"after": self._base.save_id, "chunks": self._changes}
+            recent = [*self._base.recent, this_save][-self._followed_saves :]
+        return {"header": self._capture.header, "chunks": self._entries, "recent": recent}
 
     def close(self) -> None:
-        for capture in self._captures:
-            capture.close()
+        self._capture.close()
 
-
-def _in_blocks(keys: ndarray, size: int) -> list[ndarray]:
-    return [keys[at : at + size] for at in range(0, len(keys), size)]
-
-
-def _other_rows(table: Contents, positions: ndarray) -> tuple[ndarray, ndarray]:
-    handles, every = table.index.items()
-    if not len(positions):
-        return handles, every
-    other = np.ones(table.head.extent, bool)
-    other[positions] = False
-    return handles[other[every]], every[other[every]]
+    def drop_spent_cursor(self, saved: bool) -> None:
+        """Let the table forget the moment of the base, or of this save if it has failed."""
+        spent = self._base_cursor if saved else self._cursor
+        if spent is not None:
+            self._table.drop_cursor(spent)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import concurrent.futures.thread  # noqa: F401  # Its hook must run after this module's.
-import contextlib
-import ctypes
 import os
+import sys
 import threading
 import traceback
+from collections.abc import Callable
 
 from .writing import Save
 
@@ -16,9 +16,20 @@ _ending = False
 
 
 def finish_at_exit(save: Save) -> bool:
-    """False if the program is ending already."""
+    """Have the program wait for a save before it ends. Returns False if it is ending already."""
     _unfinished[:] = [*(other for other in _unfinished if not other.finished), save]
     return not _ending
+
+
+class _FailedExit:
+    """Ends the process with status 1 when it is destroyed.
+
+    Python gives a hook no say in the exit status. It clears ``sys`` last, so an object that lies
+    there outlasts the other hooks, and the files that the program has left open.
+    """
+
+    def __del__(self, exit: Callable[[int], object] = os._exit) -> None:
+        exit(1)
 
 
 def _finish_all() -> None:
@@ -30,14 +41,8 @@ def _finish_all() -> None:
                 save.finish_alone()
         except Exception:
             traceback.print_exc()
-            _fail_the_process()
-
-
-def _fail_the_process() -> None:
-    """Python gives a hook no say in the exit status. This sets it after Python has shut down."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        system = ctypes.CDLL(None)
-        system["__cxa_atexit"](system["_exit"], ctypes.c_void_p(1), None)
+            if not hasattr(sys, "gradpipe_failed_exit"):
+                vars(sys)["gradpipe_failed_exit"] = _FailedExit()
 
 
 try:  # Unlike `atexit`, this runs while clients of object stores can still start threads.

@@ -25,7 +25,8 @@ def _reordered_tables(tables: Json, prefix: str, fields: Sequence[str]) -> list[
     That says nothing of a shared table's later fields, or of one that another layer uses too.
     """
     place_of = {prefix + name: place for place, name in enumerate(fields)}
-    saved, first_uses = [], []
+    saved = []
+    first_uses = []
     for table in tables.values():
         if all(name in place_of for name in table["names"]):
             saved.append(" or ".join(name.removeprefix(prefix) for name in table["names"]))

@@ -1,21 +1,22 @@
-"""The file that lists a checkpoint's chunks (`docs/checkpoints.md`)."""
+"""Checking the file that lists a version's chunks (`docs/checkpoints.md`)."""
 
 from __future__ import annotations
 
 import json
-import os
 import re
 import zlib
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from gradpipe.common import checks
-from gradpipe.common.saved import Json, check_version, reading
+from gradpipe.common.saved import Json, check_version
+from gradpipe.engine.snapshots.chunks import REMOVED, ROWS, TABLE_CONTENTS
 
-FORMAT = "gradpipe-table"
-MANIFEST = "manifest.json"
+from .chunks import total_bytes
+
+FORMAT = "gradpipe-checkpoints"
+SECTIONS = MODEL, OPTIMIZER, OTHERS, WINDOW = "model", "optimizer", "others", "window"
+OF_ONE_TABLE = "of_one_table"  # The key that marks what `Table.save` has written.
 CHUNK_NAME = re.compile(r"[0-9a-f]{16}-\d{1,6}-\d{1,9}\.safetensors")
-_CONTENTS = "rows", "removed", "seen", "counts", "history"
-_MAX_MANIFEST_BYTES = 256 << 20
 
 
 def checksum(manifest: Json) -> int:
@@ -23,38 +24,25 @@ def checksum(manifest: Json) -> int:
     return zlib.crc32(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
 
 
-def chunks_of(manifest: Json) -> list[Json]:
-    return [chunk for part in manifest["parts"] for chunk in part["chunks"]]
+def entries_in(manifest: Json) -> Iterator[Json]:
+    """Go through the entries of all chunks that a version lists, some of them twice."""
+    for rank_entries in manifest["dense"]:
+        yield from rank_entries
+    for table in manifest["tables"].values():
+        for part in table["parts"]:
+            yield from part["chunks"]
+            for save in part["recent"]:
+                yield from save["chunks"]
 
 
-def read_manifest(folder: Path, name: str = MANIFEST, descriptor: int | None = None) -> Json:
-    """The manifest, checked as far as it can be without reading chunks.
-
-    With a ``descriptor``, it is the one that was opened, whatever has replaced it since.
-    """
-    file = folder / name
-    if not file.is_file():
-        raise FileNotFoundError(
-            f"Cannot load {folder}: it is not a folder with a {MANIFEST}. "
-            "Pass the path that was given to Table.save()."
-        )
-    with reading(file):
-        if file.stat().st_size > _MAX_MANIFEST_BYTES:
-            raise ValueError("it is far too large for a manifest")
-        with open(file if descriptor is None else os.dup(descriptor), "rb") as opened:
-            text = opened.read()
-        manifest = parsed(text, FORMAT, "a gradpipe table")
-        check_parts(manifest["parts"])
-    return manifest
-
-
-def parsed(text: bytes, format: str, what: str) -> Json:
+def parsed(text: bytes, format: str = FORMAT) -> Json:
+    """Return a manifest whose format, version and checksum are right."""
     try:
         manifest = json.loads(text)
     except ValueError as error:
         raise ValueError(f"it is damaged or cut short, not valid JSON ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != format:
-        raise ValueError(f"it is not the manifest of {what}")
+        raise ValueError("it is not the manifest of a gradpipe checkpoint")
     check_version(manifest["version"])
     if manifest["crc32"] != checksum(manifest):
         raise ValueError("its checksum is wrong, so it is damaged or was edited")
@@ -63,23 +51,33 @@ def parsed(text: bytes, format: str, what: str) -> Json:
     return manifest
 
 
-def check_chunks(chunks: list[Json], contents: tuple[str, ...] = _CONTENTS) -> None:
-    for chunk in chunks:
-        if not CHUNK_NAME.fullmatch(chunk["file"]):
-            raise ValueError(f"{chunk['file']!r} is not the name of a chunk in its folder")
-        checks.choice("a chunk's content", chunk["content"], contents)
-        checks.integer("a chunk's generation", chunk.get("generation", 0), 0)
-        checks.integer("a chunk's size", chunk["bytes"], 8)
+def check_contents(manifest: Json) -> None:
+    """Check all that can be checked without reading a chunk."""
+    checks.integer("its number of ranks", len(manifest["dense"]))
+    for rank_entries in manifest["dense"]:
+        _check_entries(rank_entries, SECTIONS)
+    for table in manifest["tables"].values():
+        checks.integer("its number of parts", len(table["parts"]))
+        for part in table["parts"]:
+            _check_part(part)
 
 
-def check_parts(parts: list[Json]) -> None:
-    """Of one table."""
-    checks.integer("its number of parts", len(parts))
-    for part in parts:
-        check_chunks(part["chunks"])
-        header = part["header"]
-        checks.integer("its dim", header["dim"])
-        checks.integer("its row count", header["rows"], 0)
-        size = sum(chunk["bytes"] for chunk in part["chunks"])
-        if header["rows"] * ((2 if "row_dtype" in header else 4) * header["dim"] + 16) > size:
-            raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")
+def _check_part(part: Json) -> None:
+    _check_entries(part["chunks"], TABLE_CONTENTS)
+    for save in part["recent"]:
+        _check_entries(save["chunks"], (ROWS, REMOVED))
+    header = part["header"]
+    checks.integer("its dim", header["dim"])
+    checks.integer("its row count", header["rows"], 0)
+    least_row_bytes = (2 if "row_dtype" in header else 4) * header["dim"] + 16
+    if header["rows"] * least_row_bytes > total_bytes(part["chunks"]):
+        raise ValueError(f"it claims {header['rows']:,} rows, more than its chunks hold")
+
+
+def _check_entries(entries: list[Json], contents: Sequence[str]) -> None:
+    for entry in entries:
+        if not CHUNK_NAME.fullmatch(entry["file"]):
+            raise ValueError(f"{entry['file']!r} is not the name of a chunk in its folder")
+        checks.choice("a chunk's content", entry["content"], contents)
+        checks.integer("a chunk's generation", entry.get("generation", 0), 0)
+        checks.integer("a chunk's size", entry["bytes"], 8)

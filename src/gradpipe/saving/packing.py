@@ -15,12 +15,18 @@ from numpy import ndarray
 from gradpipe.common.saved import Arrays
 
 _CODES = {
-    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16)},
-    **{
-        f"{k}{bits}": f"{k[0].upper()}{bits}" for k in ("int", "uint", "float") for bits in (32, 64)
-    },
     "bool": "BOOL",
+    "int8": "I8",
+    "int16": "I16",
+    "int32": "I32",
+    "int64": "I64",
+    "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
     "float16": "F16",
+    "float32": "F32",
+    "float64": "F64",
     "bfloat16": "BF16",
     "complex64": "C64",
     "complex128": "C128",
@@ -29,29 +35,30 @@ _TYPES = {code: name for name, code in _CODES.items()}
 
 
 def _layout(arrays: Arrays) -> tuple[ndarray, list[str]]:
-    """The bytes that come first, and the order of the arrays after them."""
-    header, end = {}, 0
+    """Return the bytes that come first, and the order of the arrays after them."""
+    header = {}
+    start = 0
     for name in sorted(arrays, key=lambda name: (-arrays[name].itemsize, name)):
         array = arrays[name]
-        span = end, (end := end + array.nbytes)
         header[name] = {
             "dtype": _CODES[array.dtype.name],
             "shape": array.shape,
-            "data_offsets": span,
+            "data_offsets": (start, start + array.nbytes),
         }
+        start += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8), list(header)
 
 
 def in_pieces(arrays: Arrays) -> list[ndarray]:
-    """uint8 vectors that follow one another in a file. Contiguous arrays are not copied."""
+    """Return uint8 vectors that follow one another in a file. No contiguous array is copied."""
     first, names = _layout(arrays)
     return [first, *(arrays[name].ravel().view(np.uint8) for name in names)]
 
 
 def pack(arrays: Arrays) -> ndarray:
-    """A uint8 vector. ``arrays`` is emptied as it is copied."""
+    """Return one uint8 vector. ``arrays`` is emptied as it is copied."""
     first, _ = _layout(arrays)
     data = np.zeros(len(first) + sum(array.nbytes for array in arrays.values()), np.uint8)
     data[: len(first)] = first
@@ -61,7 +68,7 @@ def pack(arrays: Arrays) -> ndarray:
 
 
 def unpack(data: ndarray) -> Arrays:
-    """Views of a uint8 vector, which may go on after the last of them."""
+    """Return views of a uint8 vector, which may go on after the last of them."""
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     if data.dtype != np.uint8 or data.ndim != 1 or start > len(data):
         raise ValueError("its bytes are cut short, or are not those of saved arrays")
@@ -72,7 +79,8 @@ def unpack(data: ndarray) -> Arrays:
     header.pop("__metadata__", None)
     arrays = {}
     for name, entry in header.items():
-        dtype, shape = np.dtype(_TYPES[entry["dtype"]]), entry["shape"]
+        dtype = np.dtype(_TYPES[entry["dtype"]])
+        shape = entry["shape"]
         begin, end = (start + offset for offset in entry["data_offsets"])
         fits = start <= begin <= end <= len(data) and min(shape, default=0) >= 0
         if not fits or end - begin != math.prod(shape) * dtype.itemsize:

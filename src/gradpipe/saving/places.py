@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 from abc import ABC, abstractmethod
@@ -14,11 +15,12 @@ import numpy as np
 from numpy import ndarray
 
 from gradpipe.common import checks
-from gradpipe.common.file_locks import locked
-
-from . import folder as folders
+from gradpipe.common.file_locks import has_readers, locked
 
 IN_USE = ".old"  # The ending of a retired file that a reader still holds.
+MAX_PINNED_BYTES = 256 << 20
+# What a file system that cannot sync a folder answers, and Windows.
+_NO_SYNC = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM
 
 
 class Place(ABC):
@@ -29,11 +31,11 @@ class Place(ABC):
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
-        """Of its files. A place that does not exist has none."""
+        """Return the size of each of its files. A place that does not exist has none."""
 
     @abstractmethod
     def read(self, name: str) -> ndarray:
-        """As uint8."""
+        """Return a file's bytes, as uint8."""
 
     @abstractmethod
     def write(self, name: str, pieces: Sequence[ndarray]) -> None: ...
@@ -56,12 +58,17 @@ class Place(ABC):
 
     @contextlib.contextmanager
     def pinned(self, name: str) -> Iterator[bytes]:
-        """A file's bytes. Where there are locks, `retire` keeps it meanwhile."""
+        """Give a manifest's bytes. Where there are locks, `retire` keeps it meanwhile."""
         yield self.read(name).tobytes()
 
     def retire(self, name: str) -> None:
         """Delete a file, or if it is pinned, give it the ending `IN_USE`."""
         self.delete([name])
+
+
+def _check_pinned_size(file: Place, size: int) -> None:
+    if size > MAX_PINNED_BYTES:
+        raise ValueError(f"Cannot load {file}: it is far too large for a manifest.")
 
 
 class Local(Place):
@@ -76,7 +83,10 @@ class Local(Place):
 
     def sizes(self) -> dict[str, int]:
         sizes = {}
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as files:
+        with (
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(self.path) as files,
+        ):
             for file in files:
                 sizes[file.name] = -1  # It is going, and what replaces it may not be listed.
                 with contextlib.suppress(FileNotFoundError):
@@ -88,7 +98,10 @@ class Local(Place):
 
     def write(self, name: str, pieces: Sequence[ndarray]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        folders.write_file(self.path / name, pieces)
+        with open(self.path / name, "xb") as file:
+            file.writelines(piece.data for piece in pieces)
+            file.flush()
+            os.fsync(file.fileno())
 
     def publish(self, name: str, data: bytes) -> None:
         super().publish(f"{name}.tmp", data)
@@ -100,8 +113,15 @@ class Local(Place):
             (self.path / name).unlink(missing_ok=True)
 
     def sync(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            folders.sync(self.path)
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, *_NO_SYNC):
+                raise
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:
@@ -114,10 +134,12 @@ class Local(Place):
         with locked(self.path / name, shared=True) as descriptor:
             source = self.path / name if descriptor is None else os.dup(descriptor)
             with open(source, "rb") as file:
+                _check_pinned_size(self / name, os.fstat(file.fileno()).st_size)
                 yield file.read()
 
     def retire(self, name: str) -> None:
-        with folders.has_readers(file := self.path / name) as in_use:
+        file = self.path / name
+        with has_readers(file) as in_use:
             if not in_use:
                 file.unlink(missing_ok=True)
             elif not name.endswith(IN_USE):
@@ -128,7 +150,9 @@ class Remote(Place):
     """Nothing is renamed or locked. An object store shows a file only once it is whole."""
 
     def __init__(self, system: Any, path: str, shown: str) -> None:
-        self._system, self._path, self._shown = system, path.rstrip("/"), shown.rstrip("/")
+        self._system = system
+        self._path = path.rstrip("/")
+        self._shown = shown.rstrip("/")
 
     def __str__(self) -> str:
         return self._shown
@@ -138,7 +162,7 @@ class Remote(Place):
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:
-        """Clients have errors of their own, and remember listings."""
+        """Make the client forget its listings, and turn its own kinds of error into OSError."""
         try:
             self._system.invalidate_cache()
             yield
@@ -158,7 +182,8 @@ class Remote(Place):
             return np.frombuffer(bytearray(self._system.cat_file(f"{self._path}/{name}")), np.uint8)
 
     def write(self, name: str, pieces: Sequence[ndarray]) -> None:
-        path, data = f"{self._path}/{name}", b"".join(piece.data for piece in pieces)
+        path = f"{self._path}/{name}"
+        data = b"".join(piece.data for piece in pieces)
         with self._asking():
             try:
                 self._system.pipe_file(path, data)
@@ -175,8 +200,9 @@ class Remote(Place):
 
 
 def place_of(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Place:
-    """``options`` are for fsspec's client."""
-    if not checks.is_remote(text := os.fsdecode(path)):
+    """Open a folder or a URL. ``options`` are for fsspec's client."""
+    text = os.fsdecode(path)
+    if not checks.is_remote(text):
         return Local(checks.local_path(path).absolute())
     fsspec = checks.optional_import("fsspec", "remote", "A URL")
     system, inside = fsspec.core.url_to_fs(text, **options or {})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradpipe.common import checks
 
-from .checkpoints import BaseCheckpoints, take_over_folder
+from .checkpoints import BaseCheckpoints
 
 
 class Schedule:
@@ -15,7 +15,9 @@ class Schedule:
     def __init__(self, every: int | None, resume: bool, wait: bool) -> None:
         if every is not None:
             checks.integer("every", every)
-        self._every, self._resume, self._wait = every, resume, wait
+        self._every = every
+        self._resume = resume
+        self._wait = wait
         self._step = self._saved = 0
 
     def begin(
@@ -26,12 +28,13 @@ class Schedule:
         ``same_run`` says that the framework has resumed the run that saved to this folder.
         """
         restored = checkpoints.restore() if self._resume and fresh else None
-        start = take_over_folder(checkpoints, same_run) if restored is None else restored
-        self._checkpoints, self._resume = checkpoints, False
+        start = checkpoints.take_over_folder(same_run) if restored is None else restored
+        self._checkpoints = checkpoints
+        self._resume = False
         self._step = self._saved = start
 
     def before_batch(self) -> None:
-        """A version is saved here, and not after its batch, since schedulers step in between."""
+        """Save a version that is due. After its batch, the schedulers had not yet stepped."""
         if self._every and self._step // self._every > self._saved // self._every:
             self._save()
 

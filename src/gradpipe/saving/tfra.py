@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy import ndarray
 
+from gradpipe.common import checks
 from gradpipe.common.saved import reading
-from gradpipe.engine import edits
-from gradpipe.engine.contents import Contents
-from gradpipe.engine.owners.inheritance import FROM_TFRA
+from gradpipe.engine.table import ImportedBlock, LocalTable
 from gradpipe.ids.batch import has_repeats
 from gradpipe.optim.slots import Slot
+
+from .reading import Advance
 
 _SHARD = re.compile(r"(.+)_mht_(\d+)of(\d+)_rank(\d+)_size(\d+)-(?:keys|values)")
 _BLOCK_BYTES = 16 << 20
@@ -26,25 +26,30 @@ _BLOCK_BYTES = 16 << 20
 # The slots of each optimizer that TFRA runs, as its three generations of them call those, and the
 # names that a table gives them.
 _OPTIMIZERS = [
-    *({"m": "m", second: "v"} for second in ("v", "u")),
+    # Adam, Adamax and AMSGrad
+    {"m": "m", "v": "v"},
+    {"m": "m", "u": "v"},
     {"m": "m", "v": "v", "vhat": "v_max"},
-    *({name: "velocity"} for name in ("momentum", "m")),
+    # Momentum
+    {"momentum": "velocity"},
+    {"m": "velocity"},
+    # Adagrad and FTRL
     {"accumulator": "accumulator"},
-    *({name: "accumulator", "linear": "linear"} for name in ("accumulator", "accum")),
-    *(
-        dict(zip(names, ("accum_grad", "accum_var"), strict=True))
-        for names in (
-            ("accum", "accum_update"),
-            ("accum_grad", "accum_var"),
-            ("accumulated_grad", "accumulated_delta_var"),
-        )
-    ),
-    *(
-        {squares: "rms", **momentum, **mean}
-        for squares, mean_name in (("rms", "mg"), ("velocity", "average_gradient"))
-        for momentum in ({}, {"momentum": "momentum"})
-        for mean in ({}, {mean_name: "mg"})
-    ),
+    {"accumulator": "accumulator", "linear": "linear"},
+    {"accum": "accumulator", "linear": "linear"},
+    # Adadelta
+    {"accum": "accum_grad", "accum_update": "accum_var"},
+    {"accum_grad": "accum_grad", "accum_var": "accum_var"},
+    {"accumulated_grad": "accum_grad", "accumulated_delta_var": "accum_var"},
+    # RMSprop, with or without momentum, and centred or not
+    {"rms": "rms"},
+    {"rms": "rms", "mg": "mg"},
+    {"rms": "rms", "momentum": "momentum"},
+    {"rms": "rms", "momentum": "momentum", "mg": "mg"},
+    {"velocity": "rms"},
+    {"velocity": "rms", "average_gradient": "mg"},
+    {"velocity": "rms", "momentum": "momentum"},
+    {"velocity": "rms", "momentum": "momentum", "average_gradient": "mg"},
 ]
 _SLOT = re.compile(f"(?:(.+?)_)??({'|'.join(sorted(set().union(*_OPTIMIZERS)))})")
 _OTHER_SLOT = re.compile(r"(.*shadow|[A-Z][A-Za-z]*)_(.+)")
@@ -52,7 +57,7 @@ _SUMS = {"accumulator": 0.1, "linear": 0.0}
 
 
 def _shards(folder: Path, name: str, found: list[re.Match[str]], dim: int) -> list[Path]:
-    """The key files of one table, after checking that all are there and have the right size."""
+    """List one table's key files, after checking that all are there and have the right size."""
     splits = {(int(match[3]), int(match[5])) for match in found if match[1] == name}
     if len(splits) != 1:
         raise ValueError(f"{name!r} has files of several saves. Keep only one save's in the folder")
@@ -83,29 +88,50 @@ def _values(keys: Path) -> Path:
     return keys.with_name(keys.name.removesuffix("keys") + "values")
 
 
-def _blocks(files: list[Path], dim: int) -> Iterator[tuple[ndarray, ndarray]]:
+def _blocks(files: list[Path], dim: int, advance: Advance | None) -> Iterator[ImportedBlock]:
     size = max(_BLOCK_BYTES // (4 * dim), 1)
     for file in files:
-        with open(file, "rb") as keys, open(_values(file), "rb") as values:
-            while len(ids := np.fromfile(keys, "<i8", size)):
-                yield ids, np.fromfile(values, "<f4", len(ids) * dim).reshape(len(ids), dim)
+        with open(file, "rb") as key_file, open(_values(file), "rb") as value_file:
+            while len(ids := np.fromfile(key_file, "<i8", size)):
+                if has_repeats(ids):
+                    raise ValueError("a shard lists an id twice, so it is damaged")
+                values = np.fromfile(value_file, "<f4", len(ids) * dim).reshape(len(ids), dim)
+                if advance is not None:
+                    advance(ids.nbytes + values.nbytes)
+                yield ImportedBlock(ids, values)
+
+
+def _slot_tables_by_owner(name: str, tables: set[str]) -> dict[str, dict[str, str]]:
+    """Find the tables that may be slots of ``name``, by their owner and their slot.
+
+    A slot is saved as ``<name>_<owner>_<slot>``, where the owner is an optimizer or a layer. With
+    ``short_file_name=True`` there is none.
+    """
+    by_owner: dict[str, dict[str, str]] = {}
+    other_tables: list[str] = []  # Such as <name>_1, whose own slots begin with that.
+    for table in sorted(tables):
+        if not table.startswith(name + "_") or table.startswith(tuple(other_tables)):
+            continue
+        suffix = table.removeprefix(name + "_")
+        match = _SLOT.fullmatch(suffix) or _OTHER_SLOT.fullmatch(suffix)
+        if match:
+            by_owner.setdefault(match[1] or "", {})[match[2]] = table
+        else:
+            other_tables.append(table + "_")
+    return by_owner
 
 
 def _slot_tables(name: str, tables: set[str], optimizer: str | None) -> dict[Slot, str]:
-    """A slot is saved as ``<name>_<owner>_<slot>``, where the owner is an optimizer or a layer.
-    With ``short_file_name=True`` there is none."""
-    longer = {t: t.removeprefix(name + "_") for t in sorted(tables) if t.startswith(name + "_")}
-    matches = {t: _SLOT.fullmatch(r) or _OTHER_SLOT.fullmatch(r) for t, r in longer.items()}
-    others = tuple(table + "_" for table, match in matches.items() if not match)  # Like <name>_1.
-    owners: dict[str, dict[str, str]] = {}
-    for table, match in matches.items():
-        if match and not table.startswith(others):
-            owners.setdefault(match[1] or "", {})[match[2]] = table
+    """Find the table in which each slot of the optimizer of ``name`` was saved."""
     found = []
-    for owner, by_slot in owners.items():
+    for owner, by_slot in _slot_tables_by_owner(name, tables).items():
         names = next((names for names in _OPTIMIZERS if names.keys() == by_slot.keys()), None)
-        if names or _OTHER_SLOT.fullmatch(owner + "_slot"):  # Or it is a table, <name>_linear.
-            found.append((owner, by_slot, dict(names or zip(by_slot, by_slot, strict=True))))
+        if names is not None:
+            found.append((owner, by_slot, dict(names)))
+        elif _OTHER_SLOT.fullmatch(
+            owner + "_slot"
+        ):  # Or else it is a table, such as <name>_linear.
+            found.append((owner, by_slot, {slot: slot for slot in by_slot}))
     if len(found) > 1:
         listed = " and ".join(repr(owner) for owner, *_ in found)
         raise ValueError(f"both {listed} have slots for it. Keep only one optimizer's files")
@@ -126,8 +152,18 @@ def _slot_tables(name: str, tables: set[str], optimizer: str | None) -> dict[Slo
     }
 
 
-def read(table: Contents, folder: Path, name: str, steps: int, optimizer: str | None) -> None:
-    """Fill an empty table."""
+def read(
+    table: LocalTable,
+    folder: Path,
+    name: str,
+    steps: int,
+    optimizer: str | None,
+    advance: Advance | None = None,
+) -> None:
+    """Fill a table with TFRA's of this name. ``advance`` is told the bytes that have been read."""
+    checks.integer("steps", steps, 0)
+    checks.choice("optimizer", optimizer, (None, "SGD", "Momentum"))
+    dim = table.options.dim
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Pass the one that holds TFRA's shards.")
     found = [match for file in folder.iterdir() if (match := _SHARD.fullmatch(file.name))]
@@ -136,18 +172,8 @@ def read(table: Contents, folder: Path, name: str, steps: int, optimizer: str | 
         if name not in tables:
             present = ", ".join(sorted(table for table in tables if "shadow_" not in table))
             raise ValueError(f"no shard has that name. Tables there: {present or 'none'}")
-        rows = _shards(folder, name, found, table.dim)
-        slots = {
-            slot: _shards(folder, slot_table, found, table.dim)
-            for slot, slot_table in _slot_tables(name, tables, optimizer).items()
-        }
-        table.space.kind = "int64"
-        table.use_slots(tuple(slots))
-        for ids, values in _blocks(rows, table.dim):
-            if has_repeats(ids):
-                raise ValueError("a shard lists an id twice, so it is damaged")
-            edits.upsert(table, ids, "int64", values)
-        for slot, files in slots.items():
-            for ids, values in _blocks(files, table.dim):
-                table.rows.write(table.index.find(ids), values, slot.name)
-        table.head.steps, table.scalars = steps, {FROM_TFRA: {}} if slots else {}
+        rows = _blocks(_shards(folder, name, found, dim), dim, advance)
+        state = {}
+        for slot, slot_table in _slot_tables(name, tables, optimizer).items():
+            state[slot] = _blocks(_shards(folder, slot_table, found, dim), dim, advance)
+        table.import_tfra(rows, state, int(steps))

@@ -1,67 +1,64 @@
-"""Saving one version. The state is fixed at the call, and a thread of its own writes it.
+"""The one writer. It fixes the state at the call, and a thread of its own writes that version.
 
-That thread uses no collective, since the ranks go on training. They leave notes among the chunks
-instead, from which the first rank makes the manifest. `Save.finish` tells all ranks the outcome.
+at the call:    take a turn -> capture each table
+on the thread:  write the chunks -> the first rank publishes the manifest -> delete what is old
+`Save.finish`:  wait, and tell all ranks the outcome
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
-import json
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gradpipe.common.saved import VERSION, Arrays, Json
 from gradpipe.common.signals import Background, deliver
-from gradpipe.engine.contents import Contents
-from gradpipe.engine.snapshots import following
-from gradpipe.tables.stores.peers import Peers, together
+from gradpipe.tables.stores.peers import Peers, on_first_rank, together
 from gradpipe.tables.stores.protocol import Store
 
-from . import dense
+from . import chunks, dense
 from .catalog import Catalog, Version
-from .chains import Chunk, Link, are_there, write_chunk
+from .chains import Link, Wishes, find_base
+from .notes import FailedElsewhere, Notes
 
 _WRITES_AT_ONCE = 4
-_MOST_RECENT = 32  # Saves whose changes a version lists for followers.
 _DENSE_SECONDS = 60.0  # Then a rank writes its dense state, whether or not the first has the same.
 _EXIT_SECONDS = 600.0
 
 
-class State(NamedTuple):
-    """``dense`` has copies, by section. Layers that share a table give it several names.
+class SaveRequest(NamedTuple):
+    """What goes into a version, and what happens to the others.
 
-    ``fields`` has those of each layer of several, in order: see `field_order`.
+    Attributes:
+        subject: What an error calls it.
+        tables: Each table's names. Layers that share a table give it several.
+        dense: Copies of all else, by section. The save takes them out as it writes them.
+        extras: More keys for the manifest.
+        keep: How many versions stay. With None, all do.
+        check: Is given the folder's versions once it is this saver's turn, and may refuse them.
+        last: A version whose dense chunks may be used again.
+        advance: Is told the size of each chunk that has been written.
     """
 
+    subject: str
+    step: int
     tables: Mapping[Store, list[str]]
-    fields: Mapping[str, Sequence[str]]
-    dense: Mapping[str, Arrays]
-    holding: bool
-
-
-class _Table(NamedTuple):
-    contents: Contents
-    link: Link
-    after: str | None  # The id of the save that it builds on.
-    recent: list[Json]
+    wishes: Wishes
+    dense: dict[str, Arrays]
+    extras: Json
+    keep: int | None
+    check: Callable[[list[Version]], None]
+    last: Version | None = None
+    advance: Callable[[int], object] | None = None
 
 
 class _Cancelled(Exception):
     pass
-
-
-class _FailedElsewhere(OSError):
-    pass
-
-
-def cursor_name(save_id: str, table: str) -> str:
-    return f"{save_id}/{table}"
 
 
 def _wait(event: threading.Event) -> None:
@@ -72,312 +69,273 @@ def _wait(event: threading.Event) -> None:
 class Save:
     """All ranks make one together, with signals held.
 
-    Args:
-        last: A version whose dense files may be used again.
-        check: Is given the folder's versions once it is this saver's turn, and may refuse them.
-
     Attributes:
-        earlier: The versions that were in the folder then.
+        earlier: The versions that were in the folder when it was this saver's turn.
     """
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        peers: Peers | None,
-        step: int,
-        keep: int | None,
-        state: State,
-        last: Version | None,
-        check: Callable[[list[Version]], None],
-    ) -> None:
-        self._catalog, self._peers, self._keep = catalog, peers, keep
-        self._rank, self._ranks = (0, 1) if peers is None else (peers.rank, peers.size)
-        self._tables: dict[str, _Table] = {}
-        self._dense, self._borrowed = dict(state.dense), list[Json]()
-        self._described = {
-            names[0]: {"names": names, "options": store.options.to_config()}
-            for store, names in state.tables.items()
-        }
-        self._fields_by_layer = state.fields
+    def __init__(self, catalog: Catalog, peers: Peers | None, request: SaveRequest) -> None:
+        self._catalog = catalog
+        self._peers = peers
+        self._request = request
+        self._rank = 0 if peers is None else peers.rank
+        self._ranks = 1 if peers is None else peers.size
+        self._is_alone = False  # Whether a lock keeps other savers out.
+        self._links: dict[str, Link] = {}
+        self._reusable: list[Json] = []  # The entries of dense chunks that are there already.
         self._files: list[str] = []
         self._writes: collections.deque[Background[None]] = collections.deque()
         self._part: Json = {}
-        self._parts: list[Json] | None = None
+        self._all_parts: list[Json] | None = None  # Once `finish` has brought them.
         self._failure: BaseException | None = None
-        self._written, self._done, self._news = (threading.Event() for _ in range(3))
-        self._cancelled, self._alone, self._deadline = False, False, math.inf
-        self.version, self.finished = Version("", step), False
-        with contextlib.ExitStack() as stack, self._explained():
-            self._stack = stack
-            save_id, known = together(peers, lambda: self._begin(check))[0]
-            self.version = Version(save_id, step)
-            self.earlier = list(itertools.starmap(Version, known))
-            _check_alike(together(peers, lambda: self._capture(state, self.earlier, last)))
-            self._stack = stack.pop_all()
+        self._part_is_written = threading.Event()
+        self._thread_has_ended = threading.Event()
+        self._is_cancelled = False
+        self.finished = False
+        with contextlib.ExitStack() as self._held, self._explaining_errors():
+            save_id, earlier = on_first_rank(peers, self._take_turn)
+            self.version = Version(save_id, request.step)
+            self.earlier = list(itertools.starmap(Version, earlier))
+            _check_alike(together(peers, self._capture))
+            self._held = self._held.pop_all()  # The thread lets go of the turn and the captures.
+        self._notes = Notes(catalog.chunks, save_id, self._rank)
         Background(self._run)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             message = (
-                f"Cannot save step {self.version.step} to {self._catalog.place}: "
-                f"{error.strerror or error}. The model and the earlier versions are intact. Fix "
-                "the cause and save again"
+                f"Cannot save {self._request.subject} to {self._catalog.place}: "
+                f"{error.strerror or error}. What is in memory and the earlier versions are "
+                "intact. Fix the cause and save again"
             )
-            raise (
-                OSError(error.errno, message) if error.errno else type(error)(message)
-            ) from error
+            explained = OSError(error.errno, message) if error.errno else type(error)(message)
+            raise explained from error
 
     # At the call
 
-    def _begin(self, check: Callable[[list[Version]], None]) -> tuple[str, list[Version]]:
-        if self._rank:
-            return "", []
-        self._alone = self._stack.enter_context(self._catalog.place.turn())
+    def _take_turn(self) -> tuple[str, list[Version]]:
+        """Wait for other savers, and return this save's id with the versions that are there."""
+        self._is_alone = self._held.enter_context(self._catalog.place.turn())
         versions = self._catalog.versions()
-        check(versions)
+        self._request.check(versions)
         return self._catalog.next_id(versions), versions
 
-    def _capture(self, state: State, versions: list[Version], last: Version | None) -> Json:
-        """Returns what all ranks must have in common."""
-        sizes, common = self._catalog.chunks.sizes(), {"the step": [self.version.step]}
-        if last in versions:
+    def _capture(self) -> Json:
+        """Fix the moment for each table, and return what all ranks must have in common."""
+        request = self._request
+        sizes = self._catalog.chunks.sizes()
+        if request.last in self.earlier:
             with contextlib.suppress(ValueError, FileNotFoundError):
-                every = itertools.chain(*self._catalog.manifest(last)["dense"])
-                self._borrowed = [entry for entry in every if are_there([entry], sizes)]
-        for store, (name, *_) in state.tables.items():
-            contents = store.contents
-            assert contents is not None
-            head, copied = contents.head, contents.shard is None
-            common[f"the table {name}"] = [head.clock, *[head.count, contents.edits] * copied]
-            if copied and self._rank:
+                entries = itertools.chain(*self._catalog.manifest(request.last)["dense"])
+                self._reusable = [entry for entry in entries if chunks.are_there([entry], sizes)]
+        common = {"the step": [request.step]}
+        for store, (name, *_) in request.tables.items():
+            table = store.local
+            assert table is not None
+            common[f"the table {name}"] = table.progress()
+            if table.shard is None and self._rank:  # The first rank saves its copy for all.
                 continue
-            if contents.shard not in (None, (self._rank, self._ranks)):
+            if table.shard not in (None, (self._rank, self._ranks)):
                 raise ValueError(
                     f"The table {name} is sharded over other ranks than those that save. Give the "
                     "optimizer and all tables the same process_group."
                 )
-            after, base = self._base(name, contents, versions, sizes)
-            since = None if after is None else cursor_name(after, name)
-            with contents.lock:
-                link = Link(contents, since, base["chunks"], followed=True, waiting=state.holding)
-                self._stack.callback(link.close)
-                following.mark(contents, cursor_name(self.version.id, name))
-            whole = all(are_there(save["chunks"], sizes) for save in base["recent"])
-            after = after if link.has_base else None
-            self._tables[name] = _Table(contents, link, after, base["recent"] * whole)
+            base = find_base(self._catalog, self.earlier, sizes, name, table)
+            self._links[name] = Link(name, table, self.version.id, base, request.wishes)
+            self._held.callback(self._links[name].close)
         return common
-
-    def _base(
-        self, name: str, table: Contents, versions: list[Version], sizes: Mapping[str, int]
-    ) -> tuple[str | None, Json]:
-        """The latest version that this table saved or loaded, and its part there."""
-        for version in reversed(versions):
-            if cursor_name(version.id, name) in table.changes.cursors:
-                with contextlib.suppress(ValueError, FileNotFoundError, KeyError):
-                    parts = self._catalog.manifest(version)["tables"][name]["parts"]
-                    if are_there((part := parts[(table.shard or (0,))[0]])["chunks"], sizes):
-                        return version.id, part
-        return None, {"chunks": [], "recent": []}
 
     # On its own thread
 
     def _run(self) -> None:
-        publishing = False
+        may_be_published = False
         try:
-            with self._explained():
-                self._tidy(None, self.version.id)
+            with self._explaining_errors():
+                self._tidy(keep=None, spared=self.version.id)
                 self._write_part()
-                self._written.set()
+                self._part_is_written.set()
                 if not self._rank:
-                    content, publishing = self._collected(), True
-                    self._catalog.publish(self.version, content)
+                    manifest = self._manifest()
+                    may_be_published = True
+                    self._catalog.publish(self.version, manifest)
         except BaseException as error:
             self._failure = error
-            for write in self._writes:
-                write.wait()
-            with contextlib.suppress(OSError):
-                self._catalog.chunks.delete([] if publishing else self._files)
-                if self._ranks > 1:
-                    self._leave("failed", None)
+            self._clean_up([] if may_be_published else self._files)
         finally:
             try:
-                self._dense = {}
+                self._request.dense.clear()
                 if self._failure is None:
-                    self._tidy(self._keep)
-                self._stack.close()
+                    self._tidy(self._request.keep)
+                self._held.close()
             finally:
-                self._written.set()
-                self._done.set()
+                self._part_is_written.set()
+                self._thread_has_ended.set()
 
     def _tidy(self, keep: int | None, spared: str = "") -> None:
         with contextlib.suppress(OSError):  # The next save tries again.
             if not self._rank:
-                self._catalog.tidy(keep, self._alone, spared)
+                self._catalog.tidy(keep, self._is_alone, spared)
 
-    def _write(self, chunk: Chunk) -> None:
-        name = f"{self.version.id}-{self._rank}-{len(self._files)}.safetensors"
-        if self._cancelled:
-            raise _Cancelled
-        self._files.append(name)
-        self._writes.append(Background(lambda: write_chunk(self._catalog.chunks, name, chunk)))
-        self._settle(_WRITES_AT_ONCE - 1)
-
-    def _settle(self, left: int = 0) -> None:
-        while len(self._writes) > left:
-            self._writes.popleft().result()
-
-    def _write_dense(self) -> list[Json]:
-        known = self._borrowed + (self._note_of_the_first() if self._rank else [])
-        by_content, entries = {(e["content"], e["sha256"]): e for e in known}, []
-        for section in list(self._dense):
-            for digest, arrays in dense.in_files(self._dense.pop(section)):
-                if (entry := by_content.get((section, digest))) is None:
-                    entry = {"content": section, "sha256": digest}
-                    self._write(Chunk(entry, arrays))
-                entries.append(entry)
-        if self._ranks > 1 and not self._rank:
-            self._settle()
-            self._leave("dense", entries)
-        return entries
-
-    def _write_rows(self) -> None:
-        """First those that updates have had to set aside."""
-        pending = {table.link: table.link.pending() for table in self._tables.values()}
-        while pending:
-            link = max(pending, key=lambda link: link.backlog)
-            if (chunk := next(pending[link], None)) is None:
-                del pending[link]
-            else:
-                self._write(chunk)
+    def _clean_up(self, files: Sequence[str]) -> None:
+        for write in self._writes:
+            write.wait()
+        with contextlib.suppress(OSError):
+            self._catalog.chunks.delete(files)
+            if self._ranks > 1:
+                self._notes.leave_failure()
 
     def _write_part(self) -> None:
+        """Write this rank's chunks. The first one's dense ones go first, for all to use."""
         if self._rank:
-            self._write_rows()
-        entries = self._write_dense()
-        if not self._rank:
-            self._write_rows()
-        self._settle()
+            self._write_tables()
+            dense_entries = self._write_dense()
+        else:
+            dense_entries = self._write_dense()
+            self._write_tables()
+        self._wait_for_writes()
         self._catalog.chunks.sync()
-        tables = {}
-        for name, (_, link, after, recent) in self._tables.items():
-            saves = [*recent, {"after": after, "chunks": link.changes}] if after else []
-            recent = saves[-min(self._keep or _MOST_RECENT, _MOST_RECENT) :]
-            tables[name] = {"header": link.header, "chunks": link.chunks, "recent": recent}
-        self._part = {"dense": entries, "tables": tables}
+        tables = {name: link.part() for name, link in self._links.items()}
+        self._part = {"dense": dense_entries, "tables": tables}
         if self._rank:
-            self._leave("part", self._part)
+            self._notes.leave("part", self._part)
 
-    def _note(self, rank: int, kind: str) -> str:
-        return f"{self.version.id}-{rank}-{kind}.note"
+    def _write_dense(self) -> list[Json]:
+        """Write the dense chunks that are not there yet, and return the entries of all."""
+        sections = self._request.dense
+        if not sections:
+            return []
+        reusable = self._reusable
+        if self._rank:
+            reusable = reusable + (self._notes.wait_for(0, "dense", _DENSE_SECONDS) or [])
+        by_content = {(entry["content"], entry["sha256"]): entry for entry in reusable}
+        entries = []
+        for section in list(sections):
+            for digest, arrays in dense.in_chunks(sections.pop(section)):
+                entry = by_content.get((section, digest))
+                if entry is None:
+                    entry = {"content": section, "sha256": digest}
+                    self._write(entry, arrays)
+                entries.append(entry)
+        if self._ranks > 1 and not self._rank:
+            self._wait_for_writes()
+            self._notes.leave("dense", entries)
+        return entries
 
-    def _leave(self, kind: str, content: object) -> None:
-        """An empty note needs no room on the disk."""
-        data = b"" if content is None else json.dumps(content).encode()
-        self._catalog.chunks.publish(self._note(self._rank, kind), data)
+    def _write_tables(self) -> None:
+        """Write the tables' chunks, and first the rows that updates have had to set aside."""
+        unwritten = {link: link.new_chunks() for link in self._links.values()}
+        while unwritten:
+            most_urgent = max(unwritten, key=lambda link: link.backlog)
+            chunk = next(unwritten[most_urgent], None)
+            if chunk is None:
+                del unwritten[most_urgent]
+            else:
+                self._write(*chunk)
 
-    def _await(self, rank: int, kind: str, seconds: float = math.inf) -> Any:
-        """That rank's note. None after that time, or if `finish` has brought all parts."""
-        chunks, pause, end = self._catalog.chunks, 0.002, time.monotonic() + seconds
-        while self._parts is None and time.monotonic() < end:
-            with contextlib.suppress(FileNotFoundError):
-                return json.loads(chunks.read(self._note(rank, kind)).tobytes())
-            with contextlib.suppress(FileNotFoundError):
-                chunks.read(self._note(rank, "failed"))
-                raise _FailedElsewhere(f"it failed on rank {rank}")
-            if self._cancelled:
-                raise _Cancelled
-            if time.monotonic() > self._deadline:
-                raise TimeoutError(f"rank {rank} never wrote its part")
-            self._news.wait(pause := min(1.5 * pause, 0.5))
-        return None
-
-    def _note_of_the_first(self) -> list[Json]:
-        return self._await(0, "dense", _DENSE_SECONDS) or []
-
-    def _collected(self) -> Json:
-        parts = [self._part, *(self._await(rank, "part") for rank in range(1, self._ranks))]
-        parts = self._parts or parts
-        tables: dict[str, Json] = {
-            name: {**own, "parts": [p["tables"][name] for p in parts if name in p["tables"]]}
-            for name, own in self._described.items()
-        }
-        shards = [part for table in tables.values() for part in table["parts"]]
-        needed = [chunk for part in shards for chunk in part["chunks"]]
-        needed += [entry for part in parts for entry in part["dense"]]
-        if self._cancelled:
+    def _write(self, entry: Json, arrays: Arrays) -> None:
+        if self._is_cancelled:
             raise _Cancelled
-        if not are_there(needed, self._catalog.chunks.sizes()):
+        name = f"{self.version.id}-{self._rank}-{len(self._files)}.safetensors"
+        self._files.append(name)
+        write = functools.partial(chunks.write, self._catalog.chunks, name, arrays, entry)
+        self._writes.append(Background(write))
+        self._wait_for_writes(but_for=_WRITES_AT_ONCE - 1)
+        if self._request.advance is not None:
+            self._request.advance(sum(array.nbytes for array in arrays.values()))
+
+    def _wait_for_writes(self, but_for: int = 0) -> None:
+        while len(self._writes) > but_for:
+            self._writes.popleft().result()
+
+    def _manifest(self) -> Json:
+        """Collect all ranks' parts, and check that every chunk which they list is there."""
+        noted = [self._notes.wait_for(rank, "part") for rank in range(1, self._ranks)]
+        if self._is_cancelled:
+            raise _Cancelled
+        parts = self._all_parts or [self._part, *noted]
+        needed = [entry for part in parts for entry in part["dense"]]
+        tables = {}
+        format_version = VERSION
+        for store, names in self._request.tables.items():
+            name = names[0]
+            shards = [part["tables"][name] for part in parts if name in part["tables"]]
+            tables[name] = {"names": names, "options": store.options.to_config(), "parts": shards}
+            for shard in shards:
+                needed += shard["chunks"]
+                format_version = max(format_version, shard["header"]["version"])
+        if not chunks.are_there(needed, self._catalog.chunks.sizes()):
             raise OSError(
                 "some of its chunks are not there. All ranks must share the path, and where it has "
                 "no locks, only one job may save to it"
             )
         return {
-            "version": max((part["header"]["version"] for part in shards), default=VERSION),
+            "version": format_version,
             "time": round(time.time()),
             "dense": [part["dense"] for part in parts],
             "tables": tables,
-            "fields": self._fields_by_layer,
+            **self._request.extras,
         }
 
     # Afterwards
 
-    def _outcome(self) -> Json:
-        if self._failure is not None:
-            raise self._failure
-        return self._part
-
-    def _own_outcome(self) -> Json:
-        """The rank that failed first can say why."""
-        return {} if isinstance(self._failure, _FailedElsewhere) else self._outcome()
-
     def finish(self) -> None:
         """Wait until the version is there, or raise on every rank."""
         if self.finished:  # A signal's handler has done this.
-            self._outcome()
+            self._raise_failure()
             return
-        _wait(self._written)
+        _wait(self._part_is_written)
         try:
             if self._peers is not None:
-                self._parts = together(self._peers, self._own_outcome)
-                self._news.set()
+                self._all_parts = together(self._peers, self._written_part)
+                self._notes.stop_waiting()
         except BaseException:
             self.cancel()
             raise
-        _wait(self._done)
-        self.finished, saved = True, False
+        _wait(self._thread_has_ended)
+        self.finished = True
+        saved = False
         try:
-            saved = bool(together(self._peers, lambda: self._outcome() and None))
+            together(self._peers, self._raise_failure)
+            saved = True
         finally:
-            self._drop_cursors(saved)
+            self._drop_spent_cursors(saved)
 
-    def _drop_cursors(self, saved: bool) -> None:
-        for name, table in self._tables.items():
-            with table.contents.lock:
-                spent = table.after if saved else self.version.id
-                table.contents.changes.drop(cursor_name(spent or "", name))
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _written_part(self) -> Json:
+        """Return this rank's part, or raise if it was this rank that failed, and so can say why."""
+        if not isinstance(self._failure, FailedElsewhere):
+            self._raise_failure()
+        return self._part
+
+    def _drop_spent_cursors(self, saved: bool) -> None:
+        for link in self._links.values():
+            link.drop_spent_cursor(saved)
 
     def cancel(self) -> None:
-        """The version may still appear, whole."""
+        """Give the save up. The version may still appear, whole."""
         if not self.finished:
-            self._cancelled = self.finished = True
-            self._news.set()
-            self._done.wait()
-            self._drop_cursors(False)
+            self.finished = True
+            self._is_cancelled = True
+            self._notes.stop_waiting()
+            self._thread_has_ended.wait()
+            self._drop_spent_cursors(saved=False)
 
     def finish_alone(self) -> None:
-        """At exit, when the other ranks may be gone."""
-        self._deadline = time.monotonic() + _EXIT_SECONDS
-        self._done.wait()
+        """Wait for the version at exit, when the other ranks may be gone."""
+        self._notes.deadline = time.monotonic() + _EXIT_SECONDS
+        self._thread_has_ended.wait()
         self.finished = True
-        self._outcome()
+        self._raise_failure()
 
 
 def _check_alike(ranks: list[Json]) -> None:
     for what in sorted(set().union(*ranks)):
-        if any(own.get(what) != ranks[0].get(what) for own in ranks):
+        if any(facts.get(what) != ranks[0].get(what) for facts in ranks):
             raise ValueError(
                 f"The ranks differ in {what}, so no one version holds them all. Train and edit "
                 "the same model on every rank, and call save() with the same step."

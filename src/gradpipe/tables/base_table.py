@@ -11,7 +11,8 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from gradpipe.common import checks
-from gradpipe.engine.options import Initializer, Settings, Storage
+from gradpipe.engine.options import Initializer, Storage, TableSettings
+from gradpipe.engine.plan import Plan
 from gradpipe.ids.batch import MAX_IDS, batch_of, has_repeats
 from gradpipe.ids.keys import Id, Ids, check_kind
 from gradpipe.ids.reading import column_of, parse
@@ -19,7 +20,7 @@ from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 from gradpipe.optim import slots as slot_module
 from gradpipe.optim.plan import run_update
 from gradpipe.rules import Rule
-from gradpipe.tables.stores.group import Plan, StoreGroup
+from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tables.stores.protocol import Placement, Store
 
 
@@ -55,6 +56,14 @@ class BaseTable:
         super().__setattr__(name, value)
 
     @property
+    def store(self) -> Store:
+        """What layers and optimizers work with.
+
+        :meta private:
+        """
+        return self._store
+
+    @property
     def dim(self) -> int:
         """The width of a row."""
         return self._store.dim
@@ -68,9 +77,9 @@ class BaseTable:
         return bool(self._store.get(keys)[0].present[0])
 
     @property
-    def options(self) -> Settings:
+    def options(self) -> TableSettings:
         """The settings, read-only: ``table.options.max_rows``, or ``Table(**table.options)``."""
-        return Settings(**vars(self._store.options), seed=self._store.seed)
+        return TableSettings(**vars(self._store.options), seed=self._store.seed)
 
     def _planned(self, ids: Ids, training: bool) -> tuple[StoreGroup, Plan]:
         group = StoreGroup([self._store])
@@ -126,7 +135,8 @@ class BaseTable:
         return self._store.space.public(keys)
 
     def _one_for_each(self, name: str, rows: ArrayLike, shape: tuple[int, ...]) -> ndarray:
-        values, count = np.asarray(rows), math.prod(shape)
+        values = np.asarray(rows)
+        count = math.prod(shape)
         if values.dtype.kind not in "fiu":
             raise TypeError(f"{name} are {values.dtype}, which is not a real number. Pass floats.")
         if values.shape != (*shape, self.dim) and (count or values.size):
@@ -138,20 +148,18 @@ class BaseTable:
 
     def keys(self) -> ndarray:
         """The ids that have rows, sorted: int64, uint64, or an object array of strings."""
-        keys, space = self._store.keys(), self._store.space
-        return space.public(np.sort(keys)) if keys.dtype == object else np.sort(space.public(keys))
+        return self._store.space.sorted_ids(self._store.keys())
 
     def state(self, ids: Ids) -> dict[str, ndarray]:
         """A copy of the optimizer's slots by name. An absent id gives the slots' first values."""
         keys, shape = self._store.space.accept(ids)
         (records, _), slots = self._store.get(keys)
         columns = slot_module.columns(slots, self.dim)
-        return {
-            slot.name: records[:, columns[slot.name]].reshape(
-                shape + (self.dim,) * slot.per_element
-            )
-            for slot in slots
-        }
+        state = {}
+        for slot in slots:
+            slot_shape = (*shape, self.dim) if slot.per_element else shape
+            state[slot.name] = records[:, columns[slot.name]].reshape(slot_shape)
+        return state
 
     def upsert(self, ids: Ids, rows: ArrayLike) -> None:
         """Set rows. New ids get fresh optimizer state, and existing ones keep theirs.
@@ -194,7 +202,7 @@ def nothing_to_sample() -> ValueError:
 
 
 def _is_built_in(owner: object) -> bool:
-    """A user's subclass may have its own use for an attribute with a setting's name."""
+    """Tell gradpipe's classes from a user's, which may have another use for a setting's name."""
     return type(owner).__module__.startswith("gradpipe.")
 
 
@@ -217,7 +225,3 @@ def no_such_setting(owner: object, name: str) -> AttributeError:
         "len(table) counts its rows. Pass its other settings, such as padding_id and combiner, "
         "when you create it."
     )
-
-
-def store_of(table: BaseTable) -> Store:
-    return table._store

@@ -70,7 +70,7 @@ class RedisTable(BaseTable):
 
 
 def connection_of(table: RedisTable, argument: str) -> Json:
-    """The arguments that say where the table is. A URL with a password must be supplied again."""
+    """Return the arguments that say where a table is, but for a URL that has a password."""
     store = table._store
     url = store.url if store.url == store.address else {"supply": f"{argument}.url"}
     return {

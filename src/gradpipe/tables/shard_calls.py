@@ -10,11 +10,10 @@ import numpy as np
 from numpy import ndarray
 
 from gradpipe.common.saved import Arrays
-from gradpipe.engine.index import owners
 from gradpipe.ids.keys import NO_IDS, check_kind, hashes
 from gradpipe.saving.packing import pack, unpack
 from gradpipe.tables.stores.peers import everyones
-from gradpipe.tables.stores.sharded import ShardedStore
+from gradpipe.tables.stores.sharded import ShardedStore, joined_keys, places_by_owner
 
 T = TypeVar("T")
 
@@ -31,7 +30,8 @@ class ShardCall:
     def __init__(
         self, store: ShardedStore, name: str, keys: ndarray = NO_IDS, kind: str | None = None
     ) -> None:
-        self._store, self._keys = store, keys
+        self._store = store
+        self._keys = keys
         told = self.everyones((name, store.space.kind, kind))
         names, table_kinds, given_kinds = zip(*told, strict=True)
         if len(set(names)) > 1:
@@ -72,12 +72,10 @@ class ShardCall:
 
     def joined_keys(self, keys: Sequence[ndarray]) -> ndarray:
         """Send each rank some keys, and return all that arrive, in the order of their senders."""
-        return _joined(self._exchange_keys(keys))
+        return joined_keys(self._exchange_keys(keys))
 
     def _places_by_owner(self) -> list[ndarray]:
-        size = self._store.peers.size
-        owner = owners(hashes(self._keys), size)
-        return [np.flatnonzero(owner == rank) for rank in range(size)]
+        return places_by_owner(self._keys, self._store.peers.size)
 
     def keys_for_this_shard(self) -> ndarray:
         """Return the keys that any rank gave and this one owns. A table with no kind has none."""
@@ -110,10 +108,6 @@ class ShardCall:
         return keys, np.concatenate([message["rows"] for message in arrived])[first]
 
 
-def _joined(parts: Sequence[ndarray]) -> ndarray:
-    return np.concatenate([part for part in parts if len(part)] or [NO_IDS])
-
-
 def quotas(shards: Sequence[Arrays], limit: int) -> list[int]:
     """Say how many rows each shard keeps, if only the ``limit`` of highest priority may stay.
 
@@ -129,7 +123,8 @@ def quotas(shards: Sequence[Arrays], limit: int) -> list[int]:
     border = priorities[np.searchsorted(np.cumsum(totals), totals.sum() - limit)]
     above = [int(shard["counts"][shard["priorities"] > border].sum()) for shard in shards]
     tied = [int(shard["counts"][shard["priorities"] == border].sum()) for shard in shards]
-    room, result = limit - sum(above), []
+    room = limit - sum(above)
+    result = []
     for rank in range(len(shards)):
         share = room * tied[rank] // max(sum(tied[rank:]), 1)
         result.append(above[rank] + share)

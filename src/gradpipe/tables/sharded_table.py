@@ -19,14 +19,14 @@ from gradpipe.ids.reading import parse
 from gradpipe.tables.stores.peers import together
 from gradpipe.tables.stores.sharded import ShardedStore
 
-from .base_table import check_one_id, check_sample, nothing_to_sample, store_of
+from .base_table import check_one_id, check_sample, nothing_to_sample
 from .shard_calls import ShardCall, quotas
 from .table import Stats, Table
 
 
 def _split_store(table: Table) -> ShardedStore | None:
     """Return the table's store if other ranks hold some of its rows."""
-    store = store_of(table)
+    store = table.store
     return store if isinstance(store, ShardedStore) and store.peers.size > 1 else None
 
 
@@ -62,7 +62,8 @@ class AllShards:
     """`Table`'s questions about the whole table. All ranks ask together, each about its own ids."""
 
     def __init__(self, store: ShardedStore, local: LocalShard) -> None:
-        self._store, self._local = store, local
+        self._store = store
+        self._local = local
 
     def __len__(self) -> int:
         return sum(ShardCall(self._store, "len").everyones(len(self._local)))
@@ -72,11 +73,9 @@ class AllShards:
         return bool(self._ask_owners("in", id, self._local.usage)["last_update"] >= 0)
 
     def keys(self) -> ndarray:
-        call, store = ShardCall(self._store, "keys"), self._store
-        keys = call.joined_keys([store.keys()] * store.peers.size)
-        if keys.dtype == object:
-            return store.space.public(np.sort(keys))
-        return np.sort(store.space.public(keys))
+        store = self._store
+        keys = ShardCall(store, "keys").joined_keys([store.keys()] * store.peers.size)
+        return store.space.sorted_ids(keys)
 
     def state(self, ids: Ids) -> dict[str, ndarray]:
         return self._ask_owners("state", ids, self._local.state)
@@ -94,11 +93,9 @@ class AllShards:
 
     def sample(self, n: int, seed: int | None = None) -> ndarray:
         check_sample(n, seed)
-        call, store, rng = (
-            ShardCall(self._store, "sample"),
-            self._store,
-            np.random.default_rng(seed),
-        )
+        store = self._store
+        call = ShardCall(store, "sample")
+        rng = np.random.default_rng(seed)
         sizes = np.array(call.everyones(len(self._local)))
         counts = rng.multinomial(n, sizes / sizes.sum()) if sizes.any() else sizes
         seeds = rng.integers(2**63, size=len(sizes))

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, TypeVar, Unpack
 
-import numpy as np
 from numpy import ndarray
 
 from gradpipe.common import checks
 from gradpipe.common.config import from_config
 from gradpipe.common.saved import Json, reading
 from gradpipe.common.signals import held
-from gradpipe.engine import edits
-from gradpipe.engine.contents import Contents
 from gradpipe.engine.initializers import seed_of
 from gradpipe.engine.options import (
     DEFAULT_INITIALIZER,
@@ -24,15 +22,14 @@ from gradpipe.engine.options import (
     Options,
     Storage,
 )
+from gradpipe.engine.snapshots.chunks import Change
 from gradpipe.ids.keys import Ids
 from gradpipe.rules import Rule
-from gradpipe.saving import table_reading as checkpoint
-from gradpipe.saving import table_writing as saving
-from gradpipe.saving import tfra
-from gradpipe.saving.manifest import MANIFEST, read_manifest
-from gradpipe.saving.places import Local
+from gradpipe.saving import one_table, tfra
+from gradpipe.saving.catalog import OpenVersion
+from gradpipe.saving.checkpoints import checked_step
+from gradpipe.saving.places import place_of
 from gradpipe.tables.stores.local import LocalStore
-from gradpipe.tables.stores.sharded import ShardedStore
 
 from .base_table import BaseTable, TableOptions
 
@@ -104,7 +101,7 @@ class Table(BaseTable):
         Table(dim=2, rows=2)
     """
 
-    _store: LocalStore | ShardedStore
+    _store: LocalStore
 
     def __init__(
         self,
@@ -132,8 +129,7 @@ class Table(BaseTable):
     def restrict(self, n: int) -> int:
         """Evict now until at most ``n`` rows remain, and return how many left."""
         checks.integer("restrict's n", n, 0)
-        with held, self._store.lock:
-            return edits.restrict(self._store.contents, int(n))
+        return self._store.local.restrict(int(n))
 
     def usage(self, ids: Ids) -> dict[str, ndarray]:
         """What eviction goes by, as int64 in the shape of ``ids``; -1 for an id without a row.
@@ -142,85 +138,91 @@ class Table(BaseTable):
         ``eviction="lfu"``.
         """
         keys, shape = self._store.space.accept(ids)
-        with held, self._store.lock:
-            contents = self._store.contents
-            positions = contents.index.find(contents.space.handles(keys))
-            found = positions[positions >= 0]
-            known = {"last_update": contents.last_used(found)}
-            known |= {"score": contents.eviction.scores[found]} if contents.eviction.lfu else {}
-        usage = {name: np.full(shape, -1) for name in known}
-        for name, values in known.items():
-            usage[name][positions.reshape(shape) >= 0] = values
-        return usage
+        usage = self._store.local.usage(keys)
+        return {name: values.reshape(shape) for name, values in usage.items()}
 
     def stats(self) -> Stats:
         """Rows, bytes, hit rate, admissions and evictions."""
-        with held, self._store.lock:
-            head = self._store.contents.head
-            return Stats(
-                rows=head.count,
-                bytes=self._store.contents.bytes,
-                updates=head.clock,
-                hits=head.hits,
-                misses=head.misses,
-                hit_rate=head.hits / max(head.hits + head.misses, 1),
-                admissions=head.admissions,
-                evictions=head.evictions,
-            )
+        counters = self._store.local.counters()
+        hit_rate = counters.hits / max(counters.hits + counters.misses, 1)
+        return Stats(**counters._asdict(), bytes=self._store.local.bytes(), hit_rate=hit_rate)
 
-    def save(self, path: str | os.PathLike[str], incremental: bool = False) -> None:
-        """Save to a folder, atomically.
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        incremental: bool = False,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Save atomically, in place of any table that is there.
 
-        ``incremental`` writes only what changed since this table saved or loaded the
-        checkpoint that is there. If it holds any other, or none, the save is a full one.
+        Args:
+            path: A folder, or a URL that fsspec can write to.
+            incremental: Whether to write only what changed since this table saved or loaded the
+                checkpoint that is there. If it holds any other, or none, the save is a full one.
+            storage_options: For fsspec's client, such as an endpoint and keys.
         """
-        store = self._store
-        saving.save(
-            store.contents, store.options, store.peers, checks.local_path(path), incremental
-        )
+        one_table.save(self._store, place_of(path, storage_options), incremental)
 
-    def restore(self, path: str | os.PathLike[str], *, state: bool = True) -> None:
+    def restore(
+        self,
+        path: str | os.PathLike[str],
+        table: str | None = None,
+        *,
+        step: SupportsIndex | None = None,
+        state: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         """Replace this table's contents with a checkpoint's. It keeps its own settings.
 
-        Without ``state`` it takes only the rows, as a server needs.
+        The arguments are those of `load`.
         """
-        own, folder = self._store.contents, checks.local_path(path)
+        place = place_of(path, storage_options)
+        number = None if step is None else checked_step(step)
 
-        def load(manifest: Json) -> Contents:
-            parts, name, empty = manifest["parts"], manifest["save_id"], own.blank()
-            return checkpoint.load(Local(folder), folder / MANIFEST, parts, empty, name, state)
+        def stage(opened: OpenVersion, saved: Json) -> Change:
+            return one_table.stage(self._store, opened, saved, state)
 
-        loaded = checkpoint.with_version(folder, self._store.peers, load)
-        with held, own.lock:
-            own.adopt(loaded)
+        with held:
+            replace_contents = one_table.read(place, table, number, self._store.peers, stage)
+            replace_contents()
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, state: bool = True, **options: Unpack[TableOptions]
+        cls,
+        path: str | os.PathLike[str],
+        table: str | None = None,
+        *,
+        step: SupportsIndex | None = None,
+        state: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        **options: Unpack[TableOptions],
     ) -> Self:
-        """Open a checkpoint. ``options`` replace saved settings, and supply functions again.
+        """Open what `save` has written, or one table of a ``Checkpoints``.
 
-        Without ``state`` it has the rows but no optimizer's state, and so needs no ``rule``.
+        Args:
+            path: A folder, or a URL that fsspec can read.
+            table: Its name, as ``gradpipe inspect`` shows it, if the model has several.
+            step: Which version of a ``Checkpoints``. By default, it is the newest.
+            state: Without it the table has rows but no optimizer's state, and needs no ``rule``.
+            storage_options: For fsspec's client, such as an endpoint and keys.
+            **options: They replace saved settings, and supply functions again.
         """
-        folder = checks.local_path(path)
-        saved = read_manifest(folder)["options"]
-        options = options if state else {"rule": None, **options}
+        given: dict[str, Any] = {**options} if state else {"rule": None, **options}
+        place = place_of(path, storage_options)
+        number = None if step is None else checked_step(step)
 
-        def missing(argument: str) -> None:
-            raise ValueError(
-                f"its {argument} was a function, and functions are not saved. "
-                f"Pass {argument.split('.')[0]}= to load()"
-            )
+        def read_settings(opened: OpenVersion, saved: Json) -> dict[str, Any]:
+            with reading(opened.source):
+                names = [name for name in SAVED if name not in given]
+                settings = {name: from_config(saved["options"][name], _not_saved) for name in names}
+                if not given:  # Otherwise, what is wrong may not be the file's fault.
+                    Options(**settings)
+            return settings
 
-        with reading(folder / MANIFEST):
-            saved = {"catch_up": False, "row_dtype": "float32", **saved}
-            names = [name for name in SAVED if name not in options]
-            settings = {name: from_config(saved[name], missing) for name in names}
-            if not options:
-                Options(**settings)
-        table = cls(**settings, **options)
-        table.restore(folder, state=state)
-        return table
+        loaded = cls(**one_table.read(place, table, number, None, read_settings), **given)
+        loaded.restore(path, table, step=step, state=state, storage_options=storage_options)
+        return loaded
 
     @classmethod
     def from_tfra(
@@ -240,11 +242,16 @@ class Table(BaseTable):
         of Keras's ``"SGD"`` or of graph mode's ``"Momentum"``: pass that as ``optimizer``.
         ``options`` are `Table`'s other arguments.
         """
-        checks.integer("steps", steps, 0)
-        checks.choice("optimizer", optimizer, (None, "SGD", "Momentum"))
         table = cls(dim, **options)
-        tfra.read(table._store.contents, checks.local_path(path), name, int(steps), optimizer)
+        tfra.read(table._store.local, checks.local_path(path), name, steps, optimizer)
         return table
+
+
+def _not_saved(argument: str) -> NoReturn:
+    raise ValueError(
+        f"its {argument} was a function, and functions are not saved. "
+        f"Pass {argument.split('.')[0]}= to load()"
+    )
 
 
 if TYPE_CHECKING:

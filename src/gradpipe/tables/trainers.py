@@ -1,44 +1,23 @@
-"""Whose optimizer state a table holds.
-
-A stock weight's state is in its optimizer, so a new optimizer starts afresh, and loading weights
-leaves the moments alone. A table keeps its state beside its rows, and gets the same behaviour from
-a note of the state's owner: see `Contents.owner`.
-"""
+"""An optimizer, as the tables that it trains know it."""
 
 from __future__ import annotations
 
-import operator
-import weakref
 from collections.abc import Sequence
 
-from gradpipe.common.signals import held
-from gradpipe.engine.contents import Contents
-from gradpipe.engine.owners.inheritance import carry_state
-from gradpipe.engine.owners.ownership import unknown_optimizer
+from gradpipe.engine.owners.state_keeper import StateKeeper
 from gradpipe.tables.stores.protocol import Store
-
-_CONTENTS = operator.attrgetter("contents")
-_CLAIMANT = operator.attrgetter("claimant")
-_LOST = -1  # In place of a step count: another optimizer has replaced the state.
 
 
 class Trainer:
-    """Stands for one optimizer.
+    """Keeps an optimizer's state in its tables its own: see `StateKeeper`.
 
-    It has no say over a table with a rule of its own, or over a server's, whose state all workers
-    share.
+    It has no say over a server's table, whose state all workers share.
     """
 
     def __init__(self) -> None:
-        self._reference = weakref.ref(self)
-        # Those in which it had state when another optimizer came.
-        self._contested: weakref.WeakSet[Contents] = weakref.WeakSet()
-        # Since the optimizer was loaded, and until it updates them: the step counts it expects.
-        self._expected_steps: weakref.WeakKeyDictionary[Contents, int | None]
-        self._expected_steps = weakref.WeakKeyDictionary()
-        # Since weights alone were loaded into them: the earlier contents, which have its state.
-        self._displaced: weakref.WeakKeyDictionary[Contents, Contents]
-        self._displaced = weakref.WeakKeyDictionary()
+        self._keeper = StateKeeper()
+        self._claimed: set[Store] = set()
+        self._claims_lost = 0  # The keeper's count, when `_claimed` was last right.
 
     def resume(self, stores: Sequence[Store], steps: Sequence[int | None] | None = None) -> None:
         """Note that the optimizer's saved state was loaded, before or after these tables were.
@@ -47,106 +26,30 @@ class Trainer:
         known. With 0, the optimizer had not trained the table, and so starts afresh on it.
         """
         for store, count in zip(stores, steps or [None] * len(stores), strict=True):
-            table = store.contents
-            if table is None or table.options.rule is not None:
-                continue
-            self._displaced.pop(table, None)
-            self._contested.discard(table)
-            self._expected_steps.pop(table, None)
-            table.claimant = None
-            if count != 0:
-                if (owner := table.living_owner()) and owner is not self:
-                    owner.note_rival(table)
-                table.owner = self._reference
-                self._expected_steps[table] = count
-            elif table.owner is self._reference:
-                table.owner = unknown_optimizer
+            if store.local is not None:
+                store.local.resume_with(self._keeper, count)
 
     def steps_on(self, store: Store) -> int:
         """Give the step count to save with the optimizer, which `resume` takes back."""
-        table = store.contents
-        if table is None or table.options.rule is not None:
-            return 0
-        if self._has_lost(table):
-            return _LOST
-        if table in self._expected_steps:
-            return self._expected_steps[table] or table.head.steps
-        source = self._displaced.get(table, table)
-        return source.head.steps if table.owner is self._reference and source.has_state else 0
+        return 0 if store.local is None else store.local.steps_of(self._keeper)
 
     def claim(self, stores: Sequence[Store]) -> bool:
         """Get ready to update these tables, or raise if the optimizer's state for one is lost.
 
         Returns whether any has been loaded, or updated by another, since its last claim.
         """
-        claimants = list(map(_CLAIMANT, filter(None, map(_CONTENTS, stores))))
-        if claimants.count(self._reference) == len(stores):
+        if self._claims_lost != self._keeper.claims_lost:
+            self._claims_lost = self._keeper.claims_lost
+            self._claimed.clear()
+        if self._claimed.issuperset(stores):
             return False
+        any_was_unclaimed = False
         for store in stores:
             store.freezing.note_update()
-            table = store.contents
-            if table is not None and table.claimant is not self._reference:
-                with held, table.lock:
-                    self._claim_table(table)
-        return True
-
-    def _claim_table(self, table: Contents) -> None:
-        if table.options.rule is None:
-            self._check_state(table)
-        self.put_state_back(table)
-        self._expected_steps.pop(table, None)
-        if owner := table.living_owner():
-            owner.note_rival(table)
-        stateless = not table.has_state and not (owner and owner.displaced(table))
-        if table.owner is None or table.options.rule is not None or stateless:
-            table.owner = self._reference
-        table.claimant = self._reference
-        table.head.state_token = 0  # So the update looks at the state again.
-
-    def _has_lost(self, table: Contents) -> bool:
-        if table in self._expected_steps and self._expected_steps[table] == _LOST:
-            return True
-        return table in self._contested and table.owner not in (self._reference, None)
-
-    def _check_state(self, table: Contents) -> None:
-        if self._has_lost(table):
-            raise RuntimeError(
-                "Two optimizers take turns on one table, and the other has replaced this one's "
-                "state: a table keeps one set of moments. Leave the table to one of them, or give "
-                "it its own rule, such as rule=gp.rules.Adam(1e-3)."
-            )
-        expected = self._expected_steps.get(table)
-        if expected not in (None, table.head.steps):
-            raise RuntimeError(
-                f"The optimizer's state was saved after {expected:,} steps on a table, but the "
-                f"table's moments, which are saved with the model, are those of step "
-                f"{table.head.steps:,}. Load the model and the optimizer from one checkpoint, or "
-                "go on with a new optimizer."
-            )
-
-    # What a table tells or asks of the owner of its state
-
-    def note_rival(self, table: Contents) -> None:
-        """Note that an optimizer is about to update the table, and may replace this one's state."""
-        if self._displaced.get(table, table).has_state:
-            self._contested.add(table)
-
-    def note_load(self, table: Contents, before: Contents) -> None:
-        """Keep this optimizer's state if the table, which was as ``before``, took only weights."""
-        if table in self._expected_steps:
-            table.owner = self._reference
-        elif table.owner is unknown_optimizer and table.options.rule is None:
-            table.owner = self._reference
-            if before.has_state or table.has_state:
-                self._displaced.setdefault(table, before)
-        else:
-            self._displaced.pop(table, None)
-
-    def put_state_back(self, table: Contents) -> None:
-        """Give a table that has taken only weights this optimizer's state again, for good."""
-        if table.owner is self._reference and table in self._displaced:
-            carry_state(table, self._displaced[table])
-        self._displaced.pop(table, None)
-
-    def displaced(self, table: Contents) -> Contents | None:
-        return self._displaced.get(table)
+            if store.local is None:
+                continue
+            if not store.local.is_claimed_by(self._keeper):
+                store.local.claim_for(self._keeper)
+                any_was_unclaimed = True
+            self._claimed.add(store)
+        return any_was_unclaimed

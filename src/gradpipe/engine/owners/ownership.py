@@ -1,15 +1,15 @@
 """What a table knows of the optimizer that owns its state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Protocol
 
 
 class Owner(Protocol):
-    """An optimizer, as a table's contents see it."""
+    """An optimizer, as a table's contents see it. `state_keeper.StateKeeper` explains each call."""
 
     def note_rival(self, table: Any) -> None: ...
+
+    def note_claim_lost(self) -> None: ...
 
     def note_load(self, table: Any, before: Any) -> None: ...
 

@@ -1,113 +1,147 @@
-"""Rows as they were at one moment, read out bit by bit while the table goes on changing."""
+"""A table as it is at one moment, as the chunks that a save must write."""
 
 from __future__ import annotations
 
-import collections
-import threading
-
-import numpy as np
-from numpy import ndarray
+import copy
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from gradpipe.common.saved import Arrays
 from gradpipe.engine.contents import Contents
+from gradpipe.engine.members.admission import BEGINNING
+from gradpipe.engine.members.index import NO_MEMBERS, Members
+from gradpipe.engine.storage.rows import blocks
 
-from . import snapshot
+from . import arrays, differences
+from .changes import Cursor
+from .chunks import COUNTS, HISTORY, REMOVED, ROWS, SEEN
+from .frozen_rows import FrozenRows
 
-_BACKLOG = 4  # Blocks that may wait in memory before an update waits for their reader.
-_LONGEST_WAIT = 10.0  # Seconds. The reader may need a lock that the waiting thread holds.
+
+class Sizes(NamedTuple):
+    """About how many bytes a save of all of a table takes, and a save of its changed rows."""
+
+    whole: int
+    changed: int
+
+
+class CaptureRequest(NamedTuple):
+    """What a save wants of a table.
+
+    Attributes:
+        base_cursor: That of the save to build on. If the table lacks it, all rows are written.
+        new_cursor: The name under which the table notes this moment, for later saves.
+        is_whole_due: Says whether to write all rows all the same. It is also told the present
+            generation of the counts.
+        for_followers: Whether the changes since the base are wanted even if all rows are written.
+        with_waiting_strings: Whether a held gradient may refer to strings that have no row.
+    """
+
+    base_cursor: str | None
+    new_cursor: str | None
+    is_whole_due: Callable[[Sizes, int], bool]
+    chunk_bytes: int
+    for_followers: bool
+    with_waiting_strings: bool
+
+
+class CapturedChunk(NamedTuple):
+    """Arrays to write.
+
+    Attributes:
+        for_loaders: Whether whoever loads the table whole needs it.
+        for_followers: Whether whoever has the rows of the base needs it.
+    """
+
+    content: str
+    arrays: Arrays
+    for_loaders: bool = True
+    for_followers: bool = False
 
 
 class Capture:
-    """A row that is about to change, and has not been read yet, is set aside first.
+    """Making one fixes the moment, and needs the table's lock. Any thread may then read it.
 
-    Making one copies no row. The table's lock is held for that.
-
-    Args:
-        rows: Their handles and positions.
-        block: How many rows `take` gives at a time.
-        paced: Whether another thread reads it, for which updates can wait.
+    Attributes:
+        has_base: Whether the table still had the base's cursor.
+        is_whole: Whether it has all rows, and so needs no chunk of the base.
+        generation: That of the counts of sightings.
     """
 
-    def __init__(
-        self, table: Contents, rows: tuple[ndarray, ndarray], block: int, paced: bool
-    ) -> None:
-        self._table, self._block, self._paced, (handles, positions) = table, block, paced, rows
-        self._handles, self._positions = _in_order(handles, positions, table.head.extent)
-        self._unread, self._next = np.ones(len(handles), bool), 0
-        self._aside: collections.deque[Arrays] = collections.deque()
-        self._failure: MemoryError | None = None
-        self._progress = threading.Condition()
-        self.backlog = 0  # The rows that are set aside.
-        if len(handles):
-            table.watch(self)
-
-    def _read(self, places: ndarray) -> Arrays:
-        arrays = snapshot.row_arrays(self._table, self._handles[places], self._positions[places])
-        self._unread[places] = False
-        return arrays
-
-    def preserve(self, positions: ndarray | None) -> None:
-        """These distinct rows, or all, are about to change. The table's lock is held."""
-        if positions is None:
-            places = np.flatnonzero(self._unread)
-        else:
-            wanted = np.sort(positions)
-            places = self._positions.searchsorted(wanted).clip(max=len(self._positions) - 1)
-            places = places[(self._positions[places] == wanted) & self._unread[places]]
+    def __init__(self, table: Contents, request: CaptureRequest) -> None:
+        if owner := table.living_owner():
+            owner.put_state_back(table)
+        table.note_departures()  # This drops the cursors that too many removals have passed.
+        base = table.changes.cursors.get(request.base_cursor or "")
+        changed = NO_MEMBERS if base is None else differences.changed_since(table, base)
+        if base is not None and request.for_followers:
+            changed = differences.with_moved_rows(table, base, changed)
+        self.header = copy.deepcopy(arrays.header_of(table))
+        self.generation = table.head.generation
+        self.has_base = base is not None
+        sizes = _sizes(table, changed)
+        self.is_whole = base is None or request.is_whole_due(sizes, self.generation)
+        self._small_chunks = list(self._all_but_rows(table, base, request))
+        unchanged = differences.all_except(table, changed) if self.is_whole else NO_MEMBERS
+        block = max(request.chunk_bytes // (4 * table.rows.width + 16), 1)
+        self._changed_rows = FrozenRows(table, changed, block)
+        self._all_rows = [self._changed_rows]
         try:
-            for at in range(0, len(places), self._block):
-                self._aside.append(self._read(own := places[at : at + self._block]))
-                self.backlog += len(own)
-        except MemoryError as error:  # It costs the save, and not the update.
-            self._failure = error
+            self._all_rows.append(FrozenRows(table, unchanged, block))
+            if request.new_cursor is not None:
+                differences.add_cursor(table, request.new_cursor)
+        except BaseException:
             self.close()
+            raise
 
-    def pace(self) -> None:
-        """Before an update, with no lock held: let a reader that is far behind catch up."""
-        with self._progress:
-            self._progress.wait_for(
-                lambda: not self._paced or self.backlog <= _BACKLOG * self._block, _LONGEST_WAIT
-            )
+    def _all_but_rows(
+        self, table: Contents, base: Cursor | None, request: CaptureRequest
+    ) -> Iterator[CapturedChunk]:
+        """Copy the removals, the counts and the history."""
+        if base is not None and (request.for_followers or not self.is_whole):
+            gone = differences.gone_since(table, base)
+            for block in blocks(len(gone), max(request.chunk_bytes // 8, 1)):
+                removed = arrays.key_arrays(gone[block])
+                yield CapturedChunk(REMOVED, removed, not self.is_whole, for_followers=True)
+        counted = BEGINNING if base is None or self.is_whole else base.counted
+        seen = arrays.seen_arrays(table, counted)
+        if seen and len(seen["seen"]):
+            yield CapturedChunk(SEEN, seen)
+        counts = arrays.count_arrays(table, request.with_waiting_strings)
+        if any(array.size for array in counts.values()):
+            yield CapturedChunk(COUNTS, counts)
+        if table.history:
+            yield CapturedChunk(HISTORY, arrays.history_arrays(table))
 
-    def take(self) -> Arrays | None:
-        """Some of the rows, as `snapshot.row_arrays` gives them. None after the last."""
-        parts, count = [], 0
-        with self._table.lock:
-            if self._failure is not None:
-                raise self._failure
-            while self._aside and count + len(self._aside[0]["ids"]) <= self._block:
-                parts.append(self._aside.popleft())
-                count += len(parts[-1]["ids"])
-            self.backlog -= count
-            while not self._aside and count < self._block and self._next < len(self._unread):
-                span = slice(self._next, self._next + self._block)
-                places = (self._next + np.flatnonzero(self._unread[span]))[: self._block - count]
-                if len(places):
-                    parts.append(self._read(places))
-                count += len(places)
-                self._next = int(places[-1]) + 1 if count == self._block else span.stop
-            if self._next >= len(self._unread) and not self._aside:
-                self.close()
-        with self._progress:
-            self._progress.notify_all()
-        if len(parts) < 2:
-            return parts[0] if parts else None
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    @property
+    def backlog(self) -> int:
+        """The number of rows that updates have had to set aside, and that wait to be read."""
+        return sum(rows.backlog for rows in self._all_rows)
+
+    def chunks(self) -> Iterator[CapturedChunk]:
+        """Read all that is to be written. An id is in one chunk only, so any order will do."""
+        unread = list(self._all_rows)
+        while unread:
+            most_urgent = max(unread, key=lambda rows: rows.backlog)
+            taken = most_urgent.take()
+            if taken is None:
+                unread.remove(most_urgent)
+            else:
+                yield CapturedChunk(ROWS, taken, for_followers=most_urgent is self._changed_rows)
+        while self._small_chunks:
+            yield self._small_chunks.pop(0)
 
     def close(self) -> None:
-        with self._table.lock:
-            self._table.unwatch(self)
-            self._aside.clear()
-            self.backlog, self._next = 0, len(self._unread)
-        with self._progress:
-            self._progress.notify_all()
+        """Stop keeping the unread rows as they were."""
+        for rows in self._all_rows:
+            rows.close()
 
 
-def _in_order(handles: ndarray, positions: ndarray, extent: int) -> tuple[ndarray, ndarray]:
-    """By position, in which rows are read fastest. Many are placed sooner than sorted."""
-    if len(positions) < extent // 16:
-        order = np.argsort(positions)
-        return handles[order], positions[order]
-    placed, taken = np.empty(extent, np.int64), np.zeros(extent, bool)
-    placed[positions], taken[positions] = handles, True
-    return placed[taken], np.flatnonzero(taken).astype(np.int32)
+def _sizes(table: Contents, changed: Members) -> Sizes:
+    row_bytes = table.rows.record_bytes + 16  # With its id and its last use.
+    if table.eviction.lfu:
+        row_bytes += 8
+    if table.history:
+        row_bytes += 8
+    whole = row_bytes * table.head.count + table.space.bytes + 9 * table.head.sightings
+    return Sizes(whole, row_bytes * len(changed.handles))

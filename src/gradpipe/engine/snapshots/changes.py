@@ -1,4 +1,4 @@
-"""What has changed in a table since each of its consumers last looked."""
+"""What has changed in a table since each of its saves."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from gradpipe.engine.admission import Moment
+from gradpipe.engine.members.admission import Moment
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.kernels.head import Head
 from gradpipe.kernels.runtime import memory
@@ -17,86 +17,100 @@ _SHORTEST_LOG = 4096
 
 
 class Cursor(NamedTuple):
-    """A moment in a table's life: its revision, how many rows had left, `Sightings.now`, and how
-    many ids had been logged."""
+    """A moment in a table's life, from which an incremental save goes on.
+
+    Attributes:
+        removals: How many removals `Changes` had noted.
+        counted: How far the counts of sightings had come.
+        logged: How many ids the kernels had logged.
+        moving: The handles of the rows that momentum could still move without an update of theirs.
+    """
 
     revision: int
     removals: int
-    counted: Moment = (0, 0)
-    logged: int = 0
+    counted: Moment
+    logged: int
+    moving: ndarray
 
 
 class Changes:
-    """Rows carry the revision of their last change. This keeps what they cannot: removals.
+    """A table's cursors, and the removals since the oldest of them.
 
-    So that few changes are found without looking at every row, kernels also log each id when it
-    first changes after the latest cursor. The log has room for half of the rows.
+    Each row carries the revision of its last change. So that few changes are found without looking
+    at every row, kernels also log each id when it first changes after the latest cursor. The log
+    has room for half of the rows.
 
-    A cursor is named after the save that it stands for. One that is not there asks for all rows.
+    A cursor is named after the save that it stands for. Without one, a save writes all rows.
     """
 
     def __init__(self, head: Head) -> None:
         self.cursors: dict[str, Cursor] = {}
-        self._moving: dict[Cursor, ndarray] = {}
-        self._removed: list[ndarray] = []  # The latest, as far back as any cursor.
-        self._kept = self._total = 0
-        self._head, self._log, self._before_log = head, NO_IDS, 0
+        self._head = head
+        self._removals = 0
+        self._removed_keys: list[ndarray] = []  # The latest, as far back as any cursor.
+        self._removed_key_count = 0
+        self._log = NO_IDS
+        self._logged_in_earlier_logs = 0
 
-    def removed(self, keys: ndarray, rows_left: int) -> None:
-        if self.cursors:
-            self._removed.append(keys)
-            self._kept, self._total = self._kept + len(keys), self._total + len(keys)
-            if self._kept > (most := 2 * rows_left + 4096):  # A full save is then the cheaper one.
-                self._keep([n for n, c in self.cursors.items() if self._total - c.removals <= most])
+    def note_removed(self, keys: ndarray) -> None:
+        """Note keys that have lost their rows, and drop the cursors that too many have passed."""
+        self._removed_keys.append(keys)
+        self._removed_key_count += len(keys)
+        self._removals += len(keys)
+        most = 2 * self._head.count + 4096  # Beyond that, a full save is the cheaper one.
+        if self._removed_key_count > most:
+            earliest = self._removals - most
+            self._keep([name for name, at in self.cursors.items() if at.removals >= earliest])
 
     def removed_since(self, cursor: Cursor) -> ndarray:
-        count = self._total - cursor.removals
-        return np.concatenate(self._removed)[-count:] if count else NO_IDS
+        return self._last_removed(self._removals - cursor.removals)
 
-    def edited(self, handles: ndarray) -> None:
-        """Log rows that were set by hand."""
+    def _last_removed(self, count: int) -> ndarray:
+        return np.concatenate(self._removed_keys)[-count:] if count else NO_IDS
+
+    def note_edited(self, handles: ndarray) -> None:
+        """Log rows that were set by hand. The count goes on when the log is full."""
         if self._head.log:
             room = self._log[self._head.logged :][: len(handles)]
             room[:] = handles[: len(room)]
             self._head.logged += len(handles)
 
     def logged_since(self, cursor: Cursor) -> ndarray | None:
-        """The handles that have changed, some of them twice, if the log has them all."""
-        start, stop = cursor.logged - self._before_log, self._head.logged
+        """Return the handles that have changed, some of them twice, if the log has them all."""
+        start = cursor.logged - self._logged_in_earlier_logs
+        stop = self._head.logged
         return self._log[start:stop] if start >= 0 and stop <= len(self._log) else None
 
-    def mark(self, name: str, counted: Moment, replacing: str | None, moving: ndarray) -> None:
-        """``moving`` has the handles of rows that will change with no update of their own."""
+    def add_cursor(self, name: str, counted: Moment, moving: ndarray) -> None:
         head = self._head
-        size = max(head.count // 2, _SHORTEST_LOG)
-        if head.logged > len(self._log) // 2 or size > 2 * len(self._log):
-            self._use_log(memory.zeros((size,), np.int64, small_start=True))
+        log_size = max(head.count // 2, _SHORTEST_LOG)
+        if head.logged > len(self._log) // 2 or log_size > 2 * len(self._log):
+            self._start_log(memory.zeros((log_size,), np.int64, small_start=True))
         head.logged_after = head.revision
-        self.cursors[name] = Cursor(
-            head.revision, self._total, counted, self._before_log + head.logged
-        )
-        self._moving[self.cursors[name]] = moving
-        self._keep([known for known in self.cursors if known != replacing][-_MAX_CURSORS:])
+        logged = self._logged_in_earlier_logs + head.logged
+        self.cursors[name] = Cursor(head.revision, self._removals, counted, logged, moving)
+        self._keep(list(self.cursors)[-_MAX_CURSORS:])
 
-    def moving_at(self, cursor: Cursor) -> ndarray:
-        return self._moving[cursor]
+    def _start_log(self, log: ndarray) -> None:
+        head = self._head
+        self._log = log
+        self._logged_in_earlier_logs += head.logged
+        head.log = log.ctypes.data if len(log) else 0
+        head.log_size = len(log)
+        head.logged = 0
 
-    def _use_log(self, log: ndarray) -> None:
-        head, self._log = self._head, log
-        self._before_log += head.logged
-        head.log, head.log_size, head.logged = log.ctypes.data if len(log) else 0, len(log), 0
+    def drop_cursor(self, name: str) -> None:
+        self._keep([other for other in self.cursors if other != name])
 
-    def drop(self, name: str) -> None:
-        self._keep([known for known in self.cursors if known != name])
-
-    def forget(self) -> None:
+    def drop_all_cursors(self) -> None:
         self._keep([])
 
     def _keep(self, names: list[str]) -> None:
+        """Drop all cursors but these, with the removals that only the others needed."""
         self.cursors = {name: self.cursors[name] for name in names}
-        self._moving = {cursor: self._moving[cursor] for cursor in self.cursors.values()}
-        oldest = min(self.cursors.values(), default=Cursor(0, self._total))
-        self._removed = [self.removed_since(oldest).copy()] if oldest.removals < self._total else []
-        self._kept = self._total - oldest.removals
+        earliest = min((at.removals for at in self.cursors.values()), default=self._removals)
+        count = self._removals - earliest
+        self._removed_keys = [self._last_removed(count).copy()] if count else []
+        self._removed_key_count = count
         if not names:
-            self._use_log(NO_IDS)
+            self._start_log(NO_IDS)

@@ -1,67 +1,144 @@
-"""What a save or a follower must be given of a table, since its cursor (see `changes`)."""
+"""Bringing a table that serves lookups from one save's rows to a later save's."""
 
 from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.common.saved import Json, reading
 from gradpipe.engine.contents import Contents
-from gradpipe.ids.keys import NO_IDS
-from gradpipe.kernels.history import SHRINK
+from gradpipe.engine.storage.rows import blocks
 from gradpipe.optim.history import History
 
-from .changes import Cursor
+from . import checking, loading
+from .checking import SavedRows
+from .chunks import ROWS, Chunk, SavedParts
+
+_SLICE = 4096  # The rows that change while lookups wait.
 
 
-def changed_since(table: Contents, cursor: Cursor) -> tuple[ndarray, ndarray]:
-    """The handles and positions of the rows that have."""
-    if (logged := table.changes.logged_since(cursor)) is not None:
-        handles = np.sort(logged)
-        handles = handles[np.diff(handles, prepend=handles[:1] - 1) != 0]
-        positions = table.index.find(handles)
-        chosen = positions >= 0
-    else:
-        (handles, positions), revision = table.index.items(), table.head.revision
-        ages = np.uint32(revision % 2**32) - table.rows.changed[positions]
-        chosen = ages < revision - cursor.revision
-    return handles[chosen], positions[chosen]
+class _Slice(NamedTuple):
+    """A few keys with their new rows, or with None if they have been removed."""
+
+    keys: ndarray
+    rows: SavedRows | None
+    saved_floor: int
+
+    def select(self, chosen: ndarray) -> _Slice:
+        rows = None if self.rows is None else self.rows.select(chosen)
+        return _Slice(self.keys[chosen], rows, self.saved_floor)
 
 
-def gone_since(table: Contents, cursor: Cursor) -> ndarray:
-    """The keys that have lost their rows, and have none now."""
-    keys = table.changes.removed_since(cursor)
-    return keys[table.index.find(table.space.handles(keys)) < 0]
+class StagedChanges(NamedTuple):
+    """Changes that have been read and checked.
+
+    Attributes:
+        decay: The factor by which the trainer's weight decay has shrunk all other rows.
+    """
+
+    share: loading.Share
+    history: History | None
+    decay: float
+    slices: list[_Slice]
 
 
-def mark(table: Contents, name: str, replacing: str | None = None) -> None:
-    """Note the present moment for a consumer of changes."""
-    table.note_departures()
-    counted = (0, 0) if table.sightings is None else table.sightings.now
-    table.changes.mark(name, counted, replacing, _not_at_rest(table))
+def stage(table: Contents, saved: SavedParts, since: str) -> StagedChanges | None:
+    """Read what leads from the save ``since``, whose rows the table has. None if nothing does."""
+    with reading(saved.source):
+        share = loading.share_of(table, saved.parts, with_state=False)
+        changes = [part.read_changes(since) for part in share.parts]
+    if None in changes:
+        return None
+    history = loading.read_history(share.parts[0], saved.source)
+    decay = _decay_since_last_save(table, history)
+    if decay is None:
+        return None
+    slices: list[_Slice] = []
+    for part, chunks in zip(share.parts, changes, strict=True):
+        slices += _checked_slices(chunks or (), part.header, history)
+    if history is not None:
+        slices = _newest_of_each_id(slices)
+    return StagedChanges(share, history, decay, slices)
 
 
-def _not_at_rest(table: Contents) -> ndarray:
-    """The handles of the rows that momentum may yet move."""
-    if not table.history or table.history.form == SHRINK:
-        return NO_IDS
-    if latest := next(reversed(table.changes.cursors.values()), None):
-        handles = np.union1d(changed_since(table, latest)[0], table.changes.moving_at(latest))
-        positions = table.index.find(handles)
-    else:
-        handles, positions = table.index.items()
-    stamps = table.stamps_of(positions[positions >= 0])
-    return handles[positions >= 0][stamps >= table.history.at_rest_before()]
+def _decay_since_last_save(table: Contents, history: History | None) -> float | None:
+    """Return the factor of the rows that were not sent, or None if it cannot be told."""
+    if history is None:
+        return 1.0
+    return None if table.reference is None else history.shrink_since(table.reference)
 
 
-def with_moving_rows(
-    table: Contents, history: History, since: Cursor, changed: tuple[ndarray, ndarray]
-) -> tuple[ndarray, ndarray]:
-    """A follower has no moments, so it must be sent the rows that those have moved."""
-    handles = np.setdiff1d(table.changes.moving_at(since), changed[0], assume_unique=True)
-    positions = table.index.find(handles)
-    moved, block = positions >= 0, table.rows.block
-    for at in () if history.moves_all else range(0, len(positions), block):
-        own = positions[at : at + block]
-        moments = np.zeros((len(own), table.dim), np.float32)
-        moved[at : at + block] = table.rows.read(own, moments, table.rows.slots[0].name).any(1)
-    return np.append(changed[0], handles[moved]), np.append(changed[1], positions[moved])
+def _checked_slices(
+    chunks: Iterable[Chunk], header: Json, history: History | None
+) -> Iterator[_Slice]:
+    for chunk in chunks:
+        rows = None
+        with reading(chunk.source):
+            if chunk.content == ROWS:
+                rows = checking.checked_rows(chunk.arrays, header, None, history).caught_up(history)
+                keys = rows.keys
+            else:
+                keys = checking.checked_keys(chunk.arrays, header["kind"])
+        for block in blocks(len(keys), _SLICE):
+            if rows is None:
+                yield _Slice(keys[block], None, header["floor"])
+            else:
+                copy = rows.select(block).without_state()
+                yield _Slice(copy.keys, copy, header["floor"])
+
+
+def _newest_of_each_id(slices: list[_Slice]) -> list[_Slice]:
+    """Drop the records that a later slice replaces, so that a lookup never sees an outdated one.
+
+    An earlier record that has been brought up to date is a row that the trainer never had.
+    """
+    if not slices:
+        return []
+    keys = np.concatenate([piece.keys for piece in slices])
+    _, distances_from_end = np.unique(keys[::-1], return_index=True)
+    is_newest = np.zeros(len(keys), bool)
+    is_newest[len(keys) - 1 - distances_from_end] = True
+    ends = np.cumsum([len(piece.keys) for piece in slices])
+    masks = np.split(is_newest, ends[:-1])
+    return [piece.select(mask) for piece, mask in zip(slices, masks, strict=True)]
+
+
+def apply(table: Contents, staged: StagedChanges) -> None:
+    """Change the table slice by slice. Lookups of other threads go on in between."""
+    with table.lock:
+        table.before_changing_all()
+        table.head.revision += 1
+        loading.take_header(table, staged.share)
+        loading.take_history(table, staged.history, with_state=False)
+    if staged.decay != 1:
+        _decay_other_rows(table, staged)
+    for piece in staged.slices:
+        with table.lock:
+            if piece.rows is None:
+                loading.drop_rows(table, piece.keys)
+            else:
+                loading.put_rows(table, piece.rows, piece.saved_floor)
+        _let_lookups_in()
+
+
+def _decay_other_rows(table: Contents, staged: StagedChanges) -> None:
+    """Apply the trainer's weight decay to the rows that it has not sent."""
+    is_unsent = np.ones(table.head.extent, bool)
+    for piece in staged.slices:
+        with table.lock:
+            positions = table.positions_of(piece.keys)
+        is_unsent[positions[positions >= 0]] = False
+    for block in blocks(len(is_unsent), _SLICE):
+        positions = (block.start + np.flatnonzero(is_unsent[block])).astype(np.int32)
+        with table.lock:
+            rows = table.rows.read_rows(positions) * np.float64(staged.decay)
+            table.rows.write(positions, table.rounded_as_in_update(positions, rows))
+        _let_lookups_in()
+
+
+def _let_lookups_in() -> None:
+    time.sleep(1e-5)  # A lock does not go to the thread that has waited longest.

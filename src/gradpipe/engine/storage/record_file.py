@@ -1,6 +1,6 @@
-"""A scratch file of equal slots, in the operating system's page cache.
+"""A scratch file of equal seats, each for one record, in the operating system's page cache.
 
-Runs of slots are written through a mapping. Scattered ones are read by ``pread``, since a page
+Runs of seats are written through a mapping. Scattered ones are read by ``pread``, since a page
 fault maps its neighbours too, which is up to seven times slower and counts as the process's memory.
 """
 
@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import itertools
 import mmap
 import os
 import sys
@@ -31,12 +32,12 @@ _FIRST_LOOK = 64  # The records that are read before it is known whether the fil
 
 
 @functools.cache
-def _pread() -> int:
+def _address_of_pread() -> int:
     return ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value or 0
 
 
 def _disk_reads() -> int:
-    """The pages that this process has had from a disk."""
+    """Return the number of pages that this process has had from a disk."""
     import resource
 
     usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -44,19 +45,22 @@ def _disk_reads() -> int:
 
 
 class RecordFile:
-    """It has no name, so it goes when the table or the process does, however that ends."""
+    """A file without a name, so it goes when the table or the process does, however that ends."""
 
     def __init__(self, folder: Path, stride: int) -> None:
-        self.folder, self.stride, self.slots = folder, stride, 0
+        self.folder = folder
+        self.stride = stride
+        self.seats = 0
         self._cold = False  # Whether the last read had to wait for the disk.
-        with self._explained():
+        with self._explaining_errors():
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder, prefix="gradpipe-") as file:
                 self.descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        closer = weakref.finalize(self, os.close, self.descriptor)
+        closer.atexit = False  # A handler may still save the table at exit.
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -66,20 +70,22 @@ class RecordFile:
                 "unchanged. Free some space, set max_rows, or give OnDisk another folder",
             ) from error
 
-    def grow(self, slots: int) -> None:
-        """The disk's space is claimed now, so that it cannot run out in a later write."""
-        old, size = self.slots * self.stride, slots * self.stride
-        with self._explained():
+    def grow(self, seats: int) -> None:
+        """Claim the disk's space for so many seats, so that it cannot run out in a later write."""
+        old_size = self.seats * self.stride
+        new_size = seats * self.stride
+        with self._explaining_errors():
             try:
-                self._claim(old, size)
-                pages = mmap.mmap(self.descriptor, size)
+                self._claim(old_size, new_size)
+                pages = mmap.mmap(self.descriptor, new_size)
             except OSError:
-                os.ftruncate(self.descriptor, old)
+                os.ftruncate(self.descriptor, old_size)
                 raise
         with contextlib.suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-        self._pages, self._address = pages, np.frombuffer(pages, np.uint8).ctypes.data
-        self.slots = slots
+        self._pages = pages
+        self._address = np.frombuffer(pages, np.uint8).ctypes.data
+        self.seats = seats
 
     def _claim(self, start: int, stop: int) -> None:
         if hasattr(os, "posix_fallocate"):
@@ -89,45 +95,56 @@ class RecordFile:
             start += os.pwrite(self.descriptor, bytes(min(stop - start, HUGE_PAGE)), start)
 
     def _advise(self, advice: int, start: int, stop: int, unit: int = mmap.PAGESIZE) -> None:
+        """Call ``madvise`` on a range of bytes, which is widened to whole units."""
         start -= start % unit
-        self._pages.madvise(advice, start, stop + -stop % unit - start)
+        stop += -stop % unit
+        self._pages.madvise(advice, start, stop - start)
 
-    def read(self, slots: ndarray, addresses: ndarray, threads: Threads) -> None:
-        """Copy rising slots to memory. If many come from the disk, all are asked for at once."""
-        offsets, before, done = slots * self.stride, _disk_reads(), 0
-        while done < len(slots):
-            stop = len(slots) if self._cold else min(8 * done or _FIRST_LOOK, len(slots))
-            for offset in offsets[done:].tolist() if self._cold else ():
-                self._advise(mmap.MADV_WILLNEED, offset, offset + self.stride)
+    def read(self, seats: ndarray, addresses: ndarray, threads: Threads) -> None:
+        """Copy rising seats to memory. If many come from the disk, all are asked for at once."""
+        offsets = seats * self.stride
+        reads_before = _disk_reads()
+        done = 0
+        while done < len(seats):
+            if self._cold:
+                stop = len(seats)
+                for offset in offsets[done:].tolist():
+                    self._advise(mmap.MADV_WILLNEED, offset, offset + self.stride)
+            else:
+                stop = min(8 * done or _FIRST_LOOK, len(seats))
             self._read(offsets[done:stop], addresses[done:stop], threads)
-            self._cold, done = (_disk_reads() - before) * _HINTS_PER_WAIT > stop, stop
+            self._cold = (_disk_reads() - reads_before) * _HINTS_PER_WAIT > stop
+            done = stop
 
     def _read(self, offsets: ndarray, addresses: ndarray, threads: Threads) -> None:
-        team, sizes = threads.team(len(offsets) * cache.READ_WORK), np.empty(len(offsets), np.int64)
-        cache.read(team, _pread(), self.descriptor, offsets, addresses, self.stride, sizes)
-        for number in np.flatnonzero(sizes != self.stride).tolist():  # Python knows the reason.
-            with self._explained():
-                data = os.pread(self.descriptor, self.stride, offsets[number])
+        team = threads.team(len(offsets) * cache.READ_WORK)
+        sizes = np.empty(len(offsets), np.int64)
+        pread = _address_of_pread()
+        cache.read(team, pread, self.descriptor, offsets, addresses, self.stride, sizes)
+        for failed in np.flatnonzero(sizes != self.stride).tolist():  # Python can tell the reason.
+            with self._explaining_errors():
+                data = os.pread(self.descriptor, self.stride, offsets[failed])
                 if len(data) < self.stride:
                     raise OSError(errno.EIO, "its file has been cut short")
-            ctypes.memmove(addresses.item(number), data, self.stride)
+            ctypes.memmove(addresses.item(failed), data, self.stride)
 
-    def write(self, slots: ndarray, addresses: ndarray) -> None:
-        """The reverse, one huge page at a time. If it raises, only these slots have changed."""
-        offsets = slots * self.stride
-        firsts = np.flatnonzero(np.diff(offsets // HUGE_PAGE, prepend=-1)).tolist()
-        for first, last in zip(firsts, [*firsts[1:], len(offsets)], strict=False):
-            start, stop = offsets.item(first), offsets.item(last - 1) + self.stride
-            with self._explained():
+    def write(self, seats: ndarray, addresses: ndarray) -> None:
+        """Copy records to rising seats, by huge pages. If it raises, no other seat has changed."""
+        offsets = seats * self.stride
+        first_of_each_page = np.flatnonzero(np.diff(offsets // HUGE_PAGE, prepend=-1)).tolist()
+        for first, last in itertools.pairwise([*first_of_each_page, len(offsets)]):
+            start = offsets.item(first)
+            stop = offsets.item(last - 1) + self.stride
+            with self._explaining_errors():
                 self._prepare_write(start, stop)
             cache.copy(addresses[first:last], self._address + offsets[first:last], self.stride // 4)
             self._advise(mmap.MADV_DONTNEED, start, stop, HUGE_PAGE)
 
     def _prepare_write(self, start: int, stop: int) -> None:
-        """A file system that copies on write may run out of space that was claimed."""
+        """Raise now if a file system that copies on write has run out of the claimed space."""
         try:
             if sys.platform == "linux":
                 self._advise(_PREPARE_WRITE, start, stop)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # Which is a kernel before 5.14.
+            if error.errno != errno.EINVAL:  # Linux before 5.14 does not know the advice.
                 raise OSError(errno.ENOSPC, "the disk is full or has failed") from error

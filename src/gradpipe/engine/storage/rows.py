@@ -1,10 +1,12 @@
-"""Row storage: where records live and in what type. Nothing else in a store knows their layout."""
+"""Row storage: where records live and in what type. Nothing else in a table knows their layout."""
 
 from __future__ import annotations
 
 import ctypes
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -17,33 +19,50 @@ from gradpipe.kernels.runtime import memory
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.optim import slots as slot_module
 from gradpipe.optim.history import History
-from gradpipe.optim.slots import Slots
+from gradpipe.optim.slots import Slot, Slots
 
 _CHUNK_FLOATS = 2**21  # Of the rows alone; their state makes a chunk larger.
 
 
-class Rows(ABC):
-    """A table's records by position. Their marks (`used`, `changed`, `stamps`) are always in this
-    process's memory, along with the floats that a subclass wants ``beside`` them.
+def blocks(count: int, size: int) -> Iterator[slice]:
+    """Divide ``count`` items into stretches of at most ``size``."""
+    for start in range(0, count, size):
+        yield slice(start, min(start + size, count))
+
+
+def state_columns(slots: Slots, dim: int) -> dict[str, slice]:
+    """Return where each slot is in a matrix that holds the state without the rows."""
+    in_records = slot_module.columns(slots, dim)
+    return {name: slice(span.start - dim, span.stop - dim) for name, span in in_records.items()}
+
+
+class RowStorage(ABC):
+    """A table's records by position.
+
+    Each record also has *marks* (`used`, `changed`, `stamps`). Those are always in this process's
+    memory, in the first columns of a *side table*. A subclass may ask for ``side_floats`` more.
 
     Attributes:
-        device: Where the records are, if that is out of the kernels' reach.
-        copied_at: The table's epoch and revision, if it holds a copy of the records of then.
+        width: The floats in a record: the row, and then its state.
+        block: The number of records that are copied at a time.
+        copied_at: The table's epoch and revision, if this holds a copy of the records of then.
     """
 
-    device: object = None
     copied_at: tuple[int, int] | None = None
 
-    def __init__(self, options: Options, slots: Slots, beside: int = 0) -> None:
-        self.dim, self.half, self.slots = options.dim, options.half, slots
+    def __init__(self, options: Options, slots: Slots, side_floats: int = 0) -> None:
+        self.dim = options.dim
+        self.half = options.half
+        self.slots = slots
         self.width = self.dim + slot_module.width(slots, self.dim)
         self.per_element = [slot.name for slot in slots if slot.per_element]
         self.per_row = [slot.name for slot in slots if not slot.per_element]
-        self.record_bytes = 4 * (self.width - self.dim // 2 * self.half)
-        self._marks = 2 + options.catch_up
-        self._small = np.empty((0, self._marks + beside), np.float32)
+        floats_spared = self.dim // 2 if self.half else 0
+        self.record_bytes = 4 * (self.width - floats_spared)
+        self._mark_count = 3 if options.catch_up else 2
+        self._side_table = np.empty((0, self._mark_count + side_floats), np.float32)
         self._shift = max((_CHUNK_FLOATS // self.dim).bit_length() - 1, 0)
-        self.block = 1 << self._shift  # The records that are copied at a time.
+        self.block = 1 << self._shift
 
     @property
     @abstractmethod
@@ -55,8 +74,10 @@ class Rows(ABC):
 
     def describe(self, head: Head) -> None:
         """Tell the kernels where the records are."""
-        head.half, head.unreachable = self.half, self.device is not None
-        head.marks, head.row_state_stride = self._small.ctypes.data, 4 * self._small.shape[1]
+        head.half = self.half
+        head.unreachable = not isinstance(self, KernelRows)
+        head.marks = self._side_table.ctypes.data
+        head.row_state_stride = 4 * self._side_table.shape[1]
 
     @abstractmethod
     def read(self, positions: ndarray, out: ndarray, slot: str | None = None) -> ndarray:
@@ -64,14 +85,18 @@ class Rows(ABC):
 
     @abstractmethod
     def write(self, positions: ndarray, values: ndarray, slot: str | None = None) -> None:
-        """The reverse of `read`. bfloat16 rows take the nearest values."""
+        """Set rows, or one slot. Position -1 is passed over, and bfloat16 rows are rounded."""
 
     @abstractmethod
-    def settle(self, head: Head, history: History, positions: ndarray) -> None:
+    def catch_up(self, head: Head, history: History, positions: ndarray) -> None:
         """Bring records from their `stamps` up to date. The caller then sets those."""
 
     def hold(self, positions: ndarray, writing: bool, threads: Threads) -> None:  # noqa: B027
         """Let kernels reach these records, until the next call of any method."""
+
+    def read_rows(self, positions: ndarray) -> ndarray:
+        """Return a float32 copy of rows that exist, as they are stored."""
+        return self.read(positions, np.empty((len(positions), self.dim), np.float32))
 
     def rename(self, names: dict[str, str]) -> None:
         """Give per-element slots other names."""
@@ -81,97 +106,109 @@ class Rows(ABC):
     @property
     def used(self) -> ndarray:
         """By position, the low 32 bits of the last update that touched each row."""
-        return self._small.view(np.uint32)[:, kernels.USED]
+        return self._side_table.view(np.uint32)[:, kernels.USED]
 
     @property
     def changed(self) -> ndarray:
-        """Likewise of the table's revision when each row last changed."""
-        return self._small.view(np.uint32)[:, kernels.CHANGED]
+        """By position, the low 32 bits of the table's revision when each row last changed."""
+        return self._side_table.view(np.uint32)[:, kernels.CHANGED]
 
     @property
     def stamps(self) -> ndarray:
-        """Likewise, with ``catch_up``, of the step of its history that each record is at."""
-        assert self._marks > kernels.STAMP
-        return self._small.view(np.uint32)[:, kernels.STAMP]
+        """By position, the low 32 bits of the step of the history that each record is at."""
+        assert self._mark_count > kernels.STAMP
+        return self._side_table.view(np.uint32)[:, kernels.STAMP]
 
     def bytes_for(self, count: int) -> int:
-        return (self.record_bytes + 4 * self._marks) * count
+        return (self.record_bytes + 4 * self._mark_count) * count
 
     def memory_for(self, count: int) -> int:
-        """The share of `bytes_for` that is in this process's memory."""
-        return 4 * self._small.shape[1] * count
+        """Return the bytes that so many records take in this process's memory."""
+        return 4 * self._side_table.shape[1] * count
 
     def reset_state(self, positions: ndarray) -> None:
         for slot in self.slots:
-            self._fill(positions, slot)
+            self.reset_slot(positions, slot)
 
-    def _fill(self, positions: ndarray, slot: slot_module.Slot) -> None:
+    def reset_slot(self, positions: ndarray, slot: Slot) -> None:
         fresh = slot_module.fresh_state((slot,), self.dim)
         self.write(positions, np.broadcast_to(fresh, (len(positions), len(fresh))), slot.name)
 
     def copy_to(
-        self, other: Rows, in_use: int, *, for_good: bool = False, with_state: bool = True
+        self, target: RowStorage, in_use: int, *, for_good: bool = False, with_state: bool = True
     ) -> None:
         """Copy records to a storage with room for them. ``for_good`` frees what has been copied.
 
-        ``with_state``, the slots that both have are kept, and the others start fresh.
+        ``with_state``, the slots that both have are kept. All others start fresh.
         """
-        other._small[:in_use, : self._marks] = self._small[:in_use, : self._marks]
-        held = slot_module.shapes(self.slots) if with_state else []
-        for start in range(0, in_use, self.block):
-            positions = np.arange(start, min(start + self.block, in_use), dtype=np.int32)
-            self._copy_column(other, positions, None)
-            for slot in other.slots:
-                if (slot.name, slot.per_element) in held:
-                    self._copy_column(other, positions, slot.name)
+        marks = self._side_table[:in_use, : self._mark_count]
+        target._side_table[:in_use, : self._mark_count] = marks
+        kept_slots = slot_module.shapes(self.slots) if with_state else []
+        for block in blocks(in_use, self.block):
+            positions = np.arange(block.start, block.stop, dtype=np.int32)
+            self.copy_columns(target, positions, None)
+            for slot in target.slots:
+                if (slot.name, slot.per_element) in kept_slots:
+                    self.copy_columns(target, positions, slot.name)
                 else:
-                    other._fill(positions, slot)
+                    target.reset_slot(positions, slot)
             if for_good:
-                self._drop_block()
+                self._free_first_block()
 
-    def _copy_column(self, other: Rows, positions: ndarray, slot: str | None) -> None:
+    def copy_columns(self, target: RowStorage, positions: ndarray, slot: str | None) -> None:
+        """Copy rows, or one slot, to the same positions of another storage."""
         values = memory.empty((len(positions), 1 if slot in self.per_row else self.dim))
-        other.write(positions, self.read(positions, values, slot), slot)
+        target.write(positions, self.read(positions, values, slot), slot)
 
-    def _drop_block(self) -> None:  # noqa: B027
-        """The first that it still has is not needed again."""
+    def _free_first_block(self) -> None:  # noqa: B027
+        """Free the first block of records that is still here, if this kind of storage can."""
 
 
-class KernelRows(Rows):
+class Addressing(NamedTuple):
+    """How kernels find record ``p``: at ``chunks[p >> shift] + p % 2**shift * stride``."""
+
+    chunks: int
+    shift: int
+    stride: int
+
+
+class KernelRows(RowStorage):
     """Records that kernels address: a row, and then its per-element state.
 
-    What is one number for a row lies beside its marks, or it would push every row off its cache
-    line.
+    State that is one number for a row lies in the side table, or it would push every row off its
+    cache line.
     """
 
     def __init__(self, options: Options, slots: Slots) -> None:
         super().__init__(options, slots, sum(not slot.per_element for slot in slots))
         self._stride = self.record_bytes - 4 * len(self.per_row)
-        self._first_state = self._stride - 4 * self.dim * len(self.per_element)
+        self._state_offset = self._stride - 4 * self.dim * len(self.per_element)
 
     @abstractmethod
-    def _layout(self) -> ndarray:
-        """A head's ``chunks``, ``shift`` and ``stride``."""
+    def _addressing(self) -> Addressing: ...
 
-    def _held(self, positions: ndarray, writing: bool) -> Iterator[slice]:
-        """Stretches of the positions, which kernels can reach in turn."""
+    def _reachable_in_turn(self, positions: ndarray, writing: bool) -> Iterator[slice]:
+        """Yield stretches of the positions. Kernels can reach each until the next is asked for."""
         yield slice(None)
 
     def describe(self, head: Head) -> None:
         super().describe(head)
-        head.chunks, head.shift, head.stride = self._layout().tolist()
-        offsets = (self._first_state + 4 * self.dim * number for number in range(3))
-        head.state_1, head.state_2, head.state_3 = offsets
-        head.element_floats, head.row_floats = self.dim * len(self.per_element), len(self.per_row)
-        in_order = tuple(sorted(self.slots, key=lambda slot: not slot.per_element))
-        self._fresh = slot_module.fresh_state(in_order, self.dim)
-        head.fresh_state = self._fresh.ctypes.data
-        head.row_state = head.marks + 4 * self._marks
+        head.chunks, head.shift, head.stride = self._addressing()
+        slot_bytes = 4 * self.dim
+        head.state_1 = self._state_offset
+        head.state_2 = self._state_offset + slot_bytes
+        head.state_3 = self._state_offset + 2 * slot_bytes
+        head.element_floats = self.dim * len(self.per_element)
+        head.row_floats = len(self.per_row)
+        per_element_first = tuple(sorted(self.slots, key=lambda slot: not slot.per_element))
+        self._fresh_state = slot_module.fresh_state(per_element_first, self.dim)
+        head.fresh_state = self._fresh_state.ctypes.data
+        head.row_state = head.marks + 4 * self._mark_count
 
     def read(self, positions: ndarray, out: ndarray, slot: str | None = None) -> ndarray:
         if slot in self.per_row:
             found = positions >= 0
-            out[found, 0] = self._small[positions[found], self._small_column(slot)]
+            out[found, 0] = self._side_table[positions[found], self._side_column(slot)]
         else:
             self._copy(positions, out, slot, write=False)
         return out
@@ -179,31 +216,40 @@ class KernelRows(Rows):
     def write(self, positions: ndarray, values: ndarray, slot: str | None = None) -> None:
         if slot in self.per_row:
             found = positions >= 0
-            self._small[positions[found], self._small_column(slot)] = values[found, 0]
-        else:
-            plain = values.dtype == np.float32 and values.strides[1] == 4
-            values = values if plain else np.ascontiguousarray(values, np.float32)
-            self._copy(positions, values, slot, write=True)
+            self._side_table[positions[found], self._side_column(slot)] = values[found, 0]
+            return
+        if values.dtype != np.float32 or values.strides[1] != 4:
+            values = np.ascontiguousarray(values, np.float32)
+        self._copy(positions, values, slot, write=True)
 
     def _copy(self, positions: ndarray, matrix: ndarray, slot: str | None, write: bool) -> None:
+        """Copy rows or a per-element slot to a float32 matrix, or with ``write`` from it."""
         assert matrix.shape == (len(positions), self.dim)
-        column, half = 0, self.half and slot is None
+        column = 0
         if slot is not None:
-            column = self._first_state // 4 + self.dim * self.per_element.index(slot)
-        for span in self._held(positions, write):
-            place = column, matrix[span].ctypes.data, matrix.strides[0], self.dim
-            kernels.copy(self._layout(), positions[span], *place, half, write)
+            column = self._state_offset // 4 + self.dim * self.per_element.index(slot)
+        for span in self._reachable_in_turn(positions, write):
+            kernels.copy(
+                np.array(self._addressing()),
+                positions[span],
+                column,
+                matrix[span].ctypes.data,
+                matrix.strides[0],
+                self.dim,
+                self.half and slot is None,
+                write,
+            )
 
-    def _small_column(self, slot: str) -> int:
-        return self._marks + self.per_row.index(slot)
+    def _side_column(self, slot: str) -> int:
+        return self._mark_count + self.per_row.index(slot)
 
-    def settle(self, head: Head, history: History, positions: ndarray) -> None:
-        for span in self._held(positions, True):
+    def catch_up(self, head: Head, history: History, positions: ndarray) -> None:
+        for span in self._reachable_in_turn(positions, True):
             catch_up.settle_rows(ctypes.addressof(head), positions[span])
 
 
 class HostRows(KernelRows):
-    """In this process's memory, in chunks that never move, so that growing copies no row."""
+    """Records in this process's memory, in chunks that never move, so growing copies no row."""
 
     def __init__(self, options: Options, slots: Slots) -> None:
         super().__init__(options, slots)
@@ -212,24 +258,24 @@ class HostRows(KernelRows):
 
     @property
     def capacity(self) -> int:
-        return min(len(self._chunks) << self._shift, len(self._small))
+        return min(len(self._chunks) * self.block, len(self._side_table))
 
     def reserve(self, count: int, in_use: int) -> None:
-        shape, first = (self.block, self._stride), len(self._chunks)
-        chunks = self._chunks + [
-            memory.zeros(shape, np.uint8, small_start=number == 0)
-            for number in range(first, -(-count >> self._shift))
-        ]
-        small = memory.grown(self._small, count, in_use)
-        if len(chunks) > first:
+        chunks = list(self._chunks)
+        while len(chunks) < math.ceil(count / self.block):
+            chunk = memory.zeros((self.block, self._stride), np.uint8, small_start=not chunks)
+            chunks.append(chunk)
+        side_table = memory.grown(self._side_table, count, in_use)
+        if len(chunks) > len(self._chunks):
             self._addresses = np.array([chunk.ctypes.data for chunk in chunks], np.int64)
-        self._chunks, self._small = chunks, small
+        self._chunks = chunks
+        self._side_table = side_table
 
-    def _layout(self) -> ndarray:
-        return np.array([self._addresses.ctypes.data, self._shift, self._stride])
+    def _addressing(self) -> Addressing:
+        return Addressing(self._addresses.ctypes.data, self._shift, self._stride)
 
     def memory_for(self, count: int) -> int:
         return self.bytes_for(count)
 
-    def _drop_block(self) -> None:
+    def _free_first_block(self) -> None:
         del self._chunks[0]

@@ -2,141 +2,113 @@
 
 from __future__ import annotations
 
-import zlib
+from collections.abc import Callable
+from dataclasses import replace
 
-import numpy as np
 from numpy import ndarray
 
 from gradpipe.common.saved import Arrays, Json
-from gradpipe.common.signals import held
-from gradpipe.engine import edits
-from gradpipe.engine.contents import Contents, Shard
-from gradpipe.engine.local_tables import LocalTables, Method
 from gradpipe.engine.options import Options, checked_seed
-from gradpipe.engine.snapshots import snapshot
-from gradpipe.engine.storage.devices import Device, update_for
-from gradpipe.ids.batch import NO_FACTORS, NO_OFFSETS, Batch
-from gradpipe.kernels.runtime import memory
-from gradpipe.kernels.runtime.threads import DEFAULT_THREADS, Threads
-from gradpipe.optim.gradients import Floats, RowGradients
+from gradpipe.engine.records import Fetched, Found
+from gradpipe.engine.table import LocalTable
+from gradpipe.init import Normal, Uniform
+from gradpipe.kernels.runtime.threads import Threads
+from gradpipe.optim.gradients import Floats
 from gradpipe.optim.plan import Transaction
-from gradpipe.optim.slots import Slots, fresh_state
+from gradpipe.optim.slots import Slots
 
-from .protocol import Fetched, Found, Placement, Store, checked_records
+from .protocol import Placement, Store, checked_records
 
 
 class LocalStore(Store):
-    placement = Placement.REPLICATED
-    contents: Contents
+    """Presents a `LocalTable` as a store."""
 
-    def __init__(self, options: Options, seed: int | None, shard: Shard | None = None) -> None:
-        self.options, self.contents = options, Contents(options, checked_seed(seed), shard)
-        self.space, self.lock = self.contents.space, self.contents.lock
-        self._alone = LocalTables([self.contents])
+    placement = Placement.REPLICATED
+    local: LocalTable
+
+    def __init__(self, options: Options, seed: int | None) -> None:
+        self.options = options
+        self._use(LocalTable(options, checked_seed(seed)))
+
+    def _use(self, table: LocalTable) -> None:
+        self.local = table
+        self.space = table.space
+        self.lock = table.lock
 
     @property
     def seed(self) -> int | None:
-        return self.contents.seed
+        return self.local.seed
+
+    def ensure_seed(self, draw: Callable[[], int]) -> None:
+        self.local.ensure_seed(draw)
+
+    def set_initializer(self, initializer: float | Normal | Uniform) -> None:
+        """Give a table whose initializer is no function another such."""
+        self.options = replace(self.options, initializer=initializer)
+        self.local.set_initializer(initializer)
+
+    def reset(self, seed: int | None) -> None:
+        self.local.reset(self.seed if seed is None else seed)
 
     def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
-        with held, self.lock:
-            handles = memory.plain(self.space.handles(keys), np.int64)
-            by_hand = training and (keys.dtype == object or callable(self.options.initializer))
-            batch = Batch(
-                handles, 1, len(keys), keys.shape, training and not by_hand, NO_OFFSETS, NO_FACTORS
-            )
-            positions, epochs = self._alone.plan(batch, threads)
-            if self.contents.rows.device is None:
-                rows = self._alone.gather(batch, positions, epochs, threads)
-            else:
-                rows, by_hand = self.contents.current_rows(positions), training
-        if by_hand:
-            rows[positions < 0] = self.contents.unseen_rows(keys[positions < 0])
-        return Found(rows, positions >= 0)
+        return self.local.read(keys, training, threads)
 
     def weights(self, handles: ndarray, threads: Threads, *, owned: bool = False) -> Floats:
-        if self.contents.rows.device is None:
-            return super().weights(handles, threads)
-        return self._fetch(handles, ()).records
+        if self.local.device is not None:
+            return self.local.fetch(handles, ()).records
+        return self.local.read(self.space.keys(handles), True, threads).rows
 
     def count(self) -> int:
-        return self.contents.head.count
+        return self.local.row_count
 
     def keys(self) -> ndarray:
-        with held, self.lock:
-            return self.space.keys(self.contents.index.items()[0])
+        return self.local.keys()
+
+    def sample(self, count: int, seed: int | None) -> ndarray:
+        return self.local.sample(count, seed)
 
     def get(self, keys: ndarray) -> tuple[Found, Slots]:
-        contents = self.contents
-        with held, self.lock:
-            positions, slots = contents.index.find(self.space.handles(keys)), contents.rows.slots
-            return Found(contents.records(positions, slots), positions >= 0), slots
+        return self.local.records(keys)
 
     def put(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:
-        with held, self.lock:
-            edits.upsert(self.contents, keys, kind, rows)
+        self.local.upsert(keys, kind, rows)
 
     def remove(self, keys: ndarray) -> int:
-        with held, self.lock:
-            return edits.remove(self.contents, keys)
+        return self.local.remove(keys)
 
     def steps_for(self, slots: Slots) -> int:
-        return 0 if self.contents.starts_afresh(slots) else self.contents.head.steps
+        return self.local.steps_for(slots)
+
+    def inherit(self, slots: Slots, optimizer_class: str, rate: float | None = None) -> None:
+        self.local.inherit(slots, optimizer_class, rate)
 
     def fetch(self, handles: ndarray, slots: Slots) -> Fetched:
         self.check_formula(None)
-        return self._fetch(handles, slots)
-
-    def _fetch(self, handles: ndarray, slots: Slots) -> Fetched:
-        contents = self.contents
-        with held, self.lock:
-            positions = contents.index.find(handles)
-            new = positions < 0
-            first = contents.first_rows(self.space.keys(handles[new]))
-            if isinstance(contents.place, Device):
-                records = contents.place.fetch(contents, positions, first, slots)
-            else:
-                records = contents.records(positions, slots)
-                records[new, : self.dim] = first
-                if contents.state_is_foreign:
-                    records[:, self.dim :] = fresh_state(slots, self.dim)
-            scalars = {} if contents.starts_afresh(slots) else contents.scalars
-            return Fetched(handles, slots, records, ~new, self.steps_for(slots), scalars)
+        return self.local.fetch(handles, slots)
 
     def prepare_write(
         self, fetched: Fetched, records: Floats, scalars: Json, write_back: str | None = None
     ) -> Transaction:
-        records = checked_records(fetched, records)
-        ids = RowGradients.joined(records.shape[1:], [len(records)], fetched.handles, records)
-        method, written = Method.keeping([fetched.slots]), (records, scalars)
-        update = update_for(self.contents)(
-            self._alone, ids, method, DEFAULT_THREADS, written=written
-        )
-        return Transaction(update.commit)
+        return self.local.prepare_write(fetched, checked_records(fetched, records), scalars)
 
     def snapshot(self) -> Arrays:
-        with held, self.lock:
-            return snapshot.take(self.contents)
+        return self.local.snapshot()
 
     def restore(self, *parts: Arrays) -> None:
-        loaded = self.contents.blank()
-        snapshot.fill(loaded, parts)
-        with held, self.lock:
-            self.contents.adopt(loaded)
+        self.local.restore(parts)
 
     def fingerprint(self) -> int:
-        head = self.contents.head
-        marks = [head.seed, head.clock, head.steps, head.count, self.contents.edits]
-        return zlib.crc32(np.array(marks, np.int64).data)
+        return self.local.fingerprint()
 
     def __deepcopy__(self, memo: dict[int, object]) -> LocalStore:
-        copy = LocalStore(self.options, None, self.contents.shard)
-        copy.contents.move(self.contents.place)
-        copy.restore(snapshot.for_a_copy(self.snapshot(), self.contents))
-        return copy
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        vars(twin).pop("freezing", None)  # No optimizer has been given the copy.
+        twin._use(self.local.copy())
+        return twin
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.options, None), snapshot.for_a_copy(self.snapshot(), self.contents)
+        return type(self), (self.options, None), self.local.snapshot(for_copy=True)
 
     def __setstate__(self, arrays: Arrays) -> None:
         self.restore(arrays)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -13,7 +13,8 @@ from gradpipe.common.saved import Json
 
 T = TypeVar("T")
 
-_ERRORS = FileNotFoundError, FileExistsError, ValueError, MemoryError, OSError  # Else the last.
+# The types that an error keeps on the other ranks. Any other is raised there as the last.
+_ERRORS = FileNotFoundError, FileExistsError, ValueError, MemoryError, OSError
 
 
 class Peers(Protocol):
@@ -33,13 +34,13 @@ class Peers(Protocol):
 
 
 def everyones(peers: Peers, value: T) -> list[T]:
-    """Each worker's value, which is JSON data."""
+    """Return each worker's value, which is JSON data."""
     text = np.frombuffer(json.dumps(value).encode(), np.uint8)
     return [json.loads(part.tobytes()) for part in peers.exchange([text] * peers.size)]
 
 
 def together(peers: Peers | None, action: Callable[[], T]) -> list[T]:
-    """Every worker's result, as JSON data. If the action fails for any, all raise."""
+    """Return every worker's result, as JSON data. If the action fails for any, all raise."""
     if peers is None:
         return [action()]
     failure = None
@@ -47,10 +48,8 @@ def together(peers: Peers | None, action: Callable[[], T]) -> list[T]:
         outcome: Json = {"result": action()}
     except Exception as error:
         kind = next((n for n, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1)
-        failure, outcome = (
-            error,
-            {"error": f"it failed on rank {peers.rank}: {error}", "kind": kind},
-        )
+        failure = error
+        outcome = {"error": f"it failed on rank {peers.rank}: {error}", "kind": kind}
     outcomes = everyones(peers, outcome)
     if failure is not None:
         raise failure
@@ -60,8 +59,14 @@ def together(peers: Peers | None, action: Callable[[], T]) -> list[T]:
     return [outcome["result"] for outcome in outcomes]
 
 
+def on_first_rank(peers: Peers | None, action: Callable[[], Any]) -> Any:
+    """Give every worker what the action returns, as JSON data, or raises on the first."""
+    is_first = peers is None or peers.rank == 0
+    return together(peers, action if is_first else lambda: None)[0]
+
+
 def own_result(peers: Peers | None, action: Callable[[], T]) -> T:
-    """This worker's, of any type. If the action fails for any, all raise."""
+    """Return this worker's result, of any type. If the action fails for any, all raise."""
     results: list[T] = []
     together(peers, lambda: results.append(action()))
     return results[0]

@@ -7,20 +7,18 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy import ndarray
 
 from gradpipe.common.saved import Arrays, Json
 from gradpipe.common.signals import held
-from gradpipe.engine.contents import Contents
 from gradpipe.engine.options import Options
-from gradpipe.engine.owners.inheritance import inherit
+from gradpipe.engine.records import Fetched, Found
+from gradpipe.engine.table import LocalTable
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.ids.space import IdSpace
-from gradpipe.init import Normal, Uniform
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.optim.formulas import Formula
 from gradpipe.optim.gradients import Floats
@@ -38,32 +36,13 @@ class Placement(enum.Enum):
     REMOTE = "A server holds the rows, and workers do not wait for each other."
 
 
-class Found(NamedTuple):
-    """float32 rows for some keys, and whether each key has one."""
-
-    rows: ndarray
-    present: ndarray
-
-
-class Fetched(NamedTuple):
-    """What an update outside the table starts from. Leave it as it is: a server needs it to tell
-    this worker's change."""
-
-    handles: ndarray
-    slots: Slots
-    records: Floats
-    present: ndarray
-    steps: int
-    scalars: Json
-
-
 class Store(ABC):
     """One table's rows. It is read by key, and updated by handle (see `gradpipe.ids.space`).
 
     A layer call plans, gathers and prepares all its tables together, through a `StoreGroup`.
 
     Attributes:
-        contents: The rows that this process holds, if it holds any.
+        local: The rows that this process holds, if it holds any.
         peers: The workers that hold the other rows. Stores with the same ones are read together.
     """
 
@@ -71,7 +50,7 @@ class Store(ABC):
     options: Options
     space: IdSpace
     lock: threading.RLock
-    contents: Contents | None = None
+    local: LocalTable | None = None
     peers: Peers | None = None
 
     @functools.cached_property
@@ -81,8 +60,8 @@ class Store(ABC):
     def note_processors(self, processors: Processors, name: str) -> None:
         """See `Freezing.note_processors`."""
         self.freezing.note_processors(processors, name)
-        if self.contents is not None:
-            self.contents.claimant = None  # So that the next update is noted.
+        if self.local is not None:
+            self.local.drop_claim()  # So that the next update is noted.
 
     @property
     def dim(self) -> int:
@@ -96,41 +75,28 @@ class Store(ABC):
     @abstractmethod
     def seed(self) -> int | None: ...
 
-    def ensure_seed(self, draw: Callable[[], int]) -> None:
-        if self.contents is not None:
-            self.contents.ensure_seed(draw)
+    def ensure_seed(self, draw: Callable[[], int]) -> None:  # noqa: B027
+        """Draw a seed if the table has none yet."""
 
-    def set_initializer(self, initializer: float | Normal | Uniform) -> None:
-        """For a table in this process, whose initializer is no function."""
-        contents = self.contents
-        assert contents is not None
-        with held, self.lock:
-            self.options = replace(self.options, initializer=initializer)
-            contents.options = replace(contents.options, initializer=initializer)
-            contents.options.describe(contents.head)
-
+    @abstractmethod
     def reset(self, seed: int | None) -> None:
         """Become a new table, with another seed if one is given."""
-        contents = self.contents
-        assert contents is not None
-        empty = contents.blank(self.seed if seed is None else seed)
-        with held, self.lock:
-            contents.adopt(empty)
 
     # Reading
 
     @abstractmethod
     def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
-        """An absent id reads as its first value in training, and otherwise as zeros."""
+        """Return rows. An absent id reads as its first value in training, and else as zeros."""
 
     @classmethod
     def read_together(
         cls, stores: Sequence[Self], keys: Sequence[ndarray], training: bool, threads: Threads
     ) -> list[Found]:
-        return [s.read(k, training, threads) for s, k in zip(stores, keys, strict=True)]
+        """Do what `read` does, for several stores of this class that have the same ``peers``."""
+        return [store.read(keys[n], training, threads) for n, store in enumerate(stores)]
 
     def weights(self, handles: ndarray, threads: Threads, *, owned: bool = False) -> Floats:
-        """The rows that a gradient belongs to. ``owned`` ids are in this worker's shard."""
+        """Return the rows that a gradient belongs to. ``owned`` ids are in this worker's shard."""
         return self.read(self.space.keys(handles), True, threads).rows
 
     # By hand. A sharded store answers for this worker's shard: see `gradpipe.tables.sharded_table`.
@@ -140,20 +106,15 @@ class Store(ABC):
 
     @abstractmethod
     def keys(self) -> ndarray:
-        """The keys that have rows, in any order."""
+        """Return the keys that have rows, in any order."""
 
+    @abstractmethod
     def sample(self, count: int, seed: int | None) -> ndarray:
-        """Keys drawn uniformly, with replacement. None at all if there are no rows."""
-        assert self.contents is not None
-        with held, self.lock:
-            if not self.contents.head.count:
-                return NO_IDS
-            start = int(np.random.default_rng(seed).integers(2**63))
-            return self.space.keys(self.contents.index.sample(count, start))
+        """Draw keys uniformly, with replacement. A table without rows gives none."""
 
     @abstractmethod
     def get(self, keys: ndarray) -> tuple[Found, Slots]:
-        """Whole records, and their slots. An absent id has zeros and fresh state."""
+        """Return whole records, and their slots. An absent id has zeros and fresh state."""
 
     @abstractmethod
     def put(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:
@@ -166,22 +127,21 @@ class Store(ABC):
 
     @abstractmethod
     def steps_for(self, slots: Slots) -> int:
-        """The step count that an optimizer which keeps ``slots`` would go on from."""
+        """Return the step count that an optimizer which keeps ``slots`` would go on from."""
 
     def check_formula(self, formula: Formula | None) -> None:
         """Refuse an optimizer that ``catch_up`` cannot follow. None is one without a kernel."""
         if self.options.catch_up and self.options.rule is None:
             check_closed_form(formula)
 
-    def inherit(self, slots: Slots, kind: str, rate: float | None = None) -> None:
-        """Before an optimizer without a kernel fetches: see `engine/owners/inheritance.py`."""
-        if self.contents is not None:
-            with held, self.lock:
-                inherit(self.contents, slots, kind, rate)
+    def inherit(  # noqa: B027
+        self, slots: Slots, optimizer_class: str, rate: float | None = None
+    ) -> None:
+        """Translate another's state for an optimizer without a kernel, before that one fetches."""
 
     @abstractmethod
     def fetch(self, handles: ndarray, slots: Slots) -> Fetched:
-        """The records of distinct ids, as an update would find them. It changes nothing."""
+        """Return the records of distinct ids, as an update would find them."""
 
     @abstractmethod
     def prepare_write(
@@ -190,7 +150,7 @@ class Store(ABC):
         """Get ready to finish one update with the new values of what `fetch` returned."""
 
     def remember(self, keys: ndarray) -> ndarray:
-        """The handles of keys that are getting a gradient."""
+        """Return the handles of keys that are getting a gradient, and keep their strings."""
         if keys.dtype != object:
             return keys
         with held, self.lock:
@@ -201,11 +161,11 @@ class Store(ABC):
             self.space.forget_unused()
 
     def send(self, handles: ndarray) -> ndarray:
-        """Ids as a message for other workers."""
+        """Put ids in a message for other workers."""
         return self.space.pack(self.space.keys(handles))
 
     def receive(self, messages: ndarray) -> ndarray:
-        """The handles of the ids in messages that follow one another."""
+        """Return the handles of the ids in messages that follow one another."""
         parts = [NO_IDS]
         while len(messages):
             keys, messages = self.space.unpack(messages)
@@ -216,7 +176,7 @@ class Store(ABC):
 
     @abstractmethod
     def snapshot(self) -> Arrays:
-        """What a framework's own checkpoint carries: see `gradpipe.engine.snapshots.snapshot`."""
+        """Return what a framework's own checkpoint carries of the table."""
 
     @abstractmethod
     def restore(self, *parts: Arrays) -> None:
@@ -230,12 +190,12 @@ class Store(ABC):
         """
 
     def fingerprint(self) -> int:
-        """A number that differs between workers that have treated the table differently."""
+        """Return a number that differs between workers that have treated the table differently."""
         return 0
 
 
 def checked_records(fetched: Fetched, records: Floats) -> Floats:
-    """Kernels trust their input, and an optimizer may have returned anything."""
+    """Check what an optimizer has made of fetched records, since kernels trust their input."""
     if records.shape != fetched.records.shape:
         raise ValueError(
             f"A table's update has shape {records.shape}, but it needs {fetched.records.shape}. "

@@ -1,8 +1,7 @@
-"""A store that is split by id over workers. It wraps the store that holds this worker's part."""
+"""A store that is split by id over workers."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -11,114 +10,140 @@ import numpy as np
 from numpy import ndarray
 
 from gradpipe.common import checks
-from gradpipe.common.saved import Arrays, Json
+from gradpipe.common.saved import Arrays
 from gradpipe.common.signals import held
-from gradpipe.engine.contents import Contents
-from gradpipe.engine.index import owners
 from gradpipe.engine.options import Options, checked_seed
-from gradpipe.engine.snapshots import snapshot
-from gradpipe.ids.keys import NO_IDS, hashes
+from gradpipe.engine.records import Found
+from gradpipe.engine.shards import Shard, owners_of
+from gradpipe.engine.table import LocalTable
+from gradpipe.ids.keys import NO_IDS
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.optim.gradients import Floats
-from gradpipe.optim.plan import Transaction
-from gradpipe.optim.slots import Slots
 
 from .local import LocalStore
 from .peers import Peers, everyones
-from .protocol import Fetched, Found, Placement, Store
+from .protocol import Placement
 
 
-def share_of(rows: int, rank: int, size: int) -> int:
-    return rows // size + (rank < rows % size)
+def places_by_owner(keys: ndarray, ranks: int) -> list[ndarray]:
+    """Return for each rank where the keys that it owns are among these."""
+    owners = owners_of(keys, ranks)
+    return [np.flatnonzero(owners == rank) for rank in range(ranks)]
+
+
+def joined_keys(parts: Sequence[ndarray]) -> ndarray:
+    """Concatenate keys. An empty part has no kind, and must not decide the type of the whole."""
+    return np.concatenate([part for part in parts if len(part)] or [NO_IDS])
 
 
 def _as_bytes(arrays: Sequence[ndarray]) -> ndarray:
     return np.concatenate([array.reshape(-1).view(np.uint8) for array in arrays])
 
 
+class _Inbox:
+    """A message from each worker, which is read from the front."""
+
+    def __init__(self, messages: list[ndarray]) -> None:
+        self._messages = messages
+
+    def take_keys(self, store: ShardedStore) -> list[ndarray]:
+        """Take one table's keys off each message."""
+        by_sender = []
+        for sender, message in enumerate(self._messages):
+            words = message[: len(message) // 8 * 8].view(np.int64)
+            keys, rest = store.space.unpack(words)
+            self._messages[sender] = message[8 * (len(words) - len(rest)) :]
+            by_sender.append(keys)
+        return by_sender
+
+    def take_rows(self, counts: Sequence[int], row_bytes: int) -> ndarray:
+        """Take so many rows off each message, and join them in a matrix of bytes."""
+        parts = []
+        for sender, count in enumerate(counts):
+            message = self._messages[sender]
+            parts.append(message[: count * row_bytes])
+            self._messages[sender] = message[count * row_bytes :]
+        return np.concatenate(parts).reshape(sum(counts), row_bytes)
+
+
 class _Routed:
-    """Several tables' keys, each sent to its owner, in one exchange.
+    """Making one sends several tables' keys to their owners, with any rows, in one exchange.
 
     Attributes:
         sent: For each table and worker, the places of the keys that went there.
         keys: For each table, those that arrived here, in the order of their senders.
         counts: For each table and worker, how many came from there.
-        rest: For each worker, the bytes that followed its keys.
+        inbox: The rows that arrived, table after table.
     """
 
     def __init__(
         self, stores: Sequence[ShardedStore], keys: Sequence[ndarray], rows: Sequence[ndarray] = ()
     ) -> None:
         peers = stores[0].peers
-        ranks = range(peers.size)
-        owned = (owners(hashes(own), peers.size) for own in keys)
-        self.sent = [[np.flatnonzero(owner == rank) for rank in ranks] for owner in owned]
+        self.sent = [places_by_owner(table_keys, peers.size) for table_keys in keys]
         messages = []
-        for rank in ranks:
-            places = [sent[rank] for sent in self.sent]
-            parts = [s.space.pack(k[p]) for s, k, p in zip(stores, keys, places, strict=True)]
-            messages.append(_as_bytes(parts + [r[p] for r, p in zip(rows, places, strict=False)]))
-        arrived: list[list[ndarray]] = [[] for _ in stores]
-        self.rest = []
-        for message in peers.exchange(messages):
-            total = len(message) // 8
-            words = message[: 8 * total].view(np.int64)
-            for store, found in zip(stores, arrived, strict=True):
-                own, words = store.space.unpack(words)
-                found.append(own)
-            self.rest.append(message[8 * (total - len(words)) :])
-        self.counts = [[len(part) for part in found] for found in arrived]
-        self.keys = [np.concatenate([p for p in found if len(p)] or [NO_IDS]) for found in arrived]
+        for rank in range(peers.size):
+            parts = []
+            for table, store in enumerate(stores):
+                parts.append(store.space.pack(keys[table][self.sent[table][rank]]))
+            for table, matrix in enumerate(rows):
+                parts.append(matrix[self.sent[table][rank]])
+            messages.append(_as_bytes(parts))
+        self.inbox = _Inbox(peers.exchange(messages))
+        self.keys = []
+        self.counts = []
+        for store in stores:
+            by_sender = self.inbox.take_keys(store)
+            self.keys.append(joined_keys(by_sender))
+            self.counts.append([len(part) for part in by_sender])
 
 
-def _take(messages: list[ndarray], counts: Sequence[int], width: int) -> ndarray:
-    """Take ``counts[r]`` rows of ``width`` bytes off each worker's message, and join them."""
-    parts = [message[: count * width] for message, count in zip(messages, counts, strict=True)]
-    messages[:] = [message[len(part) :] for message, part in zip(messages, parts, strict=True)]
-    return np.concatenate(parts).reshape(sum(counts), width)
+class ShardedStore(LocalStore):
+    """Reading sends each id to its owner, and brings its row back. All workers read together.
 
+    All else concerns this worker's shard alone. ``options`` are those of the whole table.
 
-class ShardedStore(Store):
-    """Reading sends each id to its owner, and brings its row back. All workers read together."""
+    Attributes:
+        gathers: Whether a framework's state should hold all shards.
+        chosen: Whether the user named the peers.
+    """
 
     placement = Placement.SHARDED
-    contents: Contents
     peers: Peers
 
     def __init__(
         self, options: Options, seed: int | None, peers: Peers, draw: Callable[[], int]
     ) -> None:
-        self.options, self.peers = options, peers
-        self.gathers = True  # Whether a framework's state should hold all shards.
-        self.chosen = False  # Whether the user named the peers.
-        own = self._share(peers)
-        seed = everyones(peers, draw() if seed is None else checked_seed(seed))[0]
-        self._wrap(LocalStore(own, seed, (peers.rank, peers.size)))
-        self._first_head = self.contents.head
+        self.options = options
+        self.peers = peers
+        self.gathers = True
+        self.chosen = False
+        shard_options = self._options_among(peers)
+        first_seed = everyones(peers, draw() if seed is None else checked_seed(seed))[0]
+        self._use(LocalTable(shard_options, first_seed, Shard(peers.rank, peers.size)))
+        self._first_revision = self.local.revision
 
-    def _share(self, peers: Peers) -> Options:
-        if (rows := self.options.max_rows) is None:
+    def _options_among(self, peers: Peers) -> Options:
+        """Return the options of this worker's shard, which has its share of ``max_rows``."""
+        max_rows = self.options.max_rows
+        if max_rows is None:
             return self.options
-        checks.integer("max_rows, which the ranks divide,", rows, peers.size)
-        return dataclasses.replace(self.options, max_rows=share_of(rows, peers.rank, peers.size))
+        checks.integer("max_rows, which the ranks divide,", max_rows, peers.size)
+        share, remainder = divmod(max_rows, peers.size)
+        return dataclasses.replace(self.options, max_rows=share + (peers.rank < remainder))
 
     @property
     def is_used(self) -> bool:
         """Whether it has been trained, edited or loaded, which all peers agree on."""
-        return bool(self.contents.head.revision) or self.contents.head is not self._first_head
+        return self.local.revision != self._first_revision
 
     def regroup(self, peers: Peers, parts: Sequence[Arrays]) -> None:
         """Be split over other peers. ``parts`` are all shards' snapshots, if any has changed."""
-        shard = peers.rank, peers.size
-        contents = Contents(self._share(peers), self.seed, shard, self.contents.place)
-        if parts:
-            snapshot.fill(contents, parts)
-        with held, self.lock:
-            self.contents.adopt(contents)
-            self.peers, self.part.options, self.chosen = peers, contents.options, True
-
-    def _wrap(self, part: LocalStore) -> None:
-        self.part, self.contents, self.space, self.lock = part, part.contents, part.space, part.lock
+        with held:
+            shard = Shard(peers.rank, peers.size)
+            self.local.become_shard(shard, self._options_among(peers), parts)
+            self.peers = peers
+            self.chosen = True
 
     def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
         return self.read_together([self], [keys], training, threads)[0]
@@ -127,89 +152,46 @@ class ShardedStore(Store):
     def read_together(
         cls, stores: Sequence[Self], keys: Sequence[ndarray], training: bool, threads: Threads
     ) -> list[Found]:
-        peers, routed = stores[0].peers, _Routed(stores, keys)
+        peers = stores[0].peers
+        routed = _Routed(stores, keys)
         replies: list[list[ndarray]] = [[] for _ in range(peers.size)]
         for store, asked, counts in zip(stores, routed.keys, routed.counts, strict=True):
-            for array in store.part.read(asked, training, threads):
-                for reply, part in zip(
-                    replies, np.split(array, np.cumsum(counts)[:-1]), strict=True
-                ):
-                    reply.append(part)
-        asked_of = [[len(places) for places in sent] for sent in routed.sent]
-        sizes = np.array([4 * store.dim + 1 for store in stores]) @ asked_of
-        messages = peers.exchange(list(map(_as_bytes, replies)), sizes.tolist())
-        result = []
-        for store, sent, own in zip(stores, routed.sent, asked_of, strict=True):
+            found = store.local.read(asked, training, threads)
+            start = 0
+            for reply, count in zip(replies, counts, strict=True):
+                reply += [found.rows[start : start + count], found.present[start : start + count]]
+                start += count
+
+        sent_counts = [[len(places) for places in sent] for sent in routed.sent]
+        reply_sizes = np.array([4 * store.dim + 1 for store in stores]) @ sent_counts
+        messages = [_as_bytes(reply) for reply in replies]
+        inbox = _Inbox(peers.exchange(messages, reply_sizes.tolist()))
+        results = []
+        for store, sent, counts in zip(stores, routed.sent, sent_counts, strict=True):
             order = np.concatenate(sent)
             found = Found(np.empty((len(order), store.dim), np.float32), np.empty(len(order), bool))
-            found.rows[order] = _take(messages, own, 4 * store.dim).view(np.float32)
-            found.present[order] = _take(messages, own, 1)[:, 0]
-            result.append(found)
-        return result
+            found.rows[order] = inbox.take_rows(counts, 4 * store.dim).view(np.float32)
+            found.present[order] = inbox.take_rows(counts, 1)[:, 0]
+            results.append(found)
+        return results
 
     @classmethod
     def to_owners(
         cls, stores: Sequence[Self], handles: Sequence[ndarray], rows: Sequence[ndarray]
     ) -> list[tuple[ndarray, ndarray]]:
         """Send gradients, as matrices of bytes, to the rows' owners. Returns those that arrive."""
-        keys = [store.space.keys(own) for store, own in zip(stores, handles, strict=True)]
+        keys = [store.space.keys(ids) for store, ids in zip(stores, handles, strict=True)]
         routed = _Routed(stores, keys, rows)
-        return [
-            (store.remember(arrived), _take(routed.rest, counts, sent.shape[1]))
-            for store, arrived, counts, sent in zip(
-                stores, routed.keys, routed.counts, rows, strict=True
-            )
-        ]
+        results = []
+        for table, store in enumerate(stores):
+            arrived = routed.inbox.take_rows(routed.counts[table], rows[table].shape[1])
+            results.append((store.remember(routed.keys[table]), arrived))
+        return results
 
     def weights(self, handles: ndarray, threads: Threads, *, owned: bool = False) -> Floats:
-        return self.part.weights(handles, threads) if owned else super().weights(handles, threads)
-
-    # The rest concerns this worker's part alone.
-
-    @property
-    def seed(self) -> int | None:
-        return self.part.seed
-
-    def count(self) -> int:
-        return self.part.count()
-
-    def keys(self) -> ndarray:
-        return self.part.keys()
-
-    def get(self, keys: ndarray) -> tuple[Found, Slots]:
-        return self.part.get(keys)
-
-    def put(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:
-        self.part.put(keys, kind, rows)
-
-    def remove(self, keys: ndarray) -> int:
-        return self.part.remove(keys)
-
-    def steps_for(self, slots: Slots) -> int:
-        return self.part.steps_for(slots)
-
-    def fetch(self, handles: ndarray, slots: Slots) -> Fetched:
-        return self.part.fetch(handles, slots)
-
-    def prepare_write(
-        self, fetched: Fetched, records: Floats, scalars: Json, write_back: str | None = None
-    ) -> Transaction:
-        return self.part.prepare_write(fetched, records, scalars)
-
-    def snapshot(self) -> Arrays:
-        return self.part.snapshot()
-
-    def restore(self, *parts: Arrays) -> None:
-        self.part.restore(*parts)
-
-    def fingerprint(self) -> int:
-        return self.contents.head.clock
-
-    def __deepcopy__(self, memo: dict[int, object]) -> ShardedStore:
-        twin = object.__new__(ShardedStore)
-        vars(twin).update(vars(self))
-        twin._wrap(copy.deepcopy(self.part, memo))
-        return twin
+        if owned:
+            return super().weights(handles, threads)
+        return self.read(self.space.keys(handles), True, threads).rows
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("A ShardedTable cannot be pickled. Use its save(), or a state_dict().")

@@ -10,9 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradpipe.engine.plan import Plan
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.kernels.runtime import memory
-from gradpipe.tables.stores.group import Plan, StoreGroup
+from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import (
     THREADS,

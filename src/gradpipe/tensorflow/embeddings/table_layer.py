@@ -15,7 +15,7 @@ from gradpipe.ids import keys
 from gradpipe.ids.keys import Id, naming
 from gradpipe.layers import static
 from gradpipe.layers.fields import check_layer, pretrained, resolve
-from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting, store_of
+from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow.distributed.peers import StrategyPeers
 from gradpipe.tensorflow.graph import Tensor
@@ -109,13 +109,13 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         if mask_padding and padding_id is None:
             raise ValueError("mask_padding has no padding_id to mask. Pass one, such as 0 or ''.")
         own = resolve(dim, table, table_options)
-        if not isinstance(store_of(own).peers, StrategyPeers | None):
+        if not isinstance(own.store.peers, StrategyPeers | None):
             raise TypeError("That ShardedTable is PyTorch's. Use gradpipe.tensorflow.ShardedTable.")
-        if store_of(own).options.storage == "device":
+        if own.store.options.storage == "device":
             raise ValueError(
                 "storage='device' is for PyTorch. In Keras, rows are on the 'host' or gp.OnDisk."
             )
-        store_of(own).ensure_seed(draw_seed)
+        own.store.ensure_seed(draw_seed)
         self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
         with keras.name_scope(self.name):
             anchor = Anchor.of(own)

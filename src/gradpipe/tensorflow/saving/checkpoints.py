@@ -16,10 +16,10 @@ import tensorflow as tf
 from numpy import ndarray
 
 from gradpipe.common.saved import Arrays
-from gradpipe.saving.catalog import MODEL, OPTIMIZER
+from gradpipe.engine.snapshots.chunks import Change
 from gradpipe.saving.checkpoints import BaseCheckpoints, check_fit
+from gradpipe.saving.manifest import MODEL, OPTIMIZER
 from gradpipe.saving.schedule import Schedule
-from gradpipe.saving.staging import Change
 from gradpipe.tables.stores.peers import Peers
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.tensorflow.distributed.peers import peers_of
@@ -129,7 +129,7 @@ class Checkpoints(BaseCheckpoints):
     def _stores(self) -> dict[str, Store]:
         layers = _layers(self._model, "", set())
         stores = {n: own.embeddings.store for n, own in layers if isinstance(own, TableLayer)}
-        return {name or "table": s for name, s in stores.items() if s.contents is not None}
+        return {name or "table": s for name, s in stores.items() if s.local is not None}
 
     def _layers_of_fields(self) -> dict[str, Any]:
         return {
@@ -148,7 +148,7 @@ class Checkpoints(BaseCheckpoints):
         return {
             layer.embeddings.store: {"header": arrays[f"{path}:header"]}
             for path, layer in self._layers().items()
-            if isinstance(layer, TableLayer) and layer.embeddings.store.contents is None
+            if isinstance(layer, TableLayer) and layer.embeddings.store.local is None
         }
 
     def _peers(self) -> Peers | None:
@@ -164,7 +164,7 @@ class Checkpoints(BaseCheckpoints):
         own: dict[str, Any] = {}
         if not isinstance(layer, IdLayer):
             layer.save_own_variables(own)
-        elif isinstance(layer, TableLayer) and layer.embeddings.store.contents is None:
+        elif isinstance(layer, TableLayer) and layer.embeddings.store.local is None:
             own = layer.embeddings.store.snapshot()
         return own
 

@@ -15,7 +15,7 @@ from gradpipe.common.config import from_config
 from gradpipe.common.saved import VERSION, Arrays, Json, decode_json, encode_json, reading
 from gradpipe.engine.snapshots import snapshot
 from gradpipe.saving.packing import pack, unpack
-from gradpipe.tables.base_table import BaseTable, store_of
+from gradpipe.tables.base_table import BaseTable
 from gradpipe.tables.redis_table import RedisTable, connection_of
 from gradpipe.tables.stores.redis.store import cannot_copy
 from gradpipe.tables.stores.sharded import ShardedStore
@@ -85,7 +85,7 @@ class TableLink:
     """
 
     def __init__(self, table: BaseTable) -> None:
-        self.table, self.store = table, store_of(table)
+        self.table, self.store = table, table.store
         self.state = Saved(self._checkpoint, self._restore_checkpoint)
         self.field_orders: dict[tuple[str, ...], bool] = {}
         self.token = secrets.randbits(53)
@@ -194,23 +194,23 @@ _users: weakref.WeakKeyDictionary[BaseTable, tuple[object, set[str]]] = weakref.
 
 
 def table_for(config: Json, layer: str) -> BaseTable:
-    """The table of a layer that is made from its config.
+    """Return the table of a layer that is made from its config.
 
     Keras keeps objects shared only within a file, and ``clone_model`` copies layer by layer. So a
     layer also gets the table that another has just been given, unless that has been used since.
     """
-    table, token = (
-        keras.saving.deserialize_keras_object(config).table,
-        config.get("shared_object_id"),
-    )
-    if token is None or (contents := store_of(table).contents) is None:
+    table = keras.saving.deserialize_keras_object(config).table
+    token = config.get("shared_object_id")
+    if token is None or table.store.local is None:
         return table
-    if (known := _copies.get(token)) is not None:
-        (head, layers), now = _users[known], store_of(known).contents
-        if known is table or (
-            now and now.head is head and not now.head.revision and layer not in layers
-        ):
+    last_copy = _copies.get(token)
+    if last_copy is not None:
+        first_revision, layers = _users[last_copy]
+        local = last_copy.store.local
+        is_unused = local is not None and local.revision == first_revision
+        if last_copy is table or (is_unused and layer not in layers):
             layers.add(layer)
-            return known
-    _copies[token], _users[table] = table, (contents.head, {layer})
+            return last_copy
+    _copies[token] = table
+    _users[table] = table.store.local.revision, {layer}
     return table

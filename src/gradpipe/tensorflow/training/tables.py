@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
+from gradpipe.engine.records import Fetched
 from gradpipe.optim import slots as slot_module
 from gradpipe.optim.formulas import Formula
 from gradpipe.optim.gradients import RowGradients
@@ -17,7 +18,7 @@ from gradpipe.optim.plan import Transaction, run_update
 from gradpipe.optim.slots import Slot
 from gradpipe.pipeline.entries import Entry, apply_factors
 from gradpipe.tables.stores.group import StoreGroup
-from gradpipe.tables.stores.protocol import Fetched, Store
+from gradpipe.tables.stores.protocol import Store
 from gradpipe.tensorflow.graph import THREADS, Tensor, callback
 
 from .backend import TINY, TensorFlowBackend

@@ -10,7 +10,6 @@ import tensorflow as tf
 from numpy import ndarray
 
 from gradpipe.common import checks
-from gradpipe.tables.base_table import store_of
 from gradpipe.tables.table import Table
 from gradpipe.tensorflow.embeddings.layers import DynamicEmbedding
 from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, callback, in_session_graph
@@ -150,7 +149,7 @@ class _Readable:
         """Read all keys, in rising order, and their values."""
 
         def read() -> list[ndarray]:
-            with store_of(self.table).lock:
+            with self.table.store.lock:
                 keys = self.table.keys()
                 values = self._read(keys)
             return [_with_strings_as_bytes(keys).astype(self.key_dtype.as_numpy_dtype), values]
@@ -173,7 +172,7 @@ class SlotReader(_Readable):
         self.name = name
         self.dim = table.dim
         self._first_value = first_value
-        self.key_dtype = tf.string if store_of(table).space.kind == "string" else tf.int64
+        self.key_dtype = tf.string if table.store.space.kind == "string" else tf.int64
         self.params = self  # TFRA's programs read a slot through this attribute.
 
     def _read(self, keys: ndarray) -> ndarray:
@@ -278,7 +277,7 @@ class Variable(_Readable):
         """Make an operation that calls ``change`` on the inputs' values, under the table's lock."""
 
         def run(*arrays: ndarray) -> None:
-            with store_of(self.table).lock:
+            with self.table.store.lock:
                 change(*arrays)
 
         return tf.group(callback(run, inputs, []), name=name)

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradpipe.common.saved import Arrays
-from gradpipe.tables.base_table import BaseTable, store_of
+from gradpipe.tables.base_table import BaseTable
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import Tensor, Variable, in_session_graph
@@ -54,7 +54,7 @@ class Anchor(keras.Variable):
 
     def __init__(self, table: BaseTable) -> None:
         self.link = TableLink(table)
-        self.store = store_of(table)
+        self.store = table.store
         super().__init__("zeros", (0, table.dim), "float32", autocast=False, name="embeddings")
         self.value.gradpipe_link = self.link
         placeholder.guard(self.value)
@@ -166,4 +166,4 @@ def link_of(variable: Variable) -> TableLink | None:
 
 def store_behind(variable: Variable) -> Store | None:
     link = link_of(variable)
-    return None if link is None else store_of(link.table)
+    return None if link is None else link.table.store

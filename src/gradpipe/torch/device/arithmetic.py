@@ -10,12 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from gradpipe.kernels import history, rules
 from gradpipe.kernels.rules import Rule, Settings
 from gradpipe.kernels.runtime.vector import GOLDEN
 from gradpipe.optim.formulas import Formula
+
+from . import transfer
 
 
 class _Step(NamedTuple):
@@ -26,41 +29,47 @@ class _Step(NamedTuple):
     eps: float | Tensor
 
 
-def _sgd(at: _Step, s: Settings) -> None:
-    at.weights.sub_(at.grads * at.rate)
+def _sgd(step: _Step, settings: Settings) -> None:
+    step.weights.sub_(step.grads * step.rate)
 
 
-def _momentum(at: _Step, s: Settings) -> None:
-    share = torch.where(at.state[-1] == 1, 1.0, s.grad_share) if s.counts_steps else s.grad_share
-    buffer = at.state[0].mul_(s.momentum).add_(at.grads * share)
-    at.weights.add_(torch.add(buffer * s.buffer_step, at.grads, alpha=s.grad_step))
+def _momentum(step: _Step, settings: Settings) -> None:
+    share = (
+        torch.where(step.state[-1] == 1, 1.0, settings.grad_share)
+        if settings.counts_steps
+        else settings.grad_share
+    )
+    buffer = step.state[0].mul_(settings.momentum).add_(step.grads * share)
+    step.weights.add_(
+        torch.add(buffer * settings.buffer_step, step.grads, alpha=settings.grad_step)
+    )
 
 
-def _adagrad(at: _Step, s: Settings) -> None:
-    sums = at.state[0].addcmul_(at.grads, at.grads)
-    at.weights.sub_(at.grads * at.rate / ((sums + s.eps_inside).sqrt() + at.eps))
+def _adagrad(step: _Step, settings: Settings) -> None:
+    sums = step.state[0].addcmul_(step.grads, step.grads)
+    step.weights.sub_(step.grads * step.rate / ((sums + settings.eps_inside).sqrt() + step.eps))
 
 
-def _rowwise_adagrad(at: _Step, s: Settings) -> None:
-    sums = at.state[0].add_(at.grads.square().mean(1, keepdim=True))
-    at.weights.sub_(at.grads * (at.rate / (sums.sqrt() + at.eps)))
+def _rowwise_adagrad(step: _Step, settings: Settings) -> None:
+    sums = step.state[0].add_(step.grads.square().mean(1, keepdim=True))
+    step.weights.sub_(step.grads * (step.rate / (sums.sqrt() + step.eps)))
 
 
-def _adam(at: _Step, s: Settings) -> None:
-    mean = at.state[0].lerp_(at.grads, 1 - s.beta1)
-    square = at.state[1].lerp_(at.grads.square(), 1 - s.beta2)
-    if len(at.state) > 2 + s.counts_steps:
-        square = at.state[2].copy_(torch.maximum(at.state[2], square))
-    at.weights.sub_(mean * at.rate / (square.sqrt() + at.eps))
+def _adam(step: _Step, settings: Settings) -> None:
+    mean = step.state[0].lerp_(step.grads, 1 - settings.beta1)
+    square = step.state[1].lerp_(step.grads.square(), 1 - settings.beta2)
+    if len(step.state) > 2 + settings.counts_steps:
+        square = step.state[2].copy_(torch.maximum(step.state[2], square))
+    step.weights.sub_(mean * step.rate / (square.sqrt() + step.eps))
 
 
-def _ftrl(at: _Step, s: Settings) -> None:
-    before = at.state[0].sqrt()
-    root = at.state[0].addcmul_(at.grads, at.grads).sqrt()
-    linear = at.state[1].add_(at.grads - (root - before) / at.rate * at.weights)
-    excess = (linear.abs() - s.l1_penalty).clamp(min=0)
-    curvature = ((root + s.smoothing) / at.rate + s.l2_penalty).clamp(min=1e-30)
-    at.weights.copy_(0 - excess.copysign(linear) / curvature)
+def _ftrl(step: _Step, settings: Settings) -> None:
+    before = step.state[0].sqrt()
+    root = step.state[0].addcmul_(step.grads, step.grads).sqrt()
+    linear = step.state[1].add_(step.grads - (root - before) / step.rate * step.weights)
+    excess = (linear.abs() - settings.l1_penalty).clamp(min=0)
+    curvature = ((root + settings.smoothing) / step.rate + settings.l2_penalty).clamp(min=1e-30)
+    step.weights.copy_(0 - excess.copysign(linear) / curvature)
 
 
 _RULES: dict[Rule, Callable[[_Step, Settings], None]] = {
@@ -75,7 +84,7 @@ _RULES: dict[Rule, Callable[[_Step, Settings], None]] = {
 
 
 def _correction(beta: float, step: float | Tensor) -> float | Tensor:
-    """``1 - beta**step``, without the cancellation that float32 would suffer."""
+    """Return ``1 - beta**step``, without the cancellation that float32 would suffer."""
     if isinstance(step, Tensor):
         return -torch.expm1(step * math.log(beta)) if beta else 1.0
     return 1 - beta**step
@@ -85,21 +94,30 @@ def step(
     formula: Formula, steps: int, weights: Tensor, state: Sequence[Tensor], grads: Tensor
 ) -> None:
     """Update rows that have had ``steps`` steps. A slot that is one number is a column."""
-    s = formula.settings
-    number = state[-1].add_(1) if s.counts_steps else steps + 1
-    grads = grads if s.sign == 1 else -grads
-    grads = torch.add(grads, weights, alpha=s.l2) if s.l2 else grads
-    weights = weights if s.shrink == 1 else weights.mul_(s.shrink)
-    root = _correction(s.beta2, number) ** 0.5
-    rate = s.rate / (1 + steps * s.rate_decay) * root / _correction(s.beta1, number)
-    _RULES[formula.rule](_Step(weights, grads, state, rate, s.raw_eps + s.eps * root), s)
+    settings = formula.settings
+    number = state[-1].add_(1) if settings.counts_steps else steps + 1
+    grads = grads if settings.sign == 1 else -grads
+    grads = torch.add(grads, weights, alpha=settings.l2) if settings.l2 else grads
+    weights = weights if settings.shrink == 1 else weights.mul_(settings.shrink)
+    root = _correction(settings.beta2, number) ** 0.5
+    rate = (
+        settings.rate
+        / (1 + steps * settings.rate_decay)
+        * root
+        / _correction(settings.beta1, number)
+    )
+    _RULES[formula.rule](
+        _Step(weights, grads, state, rate, settings.raw_eps + settings.eps * root), settings
+    )
 
 
 def catch_up(form: int, weights: Tensor, state: Tensor, spans: Tensor) -> None:
-    """``spans`` has a row of `History.coefficients` for each. ``state`` begins with the moments."""
-    keep, push, pull, fade, square, a, b, c, d, e = (
-        spans[:, n : n + 1] for n in range(spans.shape[1])
-    )
+    """Apply the steps that records have missed, by the formulas of `gradpipe.kernels.history`.
+
+    ``spans`` has a row of `History.coefficients` for each, and ``state`` begins with the moments.
+    """
+    columns = [spans[:, number : number + 1] for number in range(spans.shape[1])]
+    keep, push, pull, fade, square, a, b, c, d, e = columns
     dim = weights.shape[1]
     moments = [state[:, number * dim : (number + 1) * dim] for number in range(form)]
     if form == history.SHRINK:
@@ -109,9 +127,9 @@ def catch_up(form: int, weights: Tensor, state: Tensor, spans: Tensor) -> None:
         weights.mul_(keep).addcmul_(moments[0], push)
         moments[0].mul_(fade).add_(pulled)
     else:
-        size = (
-            moments[1] if form == history.ADAM else moments[2].copy_(moments[2].maximum(moments[1]))
-        )
+        size = moments[1]
+        if form != history.ADAM:  # AMSGrad divides by the greatest so far.
+            size = moments[2].copy_(moments[2].maximum(moments[1]))
         root = size.sqrt()
         weights.mul_(keep).sub_(moments[0] * ((a + root * b) / (c + root * d + size * e)))
         moments[0].mul_(fade)
@@ -119,8 +137,14 @@ def catch_up(form: int, weights: Tensor, state: Tensor, spans: Tensor) -> None:
 
 
 def rounded(weights: Tensor, keys: Tensor) -> Tensor:
-    """bfloat16, as `gradpipe.kernels.runtime.vector.at_random` rounds by each row's int32 key."""
+    """Round to bfloat16 by each row's int32 key, as the kernels' ``at_random`` does."""
     columns = torch.arange(weights.shape[1], dtype=torch.int32, device=weights.device)
-    noise = (columns * GOLDEN ^ keys[:, None]) >> 16 & 0xFFFF
-    bits = weights.view(torch.int32) + noise & -(2**16)
+    noise = (((columns * GOLDEN) ^ keys[:, None]) >> 16) & 0xFFFF
+    bits = (weights.view(torch.int32) + noise) & -(2**16)
     return torch.where(weights.isnan(), weights, bits.view(torch.float32)).bfloat16()
+
+
+def limit_in_place(rows: Tensor, max_norms: ndarray) -> None:
+    """Scale each row down to its own limit, which may be infinite."""
+    limits = transfer.placed(max_norms[:, None], rows.device)
+    rows.mul_((limits / rows.norm(dim=1, keepdim=True)).clamp(max=1))

@@ -1,7 +1,7 @@
 """Device memory that tables of one layout share, so that one operation serves them all.
 
-A pool grows by *chunks*, which never move, and lends them out in *pages*. A record's *place* is
-its chunk's number times 2**32, plus its row there.
+A pool grows by *slabs*, which never move, and lends them out in *pages*. A record's *address* is
+its slab's number times 2**32, plus its row there. An address of -1 is *absent*.
 """
 
 from __future__ import annotations
@@ -19,67 +19,103 @@ from torch import Tensor
 
 from . import transfer
 
-_PAGE_FLOATS, _FEWEST_PAGES = 2**16, 64
-_GROWTH = 0.5  # A new chunk is this share of the others, so that their number stays small.
+_PAGE_FLOATS = 2**16
+_FEWEST_PAGES = 64
+_GROWTH = 0.5  # A new slab is this share of the others, so that their number stays small.
+_NO_SLAB = 2**31  # In place of a slab's number, it sorts the absent addresses last.
 
 
 class Layout(NamedTuple):
     device: torch.device
     dim: int
     half: bool
-    state: int  # Its floats.
+    state_floats: int
 
 
-class Chunk:
-    """It lives as long as a table has one of its pages."""
+class Columns(NamedTuple):
+    """A part of every record: a slab's ``"rows"``, or its ``"state"`` or a ``span`` of that."""
+
+    name: str
+    span: slice | None = None
+
+
+ROWS = Columns("rows")
+STATE = Columns("state")
+
+
+class Slab:
+    """Two tensors, which live as long as a table has one of their pages."""
 
     def __init__(self, layout: Layout, number: int, pages: int, shift: int) -> None:
-        dtype, rows = torch.bfloat16 if layout.half else torch.float32, pages << shift
+        count = pages << shift
+        row_type = torch.bfloat16 if layout.half else torch.float32
         with torch.inference_mode(False):
-            self.weights = torch.empty((rows, layout.dim), dtype=dtype, device=layout.device)
-            self.state = torch.empty(
-                (rows, layout.state), dtype=torch.float32, device=layout.device
-            )
+            self.rows = torch.empty((count, layout.dim), dtype=row_type, device=layout.device)
+            self.state = self.rows.new_empty((count, layout.state_floats), dtype=torch.float32)
         self.pages = pages
-        self.free = [number << 32 | page << shift for page in reversed(range(pages))]
+        self.free = [(number << 32) + (page << shift) for page in reversed(range(pages))]
+
+    def tensor(self, columns: Columns) -> Tensor:
+        whole = self.rows if columns.name == "rows" else self.state
+        return whole if columns.span is None else whole[:, columns.span]
+
+
+class Page(NamedTuple):
+    slab: Slab
+    first_address: int
+
+    def give_back(self) -> None:
+        self.slab.free.append(self.first_address)
 
 
 class Pool:
+    """The slabs of one layout. A page has ``2**shift`` records."""
+
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.device = layout, layout.device
+        self.layout = layout
+        self.device = layout.device
         self.shift = max((_PAGE_FLOATS // layout.dim).bit_length() - 1, 0)
-        self.chunks: weakref.WeakValueDictionary[int, Chunk] = weakref.WeakValueDictionary()
-        self._numbers, self._lock = itertools.count(), threading.RLock()
-        self._recent: collections.deque[Route] = collections.deque(maxlen=4)
+        self.slabs: weakref.WeakValueDictionary[int, Slab] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._recent: collections.deque[Access] = collections.deque(maxlen=4)
 
-    def take(self, count: int) -> list[tuple[Chunk, int]]:
-        """So many pages, each by its first place, or none. Append one to ``free`` to return it."""
+    def take(self, count: int) -> list[Page]:
+        """Lend out so many pages, or raise MemoryError and lend none."""
         with self._lock:
-            chunks = list(self.chunks.values())
-            if (lacking := count - sum(len(chunk.free) for chunk in chunks)) > 0:
-                chunks.append(self._grow(lacking, int(_GROWTH * sum(c.pages for c in chunks))))
-            owners = (chunk for chunk in chunks for _ in range(len(chunk.free)))
-            return [(chunk, chunk.free.pop()) for chunk in itertools.islice(owners, count)]
+            slabs = list(self.slabs.values())
+            lacking = count - sum(len(slab.free) for slab in slabs)
+            if lacking > 0:
+                slabs.append(self._grow(lacking, int(_GROWTH * sum(slab.pages for slab in slabs))))
+            pages: list[Page] = []
+            for slab in slabs:
+                while slab.free and len(pages) < count:
+                    pages.append(Page(slab, slab.free.pop()))
+            return pages
 
-    def _grow(self, needed: int, wanted: int) -> Chunk:
-        pages, number = max(needed, wanted, _FEWEST_PAGES), next(self._numbers)
+    def _grow(self, needed: int, wanted: int) -> Slab:
+        """Add a slab of the ``wanted`` pages, or else of as many as fit, down to the ``needed``."""
+        number = next(self._numbers)
+        pages = max(needed, wanted, _FEWEST_PAGES)
         while True:
             try:
-                self.chunks[number] = chunk = Chunk(self.layout, number, pages, self.shift)
-                return chunk
+                slab = Slab(self.layout, number, pages, self.shift)
+                self.slabs[number] = slab
+                return slab
             except torch.OutOfMemoryError:
                 if pages == needed:
                     break
                 pages = max(pages // 2, needed)
         raise MemoryError(f"{self.device} is out of memory")
 
-    def route(self, places: ndarray) -> Route:
-        """An update mostly has the places of a lookup before it, which need not cross again."""
-        for route in list(self._recent):
-            if np.array_equal(route.places, places):
-                return route
-        self._recent.append(route := Route(self, places))
-        return route
+    def access(self, addresses: ndarray) -> Access:
+        """Make an access, or use a recent one: an update mostly has its lookup's addresses."""
+        for access in list(self._recent):
+            if np.array_equal(access.addresses, addresses):
+                return access
+        access = Access(self, addresses)
+        self._recent.append(access)
+        return access
 
 
 _pools: weakref.WeakValueDictionary[Layout, Pool] = weakref.WeakValueDictionary()
@@ -89,62 +125,66 @@ def pool_for(layout: Layout) -> Pool:
     return _pools.setdefault(layout, Pool(layout))
 
 
-class Route:
-    """Places, sorted by chunk on the host and sent to the device. Those of -1 are *absent*.
+class Access:
+    """Addresses that have been sorted by slab on the host, and sent to the device.
 
     Args:
-        room: int64 ``[2, len(places)]`` on the device, so that nothing is allocated there.
+        room: int64 ``[2, len(addresses)]`` on the device, so that nothing is allocated there.
+
+    Attributes:
+        present: How many of them are not absent.
     """
 
-    def __init__(self, pool: Pool, places: ndarray, room: Tensor | None = None) -> None:
-        self.places, self._chunks = places, pool.chunks
-        numbers, first = np.where(places < 0, 2**31, places >> 32), places[:1] >> 32
-        order, self._order = None, None
-        if (numbers != first).any() and (np.diff(numbers) < 0).any():
+    def __init__(self, pool: Pool, addresses: ndarray, room: Tensor | None = None) -> None:
+        self.addresses = addresses
+        self._slabs = pool.slabs
+        numbers = np.where(addresses < 0, _NO_SLAB, addresses >> 32)
+        rows = addresses & (2**31 - 1)
+        arrays = [rows]
+        if (numbers[1:] < numbers[:-1]).any():
             order = np.argsort(numbers, kind="stable")
-            numbers, places = numbers[order], places[order]
-        self.present = int(numbers.searchsorted(2**31))
+            numbers = numbers[order]
+            arrays = [rows[order], order]
+        self.present = int(numbers.searchsorted(_NO_SLAB))
         starts = np.flatnonzero(np.diff(numbers[: self.present], prepend=-1))
-        self._numbers, self._sizes = (
-            numbers[starts].tolist(),
-            np.diff([*starts, self.present]).tolist(),
-        )
-        arrays = [places & 2**31 - 1] + ([] if order is None else [order])
+        self._slab_numbers = numbers[starts].tolist()
+        self._counts = np.diff([*starts, self.present]).tolist()
         if room is None:
-            sent = [own.long() for own in transfer.send(pool.device, *arrays)]
+            sent = [tensor.long() for tensor in transfer.send(pool.device, *arrays)]
         else:
-            host = transfer.staged(tuple(room.shape), room.dtype, pool.device)
-            host.numpy()[: len(arrays)] = arrays
-            room.copy_(host, non_blocking=True)
+            staged = transfer.staged(tuple(room.shape), room.dtype, pool.device)
+            staged.numpy()[: len(arrays)] = arrays
+            room.copy_(staged, non_blocking=True)
             sent = [room[0], room[1]]
-        self._rows, self._order = sent[0][: self.present], None if order is None else sent[1]
+        self._rows = sent[0][: self.present]
+        self._order = sent[1] if len(arrays) > 1 else None
 
-    def _each(self, name: str, columns: slice | None) -> list[tuple[Tensor, Tensor]]:
-        """Each chunk's ``weights`` or ``state``, and the rows that are meant there."""
-        tensors = [getattr(self._chunks[number], name) for number in self._numbers]
-        tensors = tensors if columns is None else [tensor[:, columns] for tensor in tensors]
-        return list(
-            zip(tensors, transfer.split(self._rows, self._sizes) if tensors else (), strict=True)
-        )
+    def _by_slab(self, columns: Columns) -> list[tuple[Tensor, Tensor]]:
+        """Return these columns of each slab, with the rows that are meant there."""
+        if not self.present:
+            return []
+        tensors = [self._slabs[number].tensor(columns) for number in self._slab_numbers]
+        return list(zip(tensors, transfer.split(self._rows, self._counts), strict=True))
 
-    def read(self, name: str, absent: Tensor, columns: slice | None = None) -> Tensor:
-        """float32 in the places' order, with the rows of ``absent`` for those that are."""
-        parts = [t.index_select(0, rows).float() for t, rows in self._each(name, columns)]
-        parts += [absent] if len(absent) or not parts else []
+    def read(self, columns: Columns, absent: Tensor) -> Tensor:
+        """Return float32 in the addresses' order, with ``absent`` for those that are."""
+        parts = [tensor.index_select(0, rows).float() for tensor, rows in self._by_slab(columns)]
+        if len(absent) or not parts:
+            parts.append(absent)
         joined = parts[0] if len(parts) == 1 and self.present else torch.cat(parts)
         if self._order is None:
             return joined
         return torch.empty_like(joined).index_copy_(0, self._order, joined)
 
     def arranged(self, values: Tensor, out: Tensor | None = None) -> Tensor:
-        """From the places' order to that of `write`, with the absent ones' last."""
-        return (
-            values if self._order is None else torch.index_select(values, 0, self._order, out=out)
-        )
+        """Put values in the order that `write` takes, with those of the absent addresses last."""
+        if self._order is None:
+            return values
+        return torch.index_select(values, 0, self._order, out=out)
 
-    def write(self, name: str, arranged: Tensor, columns: slice | None = None) -> None:
-        """It allocates nothing, so ``arranged`` has the chunks' type already."""
+    def write(self, columns: Columns, arranged: Tensor) -> None:
+        """Store values that have the slabs' type already. This allocates nothing."""
         if self.present and arranged.shape[1]:
-            parts = transfer.split(arranged[: self.present], self._sizes)
-            for (tensor, rows), part in zip(self._each(name, columns), parts, strict=True):
+            parts = transfer.split(arranged[: self.present], self._counts)
+            for (tensor, rows), part in zip(self._by_slab(columns), parts, strict=True):
                 tensor.index_copy_(0, rows, part)

@@ -18,24 +18,23 @@ def _pins(device: torch.device) -> bool:
 
 
 def staged(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory for one transfer. PyTorch uses it again only when that has ended."""
+    """Return host memory for one transfer. PyTorch uses it again only when that has ended."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=_pins(device))
 
 
 def split(tensor: Tensor, sizes: Sequence[int], axis: int = 0) -> Sequence[Tensor]:
-    """The lazy device's own gives tensors that most of its operations refuse."""
+    """Split a tensor. The lazy device's ``split`` gives parts that most operations refuse."""
     if tensor.device.type == "lazy":
         return tensor.tensor_split(list(itertools.accumulate(sizes[:-1])), axis)
     return tensor.split(list(sizes), axis)
 
 
 def send(device: torch.device, *arrays: ndarray) -> list[Tensor]:
-    """Floats as float32 and all else as int32, in one transfer for which the host does not wait."""
+    """Send floats as float32 and all else as int32, in one transfer that nothing waits for."""
     kinds = [np.float32 if array.dtype.kind == "f" else np.int32 for array in arrays]
     if device.type == "cpu" or not arrays:
-        return [
-            torch.from_numpy(np.array(*own, order="C")) for own in zip(arrays, kinds, strict=True)
-        ]
+        pairs = zip(arrays, kinds, strict=True)
+        return [torch.from_numpy(np.array(array, kind, order="C")) for array, kind in pairs]
     sizes = [array.size for array in arrays]
     buffer = staged((sum(sizes),), torch.int32, device)
     words = buffer.numpy()
@@ -50,14 +49,14 @@ def send(device: torch.device, *arrays: ndarray) -> list[Tensor]:
 
 
 def receive(tensor: Tensor) -> Tensor:
-    """A copy on the host, which waits for the device."""
+    """Copy to the host, which waits for the device."""
     if not _pins(tensor.device) or not math.prod(tensor.shape):
         return tensor.cpu()
     return staged(tuple(tensor.shape), tensor.dtype, tensor.device).copy_(tensor)
 
 
 def placed(values: ndarray | Tensor, device: torch.device) -> Tensor:
-    """float32 on the device."""
+    """Return the values as float32 on the device."""
     if isinstance(values, Tensor) and not values.is_cpu:
         return values.to(device, torch.float32)
     floats = values.float().numpy(force=True) if isinstance(values, Tensor) else values
@@ -80,7 +79,7 @@ class _Crossing(torch.autograd.Function):
 
 
 def along(rows: Tensor, device: torch.device, *arrays: ndarray) -> list[Tensor]:
-    """Rows and arrays on the device. If the rows must cross, their gradient comes back."""
+    """Put rows and arrays on the device. If the rows must cross, their gradient comes back."""
     if rows.is_cpu and device.type != "cpu":
         return list(_Crossing.apply(rows, device, *arrays))
     return [rows, *send(device, *arrays)]

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from gradpipe.common.saved import decode_json, encode_json
 from gradpipe.common.signals import PATIENCE, deliver
-from gradpipe.engine.snapshots import snapshot
 from gradpipe.pipeline.backend import Parameter, Workers, sum_type
 from gradpipe.pipeline.reduction import COMPRESSED, buckets
 from gradpipe.pipeline.tensors import Native
@@ -240,7 +239,8 @@ class TorchWorkers(Workers):
 
     def _copy_table(self, store: Store) -> None:
         """Replace every rank's copy of a table by the first one's."""
-        arrays = snapshot.for_a_copy(store.snapshot(), store.contents)
+        assert store.local is not None
+        arrays = store.local.snapshot(for_copy=True)
         shapes = encode_json({name: array.shape for name, array in arrays.items()})
         first_shapes = decode_json(on_host(self.broadcast(torch.from_numpy(shapes))))
         for name, shape in first_shapes.items():

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gradpipe.ids.batch import Batch, renumbered
 from gradpipe.ids.keys import NO_IDS
-from gradpipe.tables.stores.group import Plan
+from gradpipe.tables.stores.group import Plan, grouped
 from gradpipe.torch.device import lookup as on_device
 from gradpipe.torch.device import transfer
 from gradpipe.torch.training.backend import THREADS, on_host
@@ -41,9 +41,9 @@ class _Lookup(torch.autograd.Function):
     """Its rows are the kernels', or on a device those of the plan's distinct ids."""
 
     @staticmethod
-    def forward(ctx: Any, read: _Read, *_: Tensor) -> Tensor:
+    def forward(ctx: Any, read: _Read, rows: list[Tensor], *_: Tensor) -> Tensor:
         ctx.read = read
-        return _gather(read)
+        return rows[0] if rows else _gather(read)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -54,7 +54,7 @@ class _Lookup(torch.autograd.Function):
                 "output instead."
             )
         anchors, plan, shape, defaults = ctx.read
-        group, needed = anchors.group, ctx.needs_input_grad[1:]
+        group, needed = anchors.group, ctx.needs_input_grad[2:]
         fields = None if all(needed) else tuple(itertools.compress(itertools.count(), needed))
         if shape is None:
             gradients = on_device.gradients(group, plan, grads[0].detach(), fields)
@@ -63,7 +63,7 @@ class _Lookup(torch.autograd.Function):
             output_gradient = on_host(grads[0])
             gradients = group.gradients(plan, output_gradient, THREADS, fields)
             untaught = group.untaught(plan, output_gradient, fields, defaults)
-        return None, *anchors.deliver(gradients, fields, untaught)
+        return None, None, *anchors.deliver(gradients, fields, untaught)
 
 
 # Without the Python around it, which goes through every argument for `torch.func`'s sake.
@@ -72,37 +72,37 @@ _apply = super(torch.autograd.Function, _Lookup).apply
 
 def _gather(read: _Read) -> Tensor:
     group = read.anchors.group
-    if read.shape is None:
-        return on_device.rows_of(group, read.plan)
+    assert read.shape is not None
     return torch.from_numpy(group.gather(read.plan, THREADS).reshape(read.shape))
 
 
 def _read(
-    anchors: Anchors, plan: Plan, shape: Sequence[int] | None, defaults: Container[int] = ()
+    anchors: Anchors,
+    plan: Plan,
+    shape: Sequence[int] | None,
+    defaults: Container[int] = (),
+    rows: Sequence[Tensor] = (),
 ) -> Tensor:
     """float32: from the kernels in this shape, or with none, from the device."""
     read, frozen = _Read(anchors, plan, shape, defaults), anchors.frozen_fields()
     if frozen:
         plan.batch.frozen = sorted({*plan.batch.frozen, *frozen})
     if not torch.is_grad_enabled() or len(frozen) == len(anchors.parameters):
-        return _gather(read)
+        return rows[0] if rows else _gather(read)
     anchors.note_ddp()
     apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply
-    return apply(read, *anchors.parameters)
+    return apply(read, list(rows), *anchors.parameters)
 
 
 def _distinct_rows(anchors: Anchors, batch: Batch) -> tuple[Tensor, ndarray, Plan]:
     """Those of tables on a device or of one table, which of them each id has, and their plan."""
     group, (distinct, inverse) = anchors.group, batch.distinct(THREADS)
-    if group.kinds() is None:
+    if group.device_layouts() is None:
         plan = group.plan(distinct, THREADS)
         return _read(anchors, plan, (distinct.bags, group.widths.total)), inverse, plan
-
-    def read() -> tuple[Tensor, ndarray, Plan]:
-        plan = group.locate(distinct, THREADS)
-        return _read(anchors, plan, None), inverse, plan
-
-    return group.locks.run(read)
+    distinct.frozen = sorted({*distinct.frozen, *anchors.frozen_fields()})
+    plan, rows = group.read_on_device(distinct, THREADS)
+    return _read(anchors, plan, None, rows=[rows]), inverse, plan
 
 
 def _on_device(anchors: Anchors, batch: Batch) -> tuple[Tensor, Plan]:
@@ -139,9 +139,10 @@ def look_up(
 
     The fields that have ``defaults``, their default rows, have single ids.
     """
-    group, like, kinds = anchors.group, anchors.parameters[0], anchors.group.kinds()
+    group, like, layouts = anchors.group, anchors.parameters[0], anchors.group.device_layouts()
+    kinds = layouts and grouped(layouts)
     with unobserved():
-        if kinds is None:
+        if not kinds:
             plan = group.plan(batch, THREADS)
             rows = _read(anchors, plan, shape, defaults)
             if like.is_cpu and not defaults:

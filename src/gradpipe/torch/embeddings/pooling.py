@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from numpy import ndarray
 from torch import Tensor
 from torch.nn.functional import embedding_bag
-
-from gradpipe.torch.device import transfer
 
 
 def limit_norm(rows: Tensor, max_norm: float | None) -> Tensor:
@@ -19,12 +16,6 @@ def limit_norm(rows: Tensor, max_norm: float | None) -> Tensor:
     plain = rows.detach() if rows.requires_grad else rows
     limited = plain * (max_norm / plain.norm(dim=-1, keepdim=True).clamp(min=max_norm))
     return limited + (rows - plain) if rows.requires_grad else limited
-
-
-def limit_in_place(rows: Tensor, max_norms: ndarray) -> None:
-    """Scale each row down to its own limit, which may be infinite."""
-    limits = transfer.placed(max_norms[:, None], rows.device)
-    rows.mul_((limits / rows.norm(dim=1, keepdim=True)).clamp(max=1))
 
 
 def pool(

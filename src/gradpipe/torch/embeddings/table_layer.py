@@ -16,7 +16,7 @@ from gradpipe.engine.snapshots import snapshot
 from gradpipe.ids.keys import Id, Ids
 from gradpipe.layers import static
 from gradpipe.layers.fields import check_layer, pretrained, resolve
-from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting, store_of
+from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting
 from gradpipe.tables.table import AnyTable
 from gradpipe.torch import quirks
 from gradpipe.torch.older import is_exporting
@@ -145,8 +145,8 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         super().__init__()
         check_layer(padding_id, max_norm, default_row)
         own = resolve(dim, table, table_options)
-        self._drawn = store_of(own).seed is None
-        store_of(own).ensure_seed(draw_seed)
+        self._drawn = own.store.seed is None
+        own.store.ensure_seed(draw_seed)
         self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
         self._parameters["weight"] = TableParameter.of(own)
         self._parameters["default_row"] = nn.Parameter(torch.zeros(dim)) if default_row else None
@@ -199,7 +199,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         anchor = _anchor_of(self)
         like = fn(anchor.element().new_zeros(1))
-        if like.is_cpu and like.is_shared() and anchor.requires_grad and anchor.store.contents:
+        if like.is_cpu and like.is_shared() and anchor.requires_grad and anchor.store.local:
             raise RuntimeError(
                 "share_memory() cannot reach a table's rows, so what one process trains would be "
                 "lost to the others. Use a gp.RedisTable or gp.AllReduce, or freeze the layer."

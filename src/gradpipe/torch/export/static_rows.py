@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from gradpipe.layers import static
-from gradpipe.tables.base_table import store_of
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
 from gradpipe.torch.quirks import is_onnx_export
 
@@ -55,7 +54,7 @@ class StaticRows(nn.Module):
         self, layer: DynamicEmbedding | DynamicEmbeddingBag, row_dtype: str | None = None
     ) -> None:
         super().__init__()
-        store, like = store_of(layer.table), layer.weight
+        store, like = layer.table.store, layer.weight
         keys, rows, scales = static.frozen(store, row_dtype)
         self.kind, self.row_dtype = store.space.kind, row_dtype
         self.vocabulary: dict[Any, int] | None = None

@@ -11,10 +11,9 @@ import torch
 from torch import nn, optim
 
 from gradpipe.common.saved import Arrays
-from gradpipe.saving.catalog import MODEL, OPTIMIZER, OTHERS
+from gradpipe.engine.snapshots.chunks import Change
 from gradpipe.saving.checkpoints import BaseCheckpoints, check_fit
-from gradpipe.saving.staging import Change
-from gradpipe.tables.base_table import store_of
+from gradpipe.saving.manifest import MODEL, OPTIMIZER, OTHERS
 from gradpipe.tables.stores.peers import Peers
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.torch.distributed.workers import ranks_of
@@ -97,8 +96,8 @@ class Checkpoints(BaseCheckpoints):
             plain_prefixes(self._model),
             self._model.named_modules(remove_duplicate=False),
         )
-        stores = {names[n]: store_of(m.table) for n, m in modules if isinstance(m, TableLayer)}
-        return {name or "table": s for name, s in stores.items() if s.contents is not None}
+        stores = {names[n]: m.table.store for n, m in modules if isinstance(m, TableLayer)}
+        return {name or "table": s for name, s in stores.items() if s.local is not None}
 
     def _layers_of_fields(self) -> dict[str, Any]:
         plain = plain_prefixes(self._model)
@@ -118,9 +117,9 @@ class Checkpoints(BaseCheckpoints):
     def _remote_snapshots(self, arrays: Arrays) -> dict[Store, Arrays]:
         prefixes = plain_prefixes(self._model)
         remote = {
-            store_of(module.table): f"{prefixes[name]}.".lstrip(".")
+            module.table.store: f"{prefixes[name]}.".lstrip(".")
             for name, module in reversed(list(self._model.named_modules()))  # A shared one's first.
-            if isinstance(module, TableLayer) and store_of(module.table).contents is None
+            if isinstance(module, TableLayer) and module.table.store.local is None
         }
         saved = trees.rebuilt(arrays) if remote else {}
         return {store: _snapshot_in(saved, prefix) for store, prefix in remote.items()}

@@ -52,7 +52,7 @@ def left_out() -> Iterator[None]:
 
 
 def is_left_out(anchor: TableParameter) -> bool:
-    return _left_out.get() and anchor.store.contents is not None
+    return _left_out.get() and anchor.store.local is not None
 
 
 def _stamp(clock: int, checksum: int) -> float:

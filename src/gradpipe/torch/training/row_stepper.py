@@ -13,13 +13,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor, optim
 
-from gradpipe.engine import edits
+from gradpipe.engine.records import Fetched
 from gradpipe.optim import slots as slot_module
 from gradpipe.optim.plan import Transaction
 from gradpipe.optim.slots import Slot
-from gradpipe.tables.stores.protocol import Fetched, Store
+from gradpipe.tables.stores.protocol import Store
 from gradpipe.torch.device import transfer
-from gradpipe.torch.embeddings.pooling import limit_in_place
+from gradpipe.torch.device.arithmetic import limit_in_place
 from gradpipe.torch.weights.stand_in import StandIn
 
 from .backend import OPS, dtype_name, on_host
@@ -341,13 +341,13 @@ class RowStepper:
 
     def run_on_table(self, group: ParamGroup, store: Store, action: Action) -> None:
         """Let a method other than ``step`` change the rows that have state."""
-        if (contents := store.contents) is None:
+        if store.local is None:
             raise RuntimeError(
                 f"{type(self.optimizer).__name__} cannot switch the rows of a RedisTable, which "
                 "other workers are training. Give the table its own rule."
             )
         with store.lock, _host_by_default():
-            handles = contents.index.items()[0]
+            handles = store.local.handles()
             for start in range(0, len(handles), _BLOCK_ROWS):
                 block = self._fetch(group, store, handles[start : start + _BLOCK_ROWS])
                 started = _where(~block.new, block.records.device)
@@ -357,7 +357,7 @@ class RowStepper:
                 self._step(group, rows, torch.zeros_like(rows), block.scalars | state, {}, action)
                 if not torch.equal(rows, before):
                     changed = block.fetched.handles[on_host(~block.new)]
-                    edits.rewrite(contents, changed, on_host(rows))
+                    store.local.overwrite(changed, on_host(rows))
 
     def prepare_table(
         self,

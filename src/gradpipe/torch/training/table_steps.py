@@ -83,9 +83,9 @@ class TableSteps:
     def _show_counts(self, optimizer: optim.Optimizer) -> None:
         """Put each count in the state, as a view of the table's own where the two agree."""
         for table in tables_of(optimizer).values():
-            contents, count = table.store.contents, self.trainer.steps_on(table.store)
-            if contents is not None and count:
-                live = torch.from_numpy(contents.step_counter())
+            count = self.trainer.steps_on(table.store)
+            if table.store.local is not None and count:
+                live = torch.from_numpy(table.store.local.step_counter())
                 step = live if live.item() == count else _as_tensor(count)
                 optimizer.state[table] = self._entry(optimizer.state.get(table, {}), step)
         self._remember(optimizer)

@@ -52,7 +52,7 @@ class TableUpdater:
     ) -> None:
         """Do to a table what the wrapped optimizer's ``train`` or ``eval`` does to a weight."""
         store = table.table
-        trained = store.contents is None or self.steps.trainer.steps_on(store)
+        trained = store.local is None or self.steps.trainer.steps_on(store)
         if trained and not dispatch.uses_kernel(table, self._methods.has_formula):
             self.steps.claim([store])
             switch = operator.methodcaller(mode, *arguments)

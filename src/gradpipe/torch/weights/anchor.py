@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradpipe.optim.gradients import RowGradients, is_worth_merging
 from gradpipe.pipeline.entries import TableGradients
-from gradpipe.tables.base_table import BaseTable, store_of
+from gradpipe.tables.base_table import BaseTable
 from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.torch.device.placement import follow
 from gradpipe.torch.training.backend import OPS, merged_gradient, several_ranks
@@ -98,7 +98,7 @@ class TableParameter(StandIn, nn.Parameter):
         self, table: BaseTable, data: Tensor | None = None, requires_grad: bool = True
     ) -> None:
         self.table = table
-        self.store = store_of(table)
+        self.store = table.store
         self.value = TableValue(self.store)
         self.group = StoreGroup([self.store])
         self.inbox: Inbox = []

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradpipe import init
+from gradpipe.tables.stores.local import LocalStore
 from gradpipe.torch import quirks
 
 from .values import Aligned, KeyedRows, Sources, TableValue, align, is_split, unaligned
@@ -109,7 +110,7 @@ def check_initializer() -> None:
 
 
 def _check_readable(values: Sequence[TableValue]) -> None:
-    if any(value.rows is None and value.store.contents is None for value in values):
+    if any(value.rows is None and value.store.local is None for value in values):
         raise Refusal("its rows are on a server, where other workers change them")
     if len({value.store.dim for value in values}) > 1:
         raise Refusal("the tables have different widths")
@@ -175,9 +176,9 @@ def _is_scaling(call: Call, target: TableValue) -> bool:
 def _set_first_values(call: Call, weight: TableValue) -> None:
     """Let a table that has no rows yet take a distribution, or a number, for its first values."""
     store = weight.store
-    if store.contents is None or callable(store.options.initializer):
+    if not isinstance(store, LocalStore) or callable(store.options.initializer):
         raise Refusal("its first values are a server's or a function's")
-    if len(store.keys()) or store.contents.head.clock or store.contents.edits:
+    if not store.local.is_untouched:
         raise Refusal(
             "it has rows already",
             "Call layer.reset_parameters() first, which empties it, or give it an initializer=.",
@@ -219,7 +220,7 @@ def value_of_matrix(target: TableValue, matrix: object) -> TableValue:
         raise Refusal("the other tensor is not a matrix with a row for each id")
     if store.space.kind == "string":
         raise Refusal("its ids are strings, and a matrix has numbers")
-    if target.rows is None and store.contents is not None:
+    if target.rows is None and store.local is not None:
         keys = store.keys()
         if len(keys) and not 0 <= keys.min() <= keys.max() < len(matrix):
             raise Refusal("it has ids for which the matrix has no row")
@@ -299,6 +300,6 @@ def _has_rest(gradient: TableValue) -> bool:
 def _has_other_rows(gradient: TableValue, keys: Any) -> bool:
     """Say whether the table may have rows that are not among these keys."""
     store = gradient.store
-    if not len(keys) or store.contents is None or is_split(store):
+    if not len(keys) or store.local is None or is_split(store):
         return True
     return int(store.get(keys)[0].present.sum()) < store.count()

@@ -232,8 +232,8 @@ def align(values: Sequence[TableValue]) -> Aligned | None:
             absent = np.setdiff1d(np.arange(len(keys)), numbers, assume_unique=True)
             if len(absent) and math.isnan(part.base):
                 return None
-            assert value.store.contents is not None
-            first = torch.from_numpy(value.store.contents.unseen_rows(keys[absent]))
+            assert value.store.local is not None
+            first = torch.from_numpy(value.store.local.unseen_rows(keys[absent]))
             matrix[torch.from_numpy(absent)] = (first * part.base).to(matrix.dtype)
             matrix[-2], matrix[-1] = part.base, -2 * part.base
         matrices.append(matrix)

@@ -27,7 +27,7 @@ def without_password(url: str) -> str:
 
 
 def with_password(url: str) -> str:
-    """The reverse, if this process has used that URL."""
+    """Undo `without_password`, if this process has used the whole URL."""
     return _whole_urls.get(url, url)
 
 
@@ -35,7 +35,8 @@ class Server:
     """A connection for one table, whose ``name`` is for messages."""
 
     def __init__(self, url: str, name: str, timeout: float) -> None:
-        self._name, self._timeout = name, timeout
+        self._name = name
+        self._timeout = timeout
         parts = urllib.parse.urlsplit(url)
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         redis = checks.optional_import("redis", "redis", "RedisTable")
@@ -53,7 +54,8 @@ class Server:
 
     def retried(self, request: Callable[[], T]) -> T:
         """Make a request that is safe to repeat, until ``timeout`` has passed since it failed."""
-        errors, end = self._errors, None
+        errors = self._errors
+        end = None
         for tries in itertools.count(1):
             try:
                 return request()
@@ -70,7 +72,8 @@ class Server:
 
     def run(self, requests: Callable[[], T]) -> T:
         """Call a function that makes `retried` requests."""
-        errors, name = self._errors, f"RedisTable {self._name!r}"
+        errors = self._errors
+        name = f"RedisTable {self._name!r}"
         try:
             return patiently(requests)
         except errors.AuthenticationError as error:

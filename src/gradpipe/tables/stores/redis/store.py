@@ -2,7 +2,7 @@
 
 On the server, ``gradpipe:{name}:rows`` maps each id to its record (little-endian float32), and
 ``gradpipe:{name}:meta`` holds the dim, the kind of id, the seed, the slots, the step count,
-and the marks by which a loss shows (see ``redis_check.lua``).
+and the marks by which a loss shows (see ``check.lua``).
 """
 
 from __future__ import annotations
@@ -21,14 +21,16 @@ from numpy import ndarray
 from gradpipe.common import checks
 from gradpipe.common.saved import VERSION, Arrays, Json, decode_json, encode_json, reading
 from gradpipe.common.signals import held
+from gradpipe.engine.first_values import first_rows
 from gradpipe.engine.locks import new_lock
 from gradpipe.engine.options import Options, checked_seed
+from gradpipe.engine.records import Fetched, Found
 from gradpipe.ids.keys import check_kind, objects
 from gradpipe.ids.space import IdSpace
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.optim.plan import Transaction
 from gradpipe.optim.slots import Slot, Slots, fresh_state
-from gradpipe.tables.stores.protocol import Fetched, Found, Placement, Store, checked_records
+from gradpipe.tables.stores.protocol import Placement, Store, checked_records
 
 from . import scripts
 from .marks import Mark, lane_of, saved_mark
@@ -59,37 +61,46 @@ class RedisStore(Store):
         checks.number("timeout", timeout, 0, above=True)
         if not isinstance(name, str) or not name:
             raise ValueError(f"name is {name!r}. Pass a string that names the table on the server.")
-        self.options, self.space, self.lock = options, IdSpace(), new_lock()
-        self.url, self.name, self.write_back, self.timeout = url, name, write_back, timeout
+        self.options = options
+        self.space = IdSpace()
+        self.lock = new_lock()
+        self.url = url
+        self.name = name
+        self.write_back = write_back
+        self.timeout = timeout
         self._server = Server(url, name, timeout)
-        self._client, self.address = self._server.client, self._server.address
-        self._rows, self._meta = f"gradpipe:{{{name}}}:rows", f"gradpipe:{{{name}}}:meta"
-        self._writer, self._calls = secrets.token_hex(8), 0
+        self._client = self._server.client
+        self.address = self._server.address
+        self._rows = f"gradpipe:{{{name}}}:rows"
+        self._meta = f"gradpipe:{{{name}}}:meta"
+        self._writer = secrets.token_hex(8)
+        self._calls = 0
         self._seen: set[bytes] = set()  # Ids that had a row when they were read for training.
         self._writing = new_lock()
         self._claimed: dict[str, str] = {}
         self._check_saved = check_saved
         self._latest = Mark()  # The last change that this object has seen, whoever made it.
         self._own_revision = 0  # That of the last change that this object has made.
-        seed = checked_seed(seed)
-        new = (
-            secrets.token_hex(8),
-            _FORMAT,
-            self.dim,
-            secrets.randbits(63) if seed is None else seed,
-        )
-        birth, *held_there = self._server.call(
-            lambda: self._client.eval(scripts.OPEN, 2, self._rows, self._meta, *new)
+        self._open(checked_seed(seed))
+        self._sync()
+
+    def _open(self, seed: int | None) -> None:
+        """Create the table on the server, or check that the one there has these settings."""
+        first_seed = secrets.randbits(63) if seed is None else seed
+        if_new = secrets.token_hex(8), _FORMAT, self.dim, first_seed
+        birth, *settings = self._server.call(
+            lambda: self._client.eval(scripts.OPEN, 2, self._rows, self._meta, *if_new)
         )
         wanted = {"format": _FORMAT, "dim": self.dim, "seed": seed}
-        for (key, value), found in zip(wanted.items(), map(int, held_there), strict=True):
-            if value is not None and found != value:
+        found = dict(zip(wanted, map(int, settings), strict=True))
+        for key, value in wanted.items():
+            if value not in (None, found[key]):
                 raise ValueError(
-                    f"The table {name!r} on {self.address} has {key} {found}, not {value}. "
-                    "Use the same in every worker, or another name."
+                    f"The table {self.name!r} on {self.address} has {key} {found[key]}, not "
+                    f"{value}. Use the same in every worker, or another name."
                 )
-        self._birth, self._seed = birth.decode(), found
-        self._sync()
+        self._birth = birth.decode()
+        self._seed = found["seed"]
 
     @property
     def seed(self) -> int:
@@ -99,7 +110,7 @@ class RedisStore(Store):
         return f"gradpipe:{{{self.name}}}:writer:{self._writer}-{os.getpid()}"
 
     def _expected(self) -> str:
-        """Return the argument of ``redis_check.lua``."""
+        """Return the argument of ``check.lua``."""
         revision, lane = self._latest
         return f"{self._birth} {revision} {lane} {lane_of(self._writer_key())}"
 
@@ -164,7 +175,7 @@ class RedisStore(Store):
             )
 
     def _records(self, keys: ndarray, slots: Slots, training: bool) -> Found:
-        """Where the server has none: zeros, or first values in training, and fresh state."""
+        """Read records. An absent id has zeros, or in training its first value, and fresh state."""
         fields = _hash_fields(keys)
 
         def request() -> list[list[bytes | None]]:
@@ -179,11 +190,13 @@ class RedisStore(Store):
         values = [value for reply in self._server.call(request) for value in reply]
         blank = bytes(4 * self.dim) + fresh_state(slots, self.dim).tobytes()
         size = len(blank)
-        data = bytearray().join((v[:size] + blank[len(v) :]) if v else blank for v in values)
+        data = bytearray()
+        for value in values:  # A record may have more state than is wanted, or less.
+            data += value[:size] + blank[len(value) :] if value else blank
         records = np.frombuffer(data, "<f4").reshape(len(keys), size // 4)
         present = np.array([bool(value) for value in values], bool)
         if training:
-            first = self.options.first_rows(keys[~present], self.space, self.seed)
+            first = first_rows(self.options, keys[~present], self.space, self.seed)
             records[~present, : self.dim] = first
         return Found(records, present)
 
@@ -197,7 +210,10 @@ class RedisStore(Store):
                 if len(self._seen) > _MAX_SEEN:  # Lookups that no update follows.
                     self._seen.clear()
                 for field, present in zip(_hash_fields(keys), found.present.tolist(), strict=True):
-                    (self._seen.add if present else self._seen.discard)(field)
+                    if present:
+                        self._seen.add(field)
+                    else:
+                        self._seen.discard(field)
         return found
 
     def count(self) -> int:
@@ -252,7 +268,8 @@ class RedisStore(Store):
         return self._sync()[1]
 
     def fetch(self, handles: ndarray, slots: Slots) -> Fetched:
-        keys, kind = self.space.keys(handles), self.space.kind
+        keys = self.space.keys(handles)
+        kind = self.space.kind
         held_there, steps, scalars = self._sync()
         if len(keys):
             check_kind(keys, kind, self.space.kind)
@@ -263,12 +280,15 @@ class RedisStore(Store):
     def prepare_write(
         self, fetched: Fetched, records: ndarray, scalars: Json, write_back: str | None = None
     ) -> Transaction:
-        records, slots = checked_records(fetched, records), fetched.slots
-        keys, before = self.space.keys(fetched.handles), fetched.records
-        fields, present = _hash_fields(keys), fetched.present.tolist()
-        existed = bytes(p or field in self._seen for p, field in zip(present, fields, strict=True))
-        mask = bytes([1] * self.dim)
-        mask += bytes(s.additive for s in slots for _ in range(self.dim if s.per_element else 1))
+        records = checked_records(fetched, records)
+        slots = fetched.slots
+        keys = self.space.keys(fetched.handles)
+        fields = _hash_fields(keys)
+        was_seen = np.array([field in self._seen for field in fields], bool)
+        existed = (fetched.present | was_seen).tobytes()
+        is_additive = bytes([True]) * self.dim  # For each float of a record.
+        for slot in slots:
+            is_additive += bytes([slot.additive]) * slot.size(self.dim)
 
         def commit() -> None:
             with held:
@@ -276,7 +296,8 @@ class RedisStore(Store):
                 if slots:
                     self._check_slots(_slots_from(self._claim("slots", json.dumps(slots))), slots)
                 mode = write_back or self.write_back
-                self._write(mode, fields, records, before, existed, mask, json.dumps(scalars))
+                text = json.dumps(scalars)
+                self._write(mode, fields, records, fetched.records, existed, is_additive, text)
                 with self.lock:
                     self._seen.clear()
                     self.space.tick()
@@ -290,7 +311,7 @@ class RedisStore(Store):
         records: ndarray,
         before: ndarray,
         existed: bytes = b"",
-        mask: bytes = b"",
+        is_additive: bytes = b"",
         scalars: str = "",
     ) -> None:
         """Send the records in batches, none of which blocks the server for long."""
@@ -301,7 +322,7 @@ class RedisStore(Store):
                 for at in range(0, max(len(fields), 1), size):
                     part = slice(at, at + size)
                     old = before[part].tobytes() if mode == "delta" else b""
-                    arguments = [mode, "" if at else scalars, mask, existed[part]]
+                    arguments = [mode, "" if at else scalars, is_additive, existed[part]]
                     arguments += [records[part].tobytes(), old, *fields[part]]
                     self._send_change(scripts.WRITE, *arguments)
 
@@ -311,7 +332,7 @@ class RedisStore(Store):
         return {"version": VERSION, "redis": self.name, "birth": self._birth, "mark": self._latest}
 
     def snapshot(self) -> Arrays:
-        """The rows stay on the server, so it says only which table they are in, and as of when."""
+        """Say only which table the rows are in, and as of when. They stay on the server."""
         self._sync()
         return {"header": encode_json(self._header())}
 

@@ -1,7 +1,5 @@
 """bfloat16, which NumPy lacks: float32 that has its values, and uint16 that has its bits."""
 
-from __future__ import annotations
-
 import ctypes
 
 import numpy as np
@@ -14,21 +12,22 @@ from gradpipe.kernels.runtime import memory
 
 
 def keys_for(head: Head, handles: ndarray) -> ndarray:
-    """The int32 by which the table's coming update rounds these ids' rows."""
+    """Return the int32 by which the table's coming update rounds each of these ids' rows."""
     keys = np.empty(len(handles), np.int32)
     kernels.rounding_keys(ctypes.addressof(head), memory.plain(handles, np.int64), keys)
     return keys
 
 
 def rounded(rows: ndarray, keys: ndarray = NO_POSITIONS) -> ndarray:
-    """A copy with the nearest values, or with ``keys``, those that an update would store."""
+    """Copy rows with the nearest values, or with ``keys``, those that an update would store."""
     assert len(keys) in (0, len(rows))
-    kernels.round_rows(rows := np.array(rows, np.float32, order="C"), keys)
-    return rows
+    copy = np.array(rows, np.float32, order="C")
+    kernels.round_rows(copy, keys)
+    return copy
 
 
 def as_bits(rows: ndarray) -> ndarray:
-    """Of `rounded` rows."""
+    """Return the upper halves of float32 rows that have been `rounded`."""
     return (rows.view(np.uint32) >> 16).astype(np.uint16)
 
 

@@ -1,0 +1,49 @@
+"""A saved table as the engine sees it, whether it comes from files or from a framework's state.
+
+`docs/checkpoints.md` describes the header and each kind of chunk.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from gradpipe.common.saved import Arrays, Json
+from gradpipe.engine.shards import Shard
+
+ROWS = "rows"
+REMOVED = "removed"
+SEEN = "seen"
+COUNTS = "counts"
+HISTORY = "history"
+TABLE_CONTENTS = ROWS, REMOVED, SEEN, COUNTS, HISTORY
+
+Change = Callable[[], None]  # It puts into effect what has been read and checked.
+
+
+class Chunk(NamedTuple):
+    """Arrays that have been read and not yet checked. An error about them names ``source``."""
+
+    content: str
+    arrays: Arrays
+    source: object
+
+
+class SavedPart(NamedTuple):
+    """What one shard has saved of a table.
+
+    Attributes:
+        read: Gives, in order, the chunks that have one of the given contents.
+        read_changes: Gives the rows and removals that lead from an earlier save, by its id, to
+            this one. It returns None if those are not listed.
+    """
+
+    shard: Shard
+    header: Json
+    read: Callable[[Collection[str]], Iterable[Chunk]]
+    read_changes: Callable[[str], Iterable[Chunk] | None] = lambda save_id: None
+
+
+class SavedParts(NamedTuple):
+    """All the parts of a saved table. An error about their headers names ``source``."""
+
+    parts: list[SavedPart]
+    source: object
