@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) -c constraints.txt
-QUICK := tests/processors/test_contract.py tests/tables/test_table.py
-CORE := $(patsubst %,tests/%.py,engine/test_admission engine/test_disk ids/test_strings \
-	saving/test_folders saving/test_table_files tables/test_stores tables/test_table)
+CORE_FOLDERS := common kernels ids optim engine tables layers pipeline processors saving
+WITHOUT_FRAMEWORKS := $(patsubst %,tests/%.py,engine/test_admission engine/test_disk \
+	ids/test_strings saving/test_folders saving/test_table_files tables/test_stores tables/test_table)
 WITH_FRAMEWORK := torch or eager or traced or device or failing_disk or home_folder
 
 .PHONY: install demo test quick test-oldest test-core lint docs bench tfra minio
@@ -16,9 +16,8 @@ demo: .venv/.demo
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-# Without the test that compiles every kernel a second time, which `make test` runs.
 quick: install
-	$(BIN)/python -m pytest -n 2 --quiet $(QUICK) -k 'not bounds_checks' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --quiet -m 'not slow' $(CORE_FOLDERS:%=tests/%) $(ARGS)
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
@@ -28,7 +27,7 @@ test-core:
 	$(PYTHON) -m venv --clear .venv-core
 	.venv-core/bin/python -m pip install --quiet -e '.[redis]' hypothesis ml_dtypes \
 		psutil pyarrow pytest pytest-timeout pytest-xdist safetensors
-	.venv-core/bin/python -m pytest -n 2 $(CORE) -k 'not ($(WITH_FRAMEWORK))' $(ARGS)
+	.venv-core/bin/python -m pytest -n 2 $(WITHOUT_FRAMEWORKS) -k 'not ($(WITH_FRAMEWORK))' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

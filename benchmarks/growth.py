@@ -129,7 +129,7 @@ def checkpoints():
         folder, plain = Path(scratch, "table"), Path(scratch, "plain")
 
         def size():
-            return sum(file.stat().st_size for file in folder.iterdir())
+            return sum(file.stat().st_size for file in folder.glob("*/*"))
 
         def write():
             with open(plain, "wb") as file:

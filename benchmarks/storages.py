@@ -40,7 +40,7 @@ def _megabytes(name):
 
 def _chilled(step, table):
     """Before each step, the file leaves the operating system's cache."""
-    descriptor = table.store.contents.rows._file.descriptor
+    descriptor = table.store.local._contents.rows._file.descriptor
 
     def run():
         os.fsync(descriptor)
@@ -68,7 +68,7 @@ def on_disk():
         before = _megabytes("VmRSS")
         table, disk = trainer(workload, batches, storage)
         first = np.median([disk() for _ in range(240)])
-        peak, contents = _megabytes("VmHWM") - before, table.store.contents
+        peak, contents = _megabytes("VmHWM") - before, table.store.local._contents
         index = (contents.index.bytes + contents.rows.memory_for(len(table))) / 1e6
         memory = trainer(workload, batches.flip(0), "host")[1]
         warm = race({"memory": memory, "disk": disk})

@@ -44,6 +44,7 @@ def test_the_arguments_are_named(value):
     assert not unnamed or re.search(ELSEWHERE, text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", list(public_objects()))
 def test_the_examples_run(value, tmp_path, monkeypatch):
     def run(owner, **more):

@@ -7,6 +7,8 @@ import zipfile
 import pytest
 from processes import ROOT, python, require
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 PAGES = [
     pytest.param(page, framework, id=f"{page.stem} {framework or ''}".strip())

@@ -1,11 +1,14 @@
-"""The layers of the package, and what a step costs in Python."""
+"""The layers of the package, its walls, and how many calls a step makes."""
 
 import ast
+import collections
 import graphlib
+import re
 import sys
 from pathlib import Path
 
 import keras
+import numba
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -17,6 +20,7 @@ import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
 
 PACKAGE = Path(gp.__file__).parent
+TESTS = Path(__file__).parent
 # Each may import only from those before it. The front ends are last, and apart.
 LAYERS = [
     *("common", "kernels", "ids", "optim", "init", "rules", "engine", "tables/stores"),
@@ -27,6 +31,25 @@ MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
 }
+
+
+# The modules of the engine that other folders may import. None of them hands out a head.
+ENGINE_DOORS = {
+    f"engine.{name}"
+    for name in (
+        *("table", "local_tables", "local_update", "plan", "records", "matrix", "locks", "shards"),
+        *("options", "initializers", "first_values", "owners.state_keeper"),
+        *("snapshots.capture", "snapshots.chunks", "snapshots.snapshot"),
+        *("storage.devices", "storage.rows"),
+    )
+}
+FOR_THE_PIPELINE = {"entries", "parts", "with_parts", "missing_parameters", "step", "gates"}
+STACK_READERS = {"_getframe", "_current_frames", "currentframe", "extract_stack", "f_back"}
+
+
+def attributes_in(tree, use=ast.expr_context):
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return {node.attr for node in nodes if isinstance(node.ctx, use)}
 
 
 def imports_of(name):
@@ -78,7 +101,8 @@ def test_no_module_reaches_into_another():
         }
         for name, tree in MODULES.items()
     }
-    ours = set().union(*defined.values()) - {"_values"}  # That is also a method of PyTorch's.
+    of_libraries = {"_values", "_fields", "_parameters", "_buffers"}
+    ours = set().union(*defined.values()) - of_libraries
     for name, tree in MODULES.items():
         assert set(private_attributes(tree)) & ours <= defined[name], name
         assert not [n for module, n in imports_of(name) if n[0] == "_" and n != module], name
@@ -90,9 +114,54 @@ def test_built_in_processors_use_only_the_public_api():
     for name in names:
         assert not list(private_attributes(MODULES[name])), name
         taken = {n for module, n in imports_of(name) if not module.startswith("processors")}
-        assert taken - {"checks", "Tensor"} <= set(gp.__all__), name
+        assert taken - {"checks", "Tensor", "Scalar"} <= set(gp.__all__), name
+        assert not attributes_in(MODULES[name]) & FOR_THE_PIPELINE, name
 
 
+def test_only_the_engine_and_the_kernels_see_inside_a_table():
+    for name, tree in MODULES.items():
+        if layer_of(name) not in ("engine", "kernels"):
+            assert not attributes_in(tree) & {"head", "contents", "_contents"}, name
+            for module, taken in imports_of(name):
+                assert layer_of(module) != "engine" or module in ENGINE_DOORS, (name, module)
+                assert module != "kernels.head" or taken == "STALE", name
+
+
+def test_only_quirks_read_the_stack_or_change_the_class_of_an_object():
+    for name, tree in MODULES.items():
+        if name.endswith(".quirks") or name == "common.callers":
+            continue
+        assert {taken for module, taken in imports_of(name) if module == "common.callers"} <= {
+            "warn"
+        }
+        assert not attributes_in(tree) & STACK_READERS, name
+        assert "__class__" not in attributes_in(tree, ast.Store), name
+
+
+@pytest.mark.parametrize("module", ["torch.quirks", "tensorflow.quirks"])
+def test_each_quirk_names_its_test(module):
+    sources = "".join(path.read_text() for path in TESTS.rglob("test_*.py"))
+    functions = [node for node in MODULES[module].body if isinstance(node, ast.FunctionDef)]
+    assert len(functions) > 5
+    for function in functions:
+        named = re.search(r"Test: (test_\w+)", ast.get_docstring(function))
+        assert named, function.name
+        assert f"def {named[1]}(" in sources, function.name
+
+
+def test_no_folder_is_a_heap():
+    for root in (PACKAGE, TESTS):
+        folders = collections.Counter(path.parent for path in root.rglob("*.py"))
+        assert not [folder for folder, files in folders.items() if files > 20]
+
+
+def test_tests_mirror_the_package_and_import_no_other_test():
+    for path in TESTS.rglob("test_*.py"):
+        assert (PACKAGE / path.parent.relative_to(TESTS)).is_dir(), path
+        assert not re.search(r"^\s*(from|import) [\w.]*\btest_", path.read_text(), re.M), path
+
+
+@pytest.mark.slow
 def test_mypy_finds_a_users_slips(tmp_path):
     lines = ["import gradpipe as gp", "import gradpipe.tensorflow as gk, gradpipe.torch as gt"]
     for front in ("gt", "gk"):
@@ -115,22 +184,22 @@ def test_mypy_finds_a_users_slips(tmp_path):
     assert found == {number for number, line in enumerate(lines, 1) if "wrong" in line}, out
 
 
-def lines_run(step):
-    """The lines of gradpipe that a step runs, once it is warm."""
-    count = 0
+def kernel_calls(step):
+    """The names of the kernels that a step calls from Python, once all are compiled."""
+    calls = []
 
-    def trace(frame, event, _):
-        nonlocal count
-        count += 1
-        return trace if frame.f_code.co_filename.startswith(str(PACKAGE)) else None
+    def counted(name, kernel):
+        return lambda *arguments: (calls.append(name), kernel(*arguments))[1]
 
     step(), step()
-    sys.settrace(trace)
-    try:
+    with pytest.MonkeyPatch.context() as patch:
+        for module in [m for name, m in sys.modules.items() if name.startswith("gradpipe.")]:
+            for name, value in list(vars(module).items()):
+                is_compiled = isinstance(value, numba.core.dispatcher.Dispatcher)
+                if is_compiled and value.targetoptions.get("nogil") and name != "address_of":
+                    patch.setattr(module, name, counted(name, value))
         step()
-    finally:
-        sys.settrace(None)
-    return count
+    return calls
 
 
 @pytest.mark.parametrize("as_dict", [False, True])
@@ -138,7 +207,7 @@ def lines_run(step):
     "options",
     [{}, {"rule": gp.rules.SGD(lambda n: 1), "min_count": 2, "max_rows": 3, "padding_id": 0}],
 )
-def test_python_does_no_more_for_more_fields(as_dict, options):
+def test_a_step_calls_each_kernel_once_for_any_number_of_fields(as_dict, options):
     def step_for(count):
         names = [f"f{i}" for i in range(count)]
         layer = gt.DynamicEmbeddingCollection(names, 4, **options)
@@ -155,7 +224,9 @@ def test_python_does_no_more_for_more_fields(as_dict, options):
         step()
         return step
 
-    assert lines_run(step_for(2)) == lines_run(step_for(40))
+    padding = ["compact"] if "padding_id" in options else []
+    expected = [*padding, "plan", "gather", "merge", "prepare", "commit"]
+    assert kernel_calls(step_for(2)) == kernel_calls(step_for(40)) == expected
 
 
 def test_a_graph_calls_python_three_times_for_any_number_of_fields():

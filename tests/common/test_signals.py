@@ -10,33 +10,40 @@ def check(*arguments, timeout=300):
     assert python(PROGRAMS / "signalled.py", *arguments, timeout=timeout).stdout == "whole\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front", ["torch", "eager"])
 def test_at_any_moment_of_a_step_or_an_edit(front, tmp_path):
     check("steps_and_edits", tmp_path, front)
 
 
+@pytest.mark.slow
 def test_at_any_moment_of_a_save(tmp_path):
     check("saves", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front", ["torch", "eager"])
 def test_a_handler_saves_a_version_at_any_moment(front, tmp_path):
     check("versions", tmp_path, front)
 
 
+@pytest.mark.slow
 def test_a_handler_saves_during_a_lookup_on_disk(tmp_path):
     check("lookups_on_disk", tmp_path)
 
 
+@pytest.mark.slow
 def test_in_the_first_step_of_a_large_table(tmp_path):
     check("large_first_steps", tmp_path)
 
 
+@pytest.mark.slow
 def test_while_a_step_waits_for_a_server(tmp_path):
     with redis_server(tmp_path) as (url, server):
         check("a_hung_server", tmp_path, url, server.pid, timeout=90)
 
 
+@pytest.mark.slow
 def test_a_traced_step_ends_before_a_ctrl_c_is_raised():
     program = """
 import os, signal, gradpipe as gp, rig
@@ -55,6 +62,7 @@ except KeyboardInterrupt:
     assert python("-c", program).stdout == "-2.0 -2.0 2\n"
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_a_step_that_never_would():
     program = """
 import signal, time, gradpipe as gp, gradpipe.torch as gt, torch

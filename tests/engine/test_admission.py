@@ -4,14 +4,13 @@ import collections
 
 import numpy as np
 import pytest
-from bare import train
+from bare import manifest_of, shard_store, train
 from rig import contents, same, zeros_table
 
 import gradpipe as gp
 from gradpipe.common.saved import decode_json, encode_json
 from gradpipe.engine.members import admission
-from gradpipe.saving.manifest import chunks_of, read_manifest
-from gradpipe.tables.stores.local import LocalStore
+from gradpipe.saving.manifest import entries_in
 
 SIZE = 5000
 
@@ -42,10 +41,10 @@ def test_counts_cost_what_they_hold(tmp_path):
         train(table, np.arange(start, start + 1000))
     assert (len(table), table.stats().bytes < 2_500_000) == (0, True)
     table.save(tmp_path)
-    before = set(tmp_path.iterdir())
+    before = set(tmp_path.glob("*/*"))
     train(table, -np.arange(1, 100))
     table.save(tmp_path, incremental=True)
-    assert sum(file.stat().st_size for file in set(tmp_path.iterdir()) - before) < 3000
+    assert sum(file.stat().st_size for file in set(tmp_path.glob("*/*")) - before) < 3000
 
 
 @pytest.mark.parametrize("strings", [False, True])
@@ -59,9 +58,9 @@ def test_counts_resume_from_any_save(tmp_path, strings):
             loaded = gp.Table.load(tmp_path)
             same(contents(loaded), contents(twin))
             table = loaded if step % 3 == 0 else table
-    manifest = read_manifest(tmp_path)
+    manifest = manifest_of(tmp_path)
     assert manifest["version"] == 2
-    assert 1 <= sum(chunk["content"] == "seen" for chunk in chunks_of(manifest)) <= 8
+    assert 1 <= sum(chunk["content"] == "seen" for chunk in entries_in(manifest)) <= 8
     table._store.restore(contents(twin))
     same(contents(table), contents(twin))
 
@@ -69,7 +68,7 @@ def test_counts_resume_from_any_save(tmp_path, strings):
 def test_each_shard_takes_its_own_counts():
     table = gp.Table(1, seed=0, min_count=3)
     train(table, np.arange(300))
-    shards = [LocalStore(table._store.options, None, (rank, 3)) for rank in range(3)]
+    shards = [shard_store(table._store.options, None, rank, 3) for rank in range(3)]
     for shard in shards:
         shard.restore(contents(table))
     assert sum(len(shard.snapshot()["seen"]) for shard in shards) == 300
@@ -86,7 +85,7 @@ def test_a_version_1_sketch_counts_until_it_has_aged_out(monkeypatch, tmp_path):
     train(old, [1, 2, 3])
     train(old, [1, 2])
     old.save(tmp_path)
-    assert read_manifest(tmp_path)["version"] == 1
+    assert manifest_of(tmp_path)["version"] == 1
     table = gp.Table.load(tmp_path)
     train(table, [1, 3])
     table.save(tmp_path, incremental=True)

@@ -1,11 +1,9 @@
 """Rows in half the bytes. PyTorch's own bfloat16 is the reference for which values there are."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
-from bare import first_values, look_up, prepare, train
+from bare import first_values, look_up, manifest_of, prepare, train
 from rig import close, contents, make, same
 
 import gradpipe as gp
@@ -44,6 +42,7 @@ def test_what_is_set_by_hand_or_drawn_takes_the_nearest_value(dim):
         same(first_values(halved(dim), ids), nearest(first_values(gp.Table(dim, seed=1), ids)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["SGD", "subclass"])
 def test_a_thousand_small_steps_count_on_average(optimizer):
     table = halved(16, initializer=1.0)
@@ -57,6 +56,7 @@ def test_a_thousand_small_steps_count_on_average(optimizer):
     assert len(np.unique(rows, axis=0)) == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [5, 16, 40])
 @pytest.mark.parametrize(
     "rule", [gp.rules.Adam(0.01), gp.rules.RowwiseAdagrad(0.1), gp.rules.Ftrl(0.1)], ids=repr
@@ -93,6 +93,7 @@ def test_bags_are_summed_in_float32():
     same(look_up([table], [[1, 2, 2, 2]], offsets=np.array([0, 4]))[2], [[259] * 3])
 
 
+@pytest.mark.slow
 def test_absent_rows_catch_up():
     table, wide = (halved(8, catch_up=True, row_dtype=kind) for kind in ("bfloat16", "float32"))
     wide.upsert(range(99), first_values(table, np.arange(99)))
@@ -124,8 +125,8 @@ def test_checkpoints_have_half_the_bytes_and_open_as_either_type(tmp_path):
     for kind, table in tables.items():
         train(table, np.arange(4000), 0.01)
         table.save(tmp_path / kind)
-        sizes[kind] = sum(file.stat().st_size for file in (tmp_path / kind).iterdir())
-        versions[kind] = json.loads((tmp_path / kind / "manifest.json").read_text())["version"]
+        sizes[kind] = sum(file.stat().st_size for file in (tmp_path / kind).glob("*/*"))
+        versions[kind] = manifest_of(tmp_path / kind)["version"]
         same(contents(gp.Table.load(tmp_path / kind)), contents(table))
     assert versions == {"bfloat16": 4, "float32": 1}
     saved = 4000 * 64 * 2

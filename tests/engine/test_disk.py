@@ -64,10 +64,11 @@ def test_a_cold_file_is_asked_for_all_misses_at_once(tmp_path, monkeypatch):
     assert asked.count(record_file.mmap.MADV_WILLNEED) >= 3000 - 64 - 40
 
 
+@pytest.mark.slow
 def test_the_folder_is_made_and_the_file_goes_with_the_table(tmp_path):
     table = on_disk(tmp_path / "a" / "b")
     train(table, np.arange(1000))
-    descriptor = table.store.contents.rows._file.descriptor
+    descriptor = table.store.local._contents.rows._file.descriptor
     assert os.fstat(descriptor).st_size >= 1000 * 16
     assert os.listdir(tmp_path / "a" / "b") == []
     gc.collect()
@@ -138,7 +139,7 @@ def test_a_file_that_was_cut_short_raises(tmp_path):
     for start in (0, 100):
         train(table, np.arange(start, start + 100))
     table.lookup([0]), table.lookup(range(20, 40))  # Nothing is left to write.
-    os.ftruncate(table.store.contents.rows._file.descriptor, 0)
+    os.ftruncate(table.store.local._contents.rows._file.descriptor, 0)
     with pytest.raises(OSError, match="cut short"):
         table.lookup(range(50, 60))
 

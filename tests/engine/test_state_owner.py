@@ -151,12 +151,14 @@ PROGRAMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_as_a_stock_weight(program, kind):
     close(program(Job(False, kind)), program(Job(True, kind)), 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_as_a_stock_weight_with_catch_up(program):
     close(program(Job(False, "Adam", catch_up=True)), program(Job(True, "Adam")), 1e-4, 1e-5)

@@ -93,6 +93,7 @@ def alike(actual, expected, tolerance=1e-5):
         same(ours | {"rows": None}, theirs | {"rows": None})
 
 
+@pytest.mark.slow
 @EACH_CASE
 @pytest.mark.parametrize("cache_bytes", [0, 900])
 def test_on_disk(case, cache_bytes, tmp_path):
@@ -101,6 +102,7 @@ def test_on_disk(case, cache_bytes, tmp_path):
     same(*(rig.everything() for rig in rigs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["AdamW", "RMSprop"])
 def test_on_disk_in_keras(optimizer, tmp_path):
     def keras_job(storage):
@@ -113,10 +115,11 @@ def test_on_disk_in_keras(optimizer, tmp_path):
     same(*(rig.everything() for rig in rigs))
 
 
+@pytest.mark.slow
 @EACH_CASE
 def test_on_a_device(case, device):
     ours, theirs = job(device, case, "device"), job("torch", case, "host")
-    assert ours["t"].store.contents.rows.device.type == device
+    assert ours["t"].store.local._contents.rows.device.type == device
     tolerance = 2**-7 if "bfloat16" in case else 1e-5  # A last bit may tip a rounding.
     rows, expected = run(ours, range(7)), run(theirs, range(7))
     close(rows, expected, tolerance, tolerance)
@@ -156,6 +159,7 @@ def storages(tmp_path, device):
     return {"torch": "host", "disk": gp.OnDisk(tmp_path, 900), device: "device"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["late adam", "bfloat16"])
 def test_what_one_storage_saved_any_other_opens(case, device, tmp_path):
     """Each goes on from the last one's version, and writes only what it changed."""
@@ -175,8 +179,8 @@ def test_what_one_storage_saved_any_other_opens(case, device, tmp_path):
         opened = gp.Table.load(tmp_path / "table")
         assert opened.options.storage == "host"
         same(contents(opened), contents(rig["t"]))
-        twin = copy.deepcopy(rig["t"]).store.contents.rows
-        assert type(twin) is type(rig["t"].store.contents.rows)
+        twin = copy.deepcopy(rig["t"]).store.local._contents.rows
+        assert type(twin) is type(rig["t"].store.local._contents.rows)
 
 
 @pytest.mark.parametrize("storage", ["device", "host"])
@@ -213,6 +217,7 @@ def test_another_optimizer_takes_over(device, tmp_path):
     alike(dict.fromkeys("ts", tables[2]), dict.fromkeys("ts", tables[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row_dtype", ["float32", "bfloat16"])
 def test_rows_at_rest_outlast_the_history(row_dtype, device, tmp_path):
     options = {"seed": 1, "catch_up": True, "row_dtype": row_dtype}

@@ -28,6 +28,7 @@ def listed(column):
     return [ids[a:b] for a, b in zip(column.offsets[:-1], column.offsets[1:], strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int64", "uint64", "string"])
 @pytest.mark.parametrize("blanks", [0, 0.3, 1])
 @pytest.mark.parametrize("count", [0, 1, 37])
@@ -38,8 +39,10 @@ def test_every_container_holds_the_same_ids(kind, blanks, count):
         random_ids(rng, kind, n - 1, blanks) if n else None for n in rng.integers(5, size=count)
     ]
     bags[:1] = [bag or [] for bag in bags[:1]]
-    read = {name: column_of(given, named=True) for name, given in for_scalars(ids, kind).items()}
-    in_bags = {n: column_of(x, named=True, lists=True) for n, x in for_lists(bags, kind).items()}
+    read = {name: column_of(given, of_frame=True) for name, given in for_scalars(ids, kind).items()}
+    in_bags = {
+        n: column_of(x, of_frame=True, allow_lists=True) for n, x in for_lists(bags, kind).items()
+    }
     gc.collect()  # The columns must keep their strings alive.
     assert min(len(read), len(in_bags)) >= 9
     for name, column in read.items():
@@ -53,7 +56,7 @@ def test_polars_objects_inside_lists_and_as_weights():
     def column(values):
         return pl.Series(values, dtype=pl.Object)
 
-    assert listed(column_of([column([1, 2]), column([3])], lists=True)) == [[1, 2], [3]]
+    assert listed(column_of([column([1, 2]), column([3])], allow_lists=True)) == [[1, 2], [3]]
     assert listed(column_of([column(["a"]), column(["b"])])) == [["a"], ["b"]]
     assert listed(column_of(column([1, 2, 3, 4]).reshape((2, 2)))) == [[1, 2], [3, 4]]
     same(weights_of(column([0.5, 2.0]), None), [0.5, 2])

@@ -6,6 +6,7 @@ from processes import python
 
 # Saving the index is slowed, so that without a lock both give their code the same file's name.
 PROGRAM = """
+import pytest
 import sys, time
 import numpy as np
 from numba.core.caching import IndexDataCacheFile as Index

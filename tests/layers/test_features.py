@@ -47,6 +47,7 @@ def check_training(front, frames):
     close(evaluate(layer, given), evaluate(separate, plain), 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 def test_every_container_gives_the_rows_and_updates_of_separate_layers(front):
     def frames():
         rng = np.random.default_rng(1)
@@ -64,6 +65,7 @@ def test_every_container_gives_the_rows_and_updates_of_separate_layers(front):
     check_training(front, frames())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "convert",
     [

@@ -69,6 +69,7 @@ def by_checkpoint(layer, folder):
     return other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("front", "reopen"),
     [
@@ -115,6 +116,7 @@ def test_a_static_copy_reads_the_same_frames(front):
         close(evaluate(static, frame), evaluate(layer, frame))
 
 
+@pytest.mark.slow
 def test_a_saved_model_serves_without_gradpipe(tmp_path):
     given = {"site": gp.Field(2, default_row=True), "year": 3, "tags": gp.Field(2, combiner="mean")}
     layer = gk.DynamicFeatures(given)
@@ -146,6 +148,7 @@ def test_torch_exports_a_dict_of_tensors():
     close(program.module()(frame), evaluate(layer, frame))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_dataset", [False, True])
 def test_fit_takes_a_frames_tensors(as_dataset):
     def loss(upstream, rows):

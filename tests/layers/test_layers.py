@@ -77,6 +77,7 @@ def reference(front, combiner, weights, padding, max_norm, upstream):
     return out.detach(), (matrix - matrix.grad).detach(), weights.grad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
 @pytest.mark.parametrize(
     ("weighted", "padding", "max_norm"),

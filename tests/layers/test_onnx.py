@@ -15,6 +15,8 @@ import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
 from gradpipe.layers import static as arrays
 
+pytestmark = pytest.mark.slow
+
 KNOWN = [0, 5, 7, -3, -(2**63), 2**53 + 1, 2**63 - 1]
 UNKNOWN = [6, 1 - 2**63, 2**53, 2**53 + 2, 2**63 - 2, 2**32 + 5]
 IDS = np.array([*KNOWN, *UNKNOWN, 5, 0, 0, 0, 0, 6, 6, 6]).reshape(-1, 3)

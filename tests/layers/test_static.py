@@ -56,6 +56,7 @@ class KerasModel(keras.Model):
         return self.head(self.rows(ids) + self.fields(ids) + self.words(words)[:, None])
 
 
+@pytest.mark.slow
 def test_torch_export(tmp_path):
     model = TorchModel()
     static = gt.to_static(model)
@@ -106,6 +107,7 @@ def test_a_static_torch_model_keeps_hooks_subclasses_and_inputs():
     static.load_state_dict(static.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["functional", "subclass"])
 def test_saved_model(tmp_path, kind):
     inputs, model = [tf.constant(IDS), tf.constant(WORDS)], KerasModel()
@@ -127,6 +129,7 @@ print(model.serve([tf.constant({IDS.tolist()}), tf.constant({WORDS})]).numpy().t
     close(json.loads(python("-c", WITHOUT_GRADPIPE + serve, tmp_path / "static").stdout), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["functional", "subclass"])
 def test_a_static_keras_model_has_all_its_other_layers_state(tmp_path, kind):
     class Ranker(keras.Model):
@@ -366,6 +369,7 @@ def test_what_was_saved_before_vocabularies_were_buffers():
     same(loaded.state_dict(), expected)
 
 
+@pytest.mark.slow
 def test_an_exported_program_has_its_vocabulary(tmp_path):
     example = {"word": torch.tensor([0, 1]), "bag": torch.tensor([[0, 1], [2, 3]])}
     program = torch.export.export(gt.to_static(with_strings(STRINGS)), (example,), strict=False)

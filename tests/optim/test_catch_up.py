@@ -17,9 +17,9 @@ import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
 from gradpipe._command import main
 from gradpipe.common.saved import decode_json, encode_json
+from gradpipe.engine.snapshots.capture import CaptureRequest
 from gradpipe.kernels.history import ERA, ERAS
 from gradpipe.rules import any_formula_of
-from gradpipe.saving.chains import Link
 from gradpipe.tensorflow.v1 import DynamicEmbeddingOptimizer
 
 ROWS = 300
@@ -115,6 +115,7 @@ def schedule(name, optimizer, rate):
     return erratic if name == "erratic" else lambda: None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("name", ["constant", "one cycle", "erratic"])
 @pytest.mark.parametrize("number", range(len(TORCH)))
@@ -150,6 +151,7 @@ KERAS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(KERAS)))
 def test_keras_matches_a_dense_matrix(number):
     (kind, settings), dim = KERAS[number], [3, 16, 20][number % 3]
@@ -167,6 +169,7 @@ def test_keras_matches_a_dense_matrix(number):
     assert np.abs(seen(rig["lazy"]) - weight.numpy()).max() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "kind", "settings"),
     [
@@ -193,6 +196,7 @@ def test_counting_each_rows_steps_is_counting_all():
     close(seen(train(own, 200, other := adamw())), seen(other))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("betas", "start", "any_size", "usual"),
     [
@@ -221,17 +225,18 @@ def test_the_error_bounds_in_the_docs(betas, start, any_size, usual):
     assert np.max(errors, 0)[grads[0] >= 1e-4].max() < usual
 
 
+@pytest.mark.slow
 def test_the_history_stays_bounded_and_right():
     """Past the point at which both of its rings wrap, by the kernels that an update calls."""
     rule = gp.rules.Adam(1.0, weight_decay=1e-6)
     own = train(table(rule=rule), 300)
     for _ in range(300):
         own.apply_gradients([], [])
-    before, head, steps = seen(own), own.store.contents.head, 2 * ERA * ERAS + 77
+    before, head, steps = seen(own), own.store.local._contents.head, 2 * ERA * ERAS + 77
     settings = np.array(any_formula_of(rule).settings)
     pass_time = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int64)(head.pass_time)
     size = own.stats().bytes
-    at, sweep = (ctypes.addressof(head), settings.ctypes.data), own.store.contents.sweep
+    at, sweep = (ctypes.addressof(head), settings.ctypes.data), own.store.local._contents.sweep
     for _ in range(steps):
         pass_time(*at)
         sweep()
@@ -259,6 +264,7 @@ def test_lookups_change_nothing_and_agree():
     same(contents(own), before)
 
 
+@pytest.mark.slow
 def test_a_large_lookup_of_mixed_fields():
     late, lazy = train(adamw(dim=64), 50), table(16, catch_up=False)
     layer = gt.DynamicFeatures({"a": gp.Field(table=late), "b": gp.Field(table=lazy)})
@@ -266,6 +272,7 @@ def test_a_large_lookup_of_mixed_fields():
     same(layer({"a": ids, "b": ids}).detach(), np.hstack([seen(late)[ids], seen(lazy)[ids]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front", ["torch", "traced"])
 def test_processors_windows_and_skipped_steps(front):
     def processors():
@@ -434,6 +441,7 @@ def folder_size(folder):
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("served_late", [True, False])
 @pytest.mark.parametrize(
     "rule",
@@ -451,7 +459,7 @@ def test_a_follower_serves_the_trainers_values(rule, served_late, tmp_path):
     saver = rig.checkpoints(tmp_path, keep=None)
     follower = make("torch", [], {"t": served}).checkpoints(tmp_path, serving=True)
     saver.save(0), follower.restore()
-    whole, head = folder_size(tmp_path), served.store.contents.head
+    whole, head = folder_size(tmp_path), served.store.local._contents.head
     for version, steps in enumerate([1, 5, 200, 30, 3, 900, 1100, 7, 7, 40], 1):
         train(own, steps, seed=version, size=2).remove([version])
         size, known = folder_size(tmp_path), own.keys()
@@ -464,18 +472,19 @@ def test_a_follower_serves_the_trainers_values(rule, served_late, tmp_path):
             assert follower.restore() == version
             same(served.keys(), known)
             close(served.lookup(known), expected, 1e-5, 1e-6)
-            assert version < 6 or served.store.contents.head is head
-            head = served.store.contents.head
+            assert version < 6 or served.store.local._contents.head is head
+            head = served.store.local._contents.head
     assert served.state(known) == {}
 
 
 def test_a_background_save_holds_the_rows_that_an_era_rewrites(tmp_path):
     own = train(adamw(), 2 * ERA - 1, size=1)
     before = contents(own)
-    link = Link(own.store.contents, None, [])
+    request = CaptureRequest(None, None, lambda *_: True, 1 << 24, False, True)
+    capture = own.store.local.capture(request)
     own.apply_gradients([], [])
     assert (contents(own)["stamps"] != before["stamps"]).sum() > 10
-    parts = [chunk.arrays for chunk in link.pending() if chunk.entry["content"] == "rows"]
+    parts = [chunk.arrays for chunk in capture.chunks() if chunk.content == "rows"]
     order = np.argsort(np.concatenate([part["ids"] for part in parts]))
     for name in ("rows", "state", "stamps"):
         same(np.concatenate([part[name] for part in parts])[order], before[name])

@@ -126,6 +126,7 @@ def steps_sparse_itself(front, kind, options):
     return (front, kind) == ("torch", "SGD") and moving
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("all_rows", [True, False], ids=["all rows", "some rows"])
 @pytest.mark.parametrize(
     ("front", "kind", "options"),
@@ -226,6 +227,7 @@ def test_only_rows_in_the_gradient_decay(front):
     close([rig.rows(name, [0, 1]) for name in "te"], [[[0.95], [1]]] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("correction", "move"), [("global", 0.2515), ("per_row", 0.1)])
 def test_sparse_adam_bias_correction(framework, correction, move):
     parts = {"t": zeros_table(), "e": Stock(np.zeros((2, 1)))}
@@ -339,6 +341,7 @@ def test_torch_sparse_adam_on_its_own(dtype):
     same(ours[1].detach().numpy(), theirs[1].detach().numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("clip", ["clipnorm", "global_clipnorm", "clipvalue"])
 def test_keras_sparse_adam_on_its_own_merges_ids_before_clipping(clip, jit):
@@ -377,6 +380,7 @@ def test_each_table_follows_its_own_parameter_group():
     assert [t.lookup(8).item() for t in fields.tables.values()] == [-1, 3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["AdamW", "RMSprop", "SparseAdam"])
 @pytest.mark.parametrize("front", ["eager", "traced"])
 def test_what_is_excluded_from_weight_decay_does_not_decay(front, kind):

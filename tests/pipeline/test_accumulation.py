@@ -92,6 +92,7 @@ def test_nothing_table_sized_is_held(framework):
     assert max(np.asarray(value).size for value in held.values()) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_missing_in_some_pieces_is_zero_and_in_all_stays_missing(front, order):
     parts = {"a": [0], "b": [0], "m": np.zeros((2, 2)), "never": [1], "t": zeros_table()}
@@ -139,6 +140,7 @@ def test_processors_see_unscaled_gradients(scaled):
     close([rig.rows("t", [1])[0], rig["w"]], [[-0.6], [-0.8]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("row", "dense", "culprit"), [(INF, 1, "t"), (1, INF, "w"), (NAN, 1, "t")])
 def test_an_overflow_anywhere_skips_everything(scaled, row, dense, culprit):
     rig = scaled([gp.CheckGradient()])
@@ -171,6 +173,7 @@ def test_the_keras_loss_scale_doubles_after_a_run_without_overflow(front):
     assert (scales, rig["w"]) == ([8, 8, 16, 16, 8, 8, 8, 16], -7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stock", [False, True])
 def test_a_long_window_merges_each_row_a_few_times_and_resumes_exactly(
     framework, stock, monkeypatch, tmp_path

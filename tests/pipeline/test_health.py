@@ -9,6 +9,7 @@ import gradpipe as gp
 from gradpipe.pipeline.history import Trace
 
 
+@pytest.mark.slow
 def test_health_names_what_is_wrong(front, tmp_path):
     parts = {name: [2, 2] for name in ("fine", "faint", "wild", "still")} | {"t": zeros_table(2)}
     processors = [gp.SkipNonFinite(), gp.SummaryGradient(), gp.ValueClip(5)]

@@ -10,6 +10,7 @@ import gradpipe as gp
 SEEDS = range(8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_sparse_equals_dense_and_pieces_equal_the_whole(front, seed):
     rng = np.random.default_rng(seed)
@@ -43,6 +44,7 @@ def stateful_rig(front, seed):
     return make(front, head + kept, parts, optimizer, 0.1, loss_scale=8 * (seed % 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_resumed_equals_uninterrupted(front, seed, tmp_path):
     rng = np.random.default_rng(seed)
@@ -62,6 +64,7 @@ def test_resumed_equals_uninterrupted(front, seed, tmp_path):
     assert repr(resumed.optimizer.health()) == repr(whole.optimizer.health())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_all_or_nothing(front, seed):
     rng, rig = np.random.default_rng(seed), stateful_rig(front, seed)
@@ -86,6 +89,7 @@ def test_all_or_nothing(front, seed):
     assert reasons == {None, "accumulating", "overflow" if seed % 2 else "non-finite"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_keras_pipeline_gives_the_same_under_xla(seed):
     rigs = []

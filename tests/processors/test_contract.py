@@ -74,6 +74,7 @@ def test_sparse_equals_dense_and_the_input_stays_as_it_was(processor):
     assert sparse
 
 
+@pytest.mark.slow
 @every
 def test_a_framework_gives_what_numpy_does(processor, front):
     parts = {"w": START["w"], "e": Stock(START["e"]), "t": gp.Table(2, initializer=1.0)}

@@ -43,6 +43,7 @@ def test_layer_called_twice_updates_each_row_once(front, sparse):
     same(rig.rows("e", [7, 8]), [[-3], [-1]])
 
 
+@pytest.mark.slow
 def test_empty_batch_passes_every_processor(front, sparse):
     processors = [
         *(gp.FilterNoneGrad(), gp.RequireGradients(), gp.CheckGradient(), gp.SkipNonFinite()),
@@ -63,6 +64,7 @@ def test_extreme_ids_are_different_rows(front):
     same(rig.rows("t", ids)[:, 0], -np.arange(1, 7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e20, 3e38])
 @pytest.mark.parametrize("clip", [gp.GlobalNormClip, gp.NormClip])
 def test_large_finite_gradients_do_not_overflow(front, size, clip):
@@ -110,6 +112,7 @@ def test_check_gradient_names_the_parameter_and_changes_nothing(front):
     same(rig.everything(), before)
 
 
+@pytest.mark.slow
 def test_freeze_keeps_weights_and_moments_and_leaves_the_norm(front):
     parts = {"encoder": [1.0], "encoder2": [1.0], "t": zeros_table()}
     rig = make(front, [gp.GlobalNormClip(99)], parts, "AdamW", 0.1)

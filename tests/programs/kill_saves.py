@@ -12,14 +12,13 @@ from busy_tables import advance, busy_table
 from rig import contents
 
 import gradpipe as gp
-from gradpipe.saving import chains
-from gradpipe.saving import folder as folders
+from gradpipe.saving import chunks, places
 
-chains.CHUNK_BYTES = 1024
+chunks.CHUNK_BYTES = 1024
 
 
 def die_at(point):
-    operations, write = itertools.count(), folders.write_file
+    operations, write = itertools.count(), places.write_file
 
     def maybe_die(event="open", arguments=()):
         if event in ("open", "os.rename", "os.remove") and next(operations) == point:
@@ -30,7 +29,7 @@ def die_at(point):
         path.unlink()  # A kill here leaves half a file.
         write(path, data)
 
-    folders.write_file = torn_write
+    places.write_file = torn_write
     sys.addaudithook(maybe_die)
 
 

@@ -20,12 +20,11 @@ import torch.distributed as dist
 from rig import same
 from versioned_jobs import job, served, train
 
-from gradpipe.saving import chains, places, writing
-from gradpipe.saving import folder as folders
+from gradpipe.saving import chunks, places, writing
 from gradpipe.torch import ShardedTable
 
 path, size, scratch = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
-chains.CHUNK_BYTES = 2048
+chunks.CHUNK_BYTES = 2048
 writing._DENSE_SECONDS = 0.5  # For so long a rank waits for the first, though that may be dead.
 torch.set_num_threads(1)
 
@@ -43,7 +42,7 @@ def die_at(point):
 
         return call
 
-    folders.write_file, places.Remote.write = fatal(folders.write_file), fatal(places.Remote.write)
+    places.write_file, places.Remote.write = fatal(places.write_file), fatal(places.Remote.write)
     os.replace, os.unlink = fatal(os.replace), fatal(os.unlink)
     for kind in (places.Local, places.Remote):
         kind.delete = fatal(kind.delete)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import gradpipe as gp
-from gradpipe.saving import chains
+from gradpipe.saving import chunks
 
-chains.CHUNK_BYTES = 2048
+chunks.CHUNK_BYTES = 2048
 FOLDER, IDS = Path(sys.argv[1]), np.arange(400)
 
 

@@ -21,9 +21,9 @@ from rig import Stock, contents, same
 
 import gradpipe as gp
 from gradpipe.optim import formulas
-from gradpipe.saving import chains
+from gradpipe.saving import chunks
 
-chains.CHUNK_BYTES = 512
+chunks.CHUNK_BYTES = 512
 WATCHED = str(Path(gp.__file__).parent), "torch/optim/", "keras/src/optimizers/"
 ADAM = formulas.adam(0.1, 0.9, 0.99, eps=1e-8)
 rng = np.random.default_rng(0)
@@ -153,7 +153,7 @@ def saves(folder):
         old_survived += equal(found, states[0])
     assert old_survived > 10  # So saves really were cut short.
     table.save(folder)
-    assert len({file.name[:16] for file in folder.glob("*.safetensors")}) == 1
+    assert len({file.name[:16] for file in folder.glob("chunks/*.safetensors")}) == 1
 
 
 def versions(folder, front):

@@ -319,9 +319,12 @@ def a_group_can_be_destroyed_right_after_a_step(folder):
         assert freed() is None
 
 
-def train_from(table, steps):
+def adam_job(table):
+    return make([gp.AllReduce("sum")], {"t": table}, "Adam", 0.1)
+
+
+def train_from(job, steps):
     """Each step's ids are divided among however many ranks there are."""
-    job = make([gp.AllReduce("sum")], {"t": table}, "Adam", 0.1)
     for step in steps:
         ids = np.random.default_rng(step).integers(50, size=30)[RANK::SIZE]
         job.step(t=(ids, np.sin(ids[:, None] + [0, 1])))
@@ -329,17 +332,18 @@ def train_from(table, steps):
 
 def one_rank_dies(folder):
     table = ShardedTable(2, seed=1, min_count=2)
+    job = adam_job(table)
     for steps in (range(2), range(2, 4)):
-        train_from(table, steps)
+        train_from(job, steps)
         table.save(folder / "table", incremental=True)
     if RANK == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    train_from(table, range(4, 6))
+    train_from(job, range(4, 6))
 
 
 def resume(folder):
     table = ShardedTable.load(folder / "table")
-    train_from(table, range(4, 8))
+    train_from(adam_job(table), range(4, 8))
     table.save(folder / "table", incremental=True)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from gradpipe.saving import chains
+from gradpipe.saving import chunks
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chains, "CHUNK_BYTES", 2048)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2048)

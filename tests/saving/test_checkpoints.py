@@ -9,16 +9,15 @@ import uuid
 
 import numpy as np
 import pytest
+from bare import inside
 from processes import python
 from rig import contents, make, same
 from versioned_jobs import full_after, job, served, train, whole
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.saving import chains, places
-from gradpipe.saving import folder as folders
+from gradpipe.saving import chunks, places
 from gradpipe.saving import progress as _progress
-from gradpipe.tables.base_table import store_of
 
 S3 = ["s3"] * ("MINIO_FOR_TESTS" in os.environ)  # See test_checkpoints_apart.py.
 
@@ -30,7 +29,7 @@ def path(request, tmp_path):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chains, "CHUNK_BYTES", 1024)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1024)
 
 
 def files(folder):
@@ -106,7 +105,7 @@ def test_the_folder_stays_bounded_and_a_follower_never_reloads(tmp_path):
     )
     checkpoints.save(0)
     live.restore()
-    head = (table := store_of(server["t"]).contents).head
+    head = (table := inside(server["t"])).head
     for step in range(1, 40):
         ids = np.random.default_rng(step).integers(21_000, size=2000)
         rig.step(t=(ids, np.ones((2000, 32))))
@@ -175,10 +174,10 @@ def test_a_version_holds_the_state_at_the_call(tmp_path, monkeypatch, request, s
         np.random.default_rng(seed),
         threading.Semaphore(0),
     )
-    checkpoints, write = rig.checkpoints(tmp_path), folders.write_file
-    monkeypatch.setattr(folders, "write_file", lambda *a: (turns.acquire(), write(*a)))
+    checkpoints, write = rig.checkpoints(tmp_path), places.write_file
+    monkeypatch.setattr(places, "write_file", lambda *a: (turns.acquire(), write(*a)))
     request.addfinalizer(lambda: turns.release(10_000))
-    monkeypatch.setattr("gradpipe.engine.snapshots.capture._LONGEST_WAIT", 0)
+    monkeypatch.setattr("gradpipe.engine.snapshots.frozen_rows._LONGEST_WAIT", 0)
     edits = [
         lambda: train(rig, [int(rng.integers(999))]),
         lambda: train(rig, [int(rng.integers(999))]),
@@ -207,10 +206,10 @@ def test_a_version_holds_the_state_at_the_call(tmp_path, monkeypatch, request, s
 
 
 def test_a_background_save_makes_no_copy_of_a_table(tmp_path, monkeypatch):
-    monkeypatch.setattr(chains, "CHUNK_BYTES", 40_000)
-    rig, backlogs, write = large(), [], folders.write_file
-    watched, table = gp.engine.contents.WATCHED, store_of(rig["t"]).contents
-    monkeypatch.setattr(folders, "write_file", lambda *a: (threading.Event().wait(0.02), write(*a)))
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 40_000)
+    rig, backlogs, write = large(), [], places.write_file
+    watched, table = gp.engine.contents.WATCHED, inside(rig["t"])
+    monkeypatch.setattr(places, "write_file", lambda *a: (threading.Event().wait(0.02), write(*a)))
     expected, checkpoints = contents(rig["t"]), rig.checkpoints(tmp_path)
     checkpoints.save(1, wait=False)
     for start in range(100):
@@ -249,8 +248,8 @@ def test_a_full_disk_costs_only_that_version(tmp_path, monkeypatch, small_chunks
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_last_save_ends_at_exit(tmp_path, fails):
     program = f"""import sys, time, versioned_jobs as t
-write = t.folders.write_file
-t.folders.write_file = lambda *a: (time.sleep(0.3), write(*a) if {not fails} else open("/", "w"))
+write = t.places.write_file
+t.places.write_file = lambda *a: (time.sleep(0.3), write(*a) if {not fails} else open("/", "w"))
 t.job().checkpoints(sys.argv[1]).save(1, wait=False)"""
     done = python("-c", program, tmp_path, check=False)
     assert (done.returncode, "Cannot save step 1" in done.stderr) == (fails, fails), done.stderr
@@ -426,7 +425,7 @@ def test_the_command(path, tmp_path, capsys, monkeypatch):
     ]
     assert "Verifying: " in shown.err
     assert main(["export", str(path), out]) == 1
-    assert "Name one with --table" in capsys.readouterr().err
+    assert "Name one of them, with table= or --table" in capsys.readouterr().err
     assert main(["export", str(path), out, "--table", "items", "--step", "8"]) == 0
     same(dict(np.load(out)), served(rig)["items"])
     chunks = places.place_of(path) / "chunks"

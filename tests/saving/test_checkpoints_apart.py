@@ -7,6 +7,8 @@ import signal
 import pytest
 from processes import PROGRAMS, ROOT, python, require
 
+pytestmark = pytest.mark.slow
+
 
 def beside_minio(folder, *arguments):
     minio = shutil.which("minio", path=ROOT / ".venv-minio" / "bin") or shutil.which("minio")

@@ -18,8 +18,7 @@ from versioned_jobs import job, served, train
 import gradpipe as gp
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
-from gradpipe.saving import chains
-from gradpipe.saving import folder as folders
+from gradpipe.saving import chunks, places
 from gradpipe.torch.lightning import CheckpointCallback
 
 IDS = np.random.default_rng(0).integers(30, size=24)
@@ -44,6 +43,7 @@ def keras_model(seed, order=("user", "item")):
     return model
 
 
+@pytest.mark.slow
 def test_keras_fit_resumes_and_is_followed(tmp_path):
     def fit(model, epochs, *callbacks):
         options = {"batch_size": 8, "shuffle": False, "verbose": 0, "callbacks": list(callbacks)}
@@ -154,11 +154,12 @@ def test_state_that_would_need_pickle_is_refused(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saves", [False, True])
 def test_a_signal_during_a_save(tmp_path, monkeypatch, saves):
     """Its handler trains and saves, or is a Ctrl-C."""
-    monkeypatch.setattr(chains, "CHUNK_BYTES", 512)
-    rig, write, written = train(job(), range(4)), folders.write_file, []
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 512)
+    rig, write, written = train(job(), range(4)), places.write_file, []
     checkpoints, first = rig.checkpoints(tmp_path), served(rig)
 
     def handler(*_):
@@ -174,7 +175,7 @@ def test_a_signal_during_a_save(tmp_path, monkeypatch, saves):
         time.sleep(0.05)
         write(*arguments)
 
-    monkeypatch.setattr(folders, "write_file", signalling)
+    monkeypatch.setattr(places, "write_file", signalling)
     before = signal.signal(signal.SIGUSR1, handler)
     try:
         with contextlib.nullcontext() if saves else pytest.raises(KeyboardInterrupt):

@@ -11,23 +11,23 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from bare import train
+from bare import shard_store, train
 from busy_tables import advance, busy_table
 from processes import PROGRAMS, python
 from rig import contents, make, same
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.common.file_locks import taking_turns
+from gradpipe.common.file_locks import locked
 from gradpipe.engine.options import Options
-from gradpipe.saving import table_reading as checkpoint
-from gradpipe.saving.manifest import chunks_of, read_manifest
+from gradpipe.saving import chunks
+from gradpipe.saving.manifest import entries_in
 from gradpipe.saving.packing import pack, unpack
-from gradpipe.tables.stores.local import LocalStore
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("locks", ["locks", "no locks"])
 def test_savers_and_readers_share_a_folder(tmp_path, locks):
     done = python(PROGRAMS / "share_folder.py", tmp_path, locks)
@@ -37,9 +37,8 @@ def test_savers_and_readers_share_a_folder(tmp_path, locks):
     assert outcome["seen"] > 1
 
 
-@pytest.mark.parametrize("links", [True, False])
-def test_a_slow_reader_gets_a_whole_version_and_leaves_nothing(tmp_path, monkeypatch, links):
-    table, read, versions = busy_table(), checkpoint.read_chunks, []
+def test_a_slow_reader_gets_a_whole_version_and_leaves_nothing(tmp_path, monkeypatch):
+    table, read, versions = busy_table(), chunks.read_in_order, []
     table.save(tmp_path)
 
     def overtaken(*arguments):
@@ -49,22 +48,18 @@ def test_a_slow_reader_gets_a_whole_version_and_leaves_nothing(tmp_path, monkeyp
             table.save(tmp_path)
         return read(*arguments)
 
-    def refuse(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
-    monkeypatch.setattr(checkpoint, "read_chunks", overtaken)
-    if not links:
-        monkeypatch.setattr(os, "link", refuse)
-    same(contents(gp.Table.load(tmp_path)), versions[0] if links else contents(table))
+    monkeypatch.setattr(chunks, "read_in_order", overtaken)
+    same(contents(gp.Table.load(tmp_path)), versions[0])
     table.save(tmp_path)
-    listed = {chunk["file"] for chunk in chunks_of(read_manifest(tmp_path))}
-    assert set(os.listdir(tmp_path)) == listed | {"manifest.json"}
+    (manifest,) = (tmp_path / "versions").iterdir()
+    listed = {entry["file"] for entry in entries_in(json.loads(manifest.read_text()))}
+    assert set(os.listdir(tmp_path / "chunks")) == listed
 
 
 def test_a_table_is_usable_while_its_save_waits_for_another(tmp_path):
     table = busy_table()
     saver = threading.Thread(target=table.save, args=(tmp_path,))
-    with taking_turns(tmp_path / ".gradpipe.lock"):
+    with locked(tmp_path / ".gradpipe.lock"):
         saver.start()
         saver.join(0.2)
         advance(table)
@@ -113,11 +108,7 @@ def test_the_home_folder_and_file_urls(tmp_path, monkeypatch):
 )
 def test_other_urls_never_become_folders(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
-    table = gp.Table(1)
     for use in (
-        table.save,
-        table.restore,
-        gp.Table.load,
         lambda path: gp.Table.from_tfra(path, "t", 1),
         lambda path: gp.SummaryGradient(logdir=path),
     ):
@@ -131,11 +122,11 @@ def test_sightings_count_once_however_often_the_shards_change():
     table = gp.Table(1, seed=0, min_count=4, sketch_size=4096)
     train(table, np.arange(300))
     for _ in range(3):
-        shards = [LocalStore(table._store.options, None, (rank, 3)) for rank in range(3)]
+        shards = [shard_store(table._store.options, None, rank, 3) for rank in range(3)]
         for shard in shards:
             shard.restore(contents(table))
         table._store.restore(*(shard.snapshot() for shard in shards))
-    assert table._store.contents.head.sightings == 300
+    assert table.store.local._contents.head.sightings == 300
     for rows in (0, 0, 300):
         train(table, np.arange(300))
         assert len(table) == rows
@@ -146,7 +137,7 @@ def test_lfu_scores_keep_their_height_above_the_floor_when_shards_are_joined():
     options = Options(1, rule=gp.rules.SGD(1.0), eviction="lfu")
     shards = [gp.Table(1), gp.Table(1)]
     for rank, shard in enumerate(shards):
-        shard._store = LocalStore(options, 0, (rank, 2))
+        shard._store = shard_store(options, 0, rank, 2)
         shard.upsert(range(20), np.zeros((20, 1)))  # It takes the ids that it owns.
     busy, quiet = shards
     for _ in range(5):
@@ -161,7 +152,7 @@ def test_lfu_scores_keep_their_height_above_the_floor_when_shards_are_joined():
 
 
 def test_a_part_of_a_table_is_not_taken_for_the_whole():
-    parts = [LocalStore(Options(1), 0, (rank, 3)).snapshot() for rank in range(3)]
+    parts = [shard_store(Options(1), 0, rank, 3).snapshot() for rank in range(3)]
     for given in (parts[:1], parts[1:], [parts[0]] * 3):
         with pytest.raises(ValueError, match="part of 3"):
             gp.Table(1)._store.restore(*given)

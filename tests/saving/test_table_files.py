@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import re
+import shutil
 import signal
 
 import numpy as np
@@ -14,15 +16,27 @@ from rig import close, contents, make, same, zeros_table
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.saving import chains
-from gradpipe.saving import folder as folders
+from gradpipe.saving import chunks, places
 from gradpipe.saving.manifest import checksum
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
+def options(manifest):
+    return manifest["tables"]["table"]["options"]
+
+
+def part(manifest):
+    return manifest["tables"]["table"]["parts"][0]
+
+
 def size(folder):
-    return sum(file.stat().st_size for file in folder.iterdir())
+    return sum(file.stat().st_size for file in files_in(folder))
+
+
+def files_in(folder):
+    """Its chunks, and last its manifest."""
+    return sorted(folder.glob("*/*"))
 
 
 @pytest.mark.parametrize("strings", [False, True])
@@ -44,7 +58,7 @@ def test_incremental_saves_load_as_the_table_was(tmp_path, strings):
 
 
 def test_an_incremental_save_writes_only_what_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(chains, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 20)
     table = gp.Table(32, seed=1)
     train(table, np.arange(20_000), formula=ADAM)
     table.save(tmp_path)
@@ -84,6 +98,7 @@ def test_lfu_survives_saving_and_a_returning_id_is_fresh(front, tmp_path):
     close(table.state([3])["m"], [[0.2]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resumer", ["torch", "traced"])
 def test_resuming_in_a_new_process_and_in_the_other_framework(framework, resumer, tmp_path):
     rig = make(framework, [], {"t": gp.Table(2, seed=1)}, "Adam", 0.1)
@@ -104,6 +119,7 @@ resumed["t"].save(sys.argv[1], incremental=True)
     close(gp.Table.load(tmp_path).lookup(range(5)), rig.rows("t", range(5)), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_last_checkpoint_whole(tmp_path):
     outcomes = json.loads(python(PROGRAMS / "kill_saves.py", tmp_path).stdout)
     for kind in ("full", "incremental"):
@@ -118,7 +134,7 @@ def test_a_killed_save_leaves_the_last_checkpoint_whole(tmp_path):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, incremental):
     table = busy_table()
     table.save(tmp_path)
-    saved, files, write = contents(table), set(os.listdir(tmp_path)), folders.write_file
+    saved, files, write = contents(table), files_in(tmp_path), places.write_file
     advance(table)
     for room in range(0, 10**6, 700):
         left = [room]
@@ -130,26 +146,27 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, inc
             if left[0] < 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        monkeypatch.setattr(folders, "write_file", limited)
+        monkeypatch.setattr(places, "write_file", limited)
         try:
             table.save(tmp_path, incremental)
             break
         except OSError as error:
             assert error.errno == errno.ENOSPC
-            assert "earlier checkpoint there are intact" in str(error)
-        assert set(os.listdir(tmp_path)) == files
+            assert "earlier versions are intact" in str(error)
+        assert files_in(tmp_path) == files
         same(contents(gp.Table.load(tmp_path)), saved)
     assert room > 7000
     same(contents(gp.Table.load(tmp_path)), contents(table))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_damage_always_gives_a_clear_error(tmp_path, seed):
     rng, table = np.random.default_rng(seed), busy_table(strings=seed % 2)
     table.save(tmp_path)
     advance(table, strings=seed % 2)
     table.save(tmp_path, incremental=True)
-    before, files = contents(table), sorted(tmp_path.iterdir(), key=lambda f: f.name.split("-")[-1])
+    before, files = contents(table), files_in(tmp_path)
     for _ in range(100):
         file = files[-1] if rng.random() < 0.4 else files[rng.integers(len(files))]
         good = file.read_bytes()
@@ -158,7 +175,8 @@ def test_damage_always_gives_a_clear_error(tmp_path, seed):
         file.write_bytes([bad, good[:at], good + b"x", rng.bytes(len(good))][rng.integers(4)])
         if rng.random() < 0.1:
             file.unlink()
-        with pytest.raises((ValueError, FileNotFoundError), match=f"Cannot load .*{file.name}"):
+        cause = file.name if file.exists() or file != files[-1] else "no saved version"
+        with pytest.raises((ValueError, FileNotFoundError), match=f"Cannot load .*{cause}"):
             table.restore(tmp_path)
         file.write_bytes(good)
     same(contents(table), before)
@@ -168,25 +186,29 @@ def test_damage_always_gives_a_clear_error(tmp_path, seed):
     ("edit", "message"),
     [
         (lambda m: m.update(version=5), "Upgrade gradpipe"),
-        (lambda m: m.update(format="other"), "not the manifest of a gradpipe table"),
-        (lambda m: m.update(parts=7), "manifest.json"),
-        (lambda m: m["options"].update(dim=10**12), "dim is"),
-        (lambda m: m["options"].update(sketch_size=2**30), "sketch_size"),
-        (lambda m: m["options"].update(rule={"type": "os.system", "settings": {}}), "registered"),
-        (lambda m: m["parts"][0]["header"].update(rows=10**9), "more than its chunks hold"),
-        (lambda m: m["parts"][0]["header"].update(rows=3), "its chunks hold 60"),
-        (lambda m: m["parts"][0]["header"].update(slots=[]), "array 'state'"),
-        (lambda m: m["parts"][0]["header"].update(clock=-1), "clock"),
-        (lambda m: m["parts"][0]["chunks"][0].update(bytes=10**15), "cut short"),
-        (lambda m: m["parts"][0]["chunks"][0].update(file="../other.safetensors"), "in its folder"),
+        (lambda m: m.update(format="other"), "not the manifest of a gradpipe checkpoint"),
+        (lambda m: m["tables"]["table"].update(parts=7), "step-.*json"),
+        (lambda m: options(m).update(dim=10**12), "dim is"),
+        (lambda m: options(m).update(sketch_size=2**30), "sketch_size"),
+        (
+            lambda m: options(m).update(rule={"type": "os.system", "settings": {}}),
+            "registered",
+        ),
+        (lambda m: part(m)["header"].update(rows=10**9), "more than its chunks hold"),
+        (lambda m: part(m)["header"].update(rows=3), "its chunks hold 60"),
+        (lambda m: part(m)["header"].update(slots=[]), "array 'state'"),
+        (lambda m: part(m)["header"].update(clock=-1), "clock"),
+        (lambda m: part(m)["chunks"][0].update(bytes=10**15), "cut short"),
+        (lambda m: part(m)["chunks"][0].update(file="../other.safetensors"), "in its folder"),
     ],
 )
 def test_a_well_formed_but_wrong_manifest_is_refused(tmp_path, edit, message):
     busy_table().save(tmp_path)
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    file = files_in(tmp_path)[-1]
+    manifest = json.loads(file.read_text())
     edit(manifest)
     manifest["crc32"] = checksum(manifest)
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    file.write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=message):
         gp.Table.load(tmp_path)
 
@@ -195,22 +217,55 @@ def test_another_dim_is_refused(tmp_path):
     busy_table().save(tmp_path)
     table = zeros_table(3)
     table.upsert([1], [[1, 2, 3]])
-    with pytest.raises(
-        ValueError, match=r"manifest.json: its rows have dim 4, but this table has dim 3"
-    ):
+    with pytest.raises(ValueError, match=r"\.json: its rows have dim 4, but this table has dim 3"):
         table.restore(tmp_path)
     same(table.lookup([1]), [[1, 2, 3]])
 
 
 def test_saving_leaves_other_files_alone(tmp_path):
-    (tmp_path / "model.safetensors").write_text("mine")
+    (tmp_path / "chunks").mkdir()
+    mine = [tmp_path / name for name in ("model.safetensors", "manifest.json", "chunks/1.txt")]
+    for file in mine:
+        file.write_text("mine")
     for _ in range(2):
         busy_table().save(tmp_path)
-    assert (tmp_path / "model.safetensors").read_text() == "mine"
-    (tmp_path / "app").mkdir()
-    (tmp_path / "app" / "manifest.json").write_text("{}")
-    with pytest.raises(FileExistsError, match="not a gradpipe manifest"):
-        busy_table().save(tmp_path / "app")
+    assert [file.read_text() for file in mine] == ["mine"] * 3
+    same(contents(gp.Table.load(tmp_path)), contents(busy_table()))
+
+
+def test_a_save_replaces_a_folder_of_release_0_1(tmp_path):
+    folder = shutil.copytree(DATA / "version1" / "integers", tmp_path / "table")
+    table = gp.Table.load(folder)
+    table.remove(table.keys()[:1])
+    table.save(folder, incremental=True)
+    same(contents(gp.Table.load(folder)), contents(table))
+    assert sorted(os.listdir(folder)) == [".gradpipe.lock", "chunks", "versions"]
+
+
+def test_any_table_of_any_version_of_a_model_loads(framework, tmp_path):
+    rig = make(framework, [], {"t": gp.Table(2, seed=1, max_rows=9), "u": gp.Table(3)}, "Adam", 0.1)
+    checkpoints, saved = rig.checkpoints(tmp_path), []
+    for step in range(2):
+        rig.step(t=([step, 7], np.ones((2, 2))), u=([1], np.ones((1, 3))))
+        checkpoints.save(step)
+        saved.append(contents(rig["t"]))
+    with pytest.raises(ValueError, match="has the tables") as refusal:
+        gp.Table.load(tmp_path)
+    name, _ = re.findall(r"'(.*?)'", str(refusal.value))
+    same(contents(gp.Table.load(tmp_path, name)), saved[1])
+    same(contents(gp.Table.load(tmp_path, name, step=0)), saved[0])
+    assert gp.Table.load(tmp_path, name).options.max_rows == 9
+    with pytest.raises(FileExistsError, match="versions of a Checkpoints"):
+        rig["t"].save(tmp_path)
+    assert checkpoints.steps == [0, 1]
+
+
+def test_a_table_is_saved_to_a_url(tmp_path):
+    table, url = busy_table(), f"memory://{tmp_path.name}/table"
+    for _ in range(2):
+        advance(table)
+        table.save(url, incremental=True)
+        same(contents(gp.Table.load(url)), contents(table))
 
 
 def test_functions_are_not_saved(tmp_path):
@@ -243,21 +298,22 @@ def test_inspect_and_export(tmp_path, capsys):
     with np.load(tmp_path / "out.npz") as exported:
         same(exported["ids"], table.keys())
         same(exported["rows"], table.lookup(table.keys()))
-    chunk = next((tmp_path / "table").glob("*-0.safetensors"))
+    chunk = next((tmp_path / "table").glob("chunks/*-0.safetensors"))
     chunk.write_bytes(chunk.read_bytes()[::-1])
     assert main(["inspect", str(tmp_path / "table")]) == 1
     assert f"{chunk.name}: its checksum is wrong" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_chain_of_increments_compacts_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr(chains, "CHUNK_BYTES", 16 << 20)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 16 << 20)
     table, rng, sizes = gp.Table(20, seed=1), np.random.default_rng(0), []
     train(table, np.arange(4000), formula=ADAM)
     for count in [1] * 60 + [300] * 60:
         train(table, rng.integers(4000, size=count), formula=ADAM)
         table.save(tmp_path, incremental=True)
         sizes.append(size(tmp_path))
-        assert len(os.listdir(tmp_path)) < 24
+        assert len(files_in(tmp_path)) < 24
     assert max(sizes) < 2.1 * sizes[0]
     assert sum(np.diff(sizes) < 0) < 10
     same(contents(gp.Table.load(tmp_path)), contents(table))

@@ -43,6 +43,7 @@ def imported(case, folder, **options):
     return gp.Table.from_tfra(folder, CASES[case]["name"], 2, 3, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("case", "front"),

@@ -64,6 +64,7 @@ def check_versions(front, policy, strings, folder):
     assert trainer["t"].stats().evictions > 20 * ROWS
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("policy", POLICIES)
 def test_every_version_at_two_paths_opens_and_is_followed(policy, strings, tmp_path):
@@ -74,6 +75,7 @@ def test_every_version_of_a_keras_model_opens_and_is_followed(tmp_path):
     check_versions("eager", "lru", False, tmp_path)
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("policy", POLICIES)
 def test_every_incremental_save_at_two_paths_opens(policy, strings, tmp_path):

@@ -1,12 +1,16 @@
 """The phases of a step on tables alone, with no framework."""
 
+import json
+
 import numpy as np
 
+from gradpipe.engine.shards import Shard
 from gradpipe.ids.batch import batch_of
 from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 from gradpipe.optim import formulas
 from gradpipe.optim.plan import run_update
 from gradpipe.tables.stores.group import StoreGroup
+from gradpipe.tables.stores.local import LocalStore
 
 SGD = formulas.sgd(1.0)
 
@@ -45,3 +49,20 @@ def on(device, table):
 
     follow(table.store, torch.device(device))
     return table
+
+
+def manifest_of(folder):
+    """The newest version's."""
+    return json.loads(max((folder / "versions").glob("*.json")).read_text())
+
+
+def inside(table):
+    """What only the engine may see."""
+    return table.store.local._contents
+
+
+def shard_store(options, seed, rank, ranks):
+    """One rank's part of a table, with no other rank to talk to."""
+    store = LocalStore(options, seed)
+    store.local.become_shard(Shard(rank, ranks), options, [])
+    return store

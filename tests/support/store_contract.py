@@ -42,7 +42,7 @@ def handles_of(table, ids):
     """The handles of the ids that this worker would be sent, and which those are."""
     store = table.store
     keys = store.space.accept(ids, fix_kind=True)[0]
-    mine = slice(None) if store.contents is None else store.contents.owns(keys)
+    mine = slice(None) if store.local is None else store.local._contents.owned(keys)
     return store.remember(keys[mine]), mine
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from rig import Stock, make
 
 import gradpipe as gp
-from gradpipe.saving import folder as folders
+from gradpipe.saving import places
 
 
 def job(front="torch", window=2, kind=gp.Table):
@@ -55,7 +55,7 @@ def whole(rig):
     return state
 
 
-def full_after(monkeypatch, room, write=folders.write_file):
+def full_after(monkeypatch, room, write=places.write_file):
     left = [room]
 
     def limited(path, pieces):
@@ -65,4 +65,4 @@ def full_after(monkeypatch, room, write=folders.write_file):
         if left[0] < 0 and len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(folders, "write_file", limited)
+    monkeypatch.setattr(places, "write_file", limited)

@@ -53,6 +53,7 @@ def begin(table, ids, grads, formula=SGD):
     return transaction.commit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["Adam", "RMSprop"])
 @pytest.mark.parametrize("ids", [[-(2**63), 7, 7], ["", "é", "é"]])
 def test_one_worker_trains_as_on_a_local_table(framework, connect, optimizer, ids):
@@ -68,6 +69,7 @@ def test_one_worker_trains_as_on_a_local_table(framework, connect, optimizer, id
     assert (len(other), ids[0] in other) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write_back", ["delta", "overwrite"])
 def test_two_processes_on_one_row(url, connect, write_back, request):
     program = f"""
@@ -120,6 +122,7 @@ def test_a_row_removed_meanwhile_stays_removed(connect):
     assert 1 in admin
 
 
+@pytest.mark.slow
 def test_adam_is_stable_with_24_equally_stale_workers(connect):
     workers, adam = (
         [connect(4, initializer=1.0) for _ in range(24)],
@@ -242,6 +245,7 @@ def test_a_step_outlasts_a_restart(tmp_path):
         assert table.lookup(1) == -2
 
 
+@pytest.mark.slow
 def test_a_password_is_never_saved(tmp_path):
     with redis_server(tmp_path) as (address, _):
         redis.Redis.from_url(address).config_set("requirepass", "s3cr@t")

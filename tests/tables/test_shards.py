@@ -35,6 +35,7 @@ def test_quotas_keep_the_rows_of_highest_priority():
         same(np.sort(kept)[::-1], whole[:limit])
 
 
+@pytest.mark.slow
 def test_an_edit_on_one_rank_raises(tmp_path):
     done = python(PROGRAMS / "ranks.py", "lone_edit", 2, tmp_path, "an_edit_on_one_rank_raises")
     assert json.loads(done.stdout) == [0, 0], done.stderr[-6000:]

@@ -47,6 +47,7 @@ EACH_KIND = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @EACH_KIND
 @pytest.mark.parametrize("check", store_contract.CHECKS)
 def test_the_contract(new, check, ids):
@@ -61,6 +62,7 @@ def test_the_contract_on_a_device(device, check, row_dtype, ids):
     check(lambda **options: on(device, gp.Table(2, **settings | options)), ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 3])
 def test_one_batch_of_mixed_widths_rules_and_limits_equals_each_table_alone(threads):
     def tables():
@@ -116,6 +118,7 @@ def test_a_failed_step_keeps_the_state_of_the_optimizer_before(front):
     assert list(parts["t"].state([1])) == ["m", "v"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["frozen", "frozen in a window", "skipped", "cleared"])
 def test_strings_that_never_get_a_row_are_forgotten(framework, why):
     if why == "cleared" and framework != "torch":
@@ -150,9 +153,9 @@ def test_each_folder_has_its_own_cursor(tmp_path):
     train(table, np.arange(5000))
     for number in range(6):
         folder = tmp_path / "ab"[number % 2]
-        old = set(folder.glob("*.safetensors"))
+        old = set(folder.rglob("*.safetensors"))
         table.save(folder, incremental=True)
-        added = sum(file.stat().st_size for file in set(folder.glob("*.safetensors")) - old)
+        added = sum(file.stat().st_size for file in set(folder.rglob("*.safetensors")) - old)
         assert (added < 5000) == (number >= 2)
         same(contents(gp.Table.load(folder)), contents(table))
         table.remove([number])

@@ -104,6 +104,7 @@ TestTableAgainstDict = TableAgainstDict.TestCase
 TestTableAgainstDict.settings = settings(max_examples=60, stateful_step_count=30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [1, 8, 17, 64, 250])
 def test_kernels_match_numpy_on_any_number_of_threads(dim):
     rng = np.random.default_rng(dim)
@@ -158,6 +159,7 @@ def test_callers_that_find_the_threads_busy_work_alone():
         assert all(callers.map(job, range(8)))
 
 
+@pytest.mark.slow
 def test_the_kernels_with_bounds_checks_on():
     chosen = "AgainstDict or match_numpy or admission or first_values or test_strings"
     files = [__file__, ROOT / "tests/ids/test_strings.py", ROOT / "tests/engine/test_admission.py"]
@@ -331,6 +333,7 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 400_000)
     assert float(python("-c", program).stdout) < 1.15  # KiB for each row of 1 KiB.
 
 
+@pytest.mark.slow
 def test_an_install_with_nowhere_to_cache_still_works(tmp_path):
     package = tmp_path / "gradpipe"
     shutil.copytree(Path(gp.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))

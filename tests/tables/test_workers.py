@@ -11,6 +11,8 @@ from rig import close, make, same
 
 import gradpipe as gp
 
+pytestmark = pytest.mark.slow
+
 SHARED = (
     "known_answers",
     "one_workers_fault_stops_all",

@@ -150,6 +150,7 @@ LOUD = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "stock"), [(c, c in STOCK) for c in STOCK + LOUD])
 def test_the_stock_result_or_an_error(code, stock, tmp_path):
     if stock:
@@ -198,6 +199,7 @@ def test_an_unmarked_call_is_training_only_if_its_gradient_is_taken(eager):
     assert sorted(tape.gradient(rows, model.weights[0]).indices) == [1, 777]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"run_eagerly": True}, {"steps_per_execution": 2}, {"jit_compile": True}]
 )

@@ -63,6 +63,7 @@ def test_fit_matches_a_stock_model(options):
     assert "encoder" in "".join(lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize(
     ("optimizer", "step"),
@@ -266,6 +267,7 @@ def resumable():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["model.save", "ModelCheckpoint", "tf.train.Checkpoint", "deepcopy"]
 )
@@ -295,6 +297,7 @@ def test_keras_own_calls_carry_everything(how, tmp_path):
     same(state_of(resumed), state_of(model))
 
 
+@pytest.mark.slow
 def test_backup_and_restore(tmp_path):
     def fit(model, *callbacks):
         model.fit(IDS, TARGETS, epochs=4, callbacks=callbacks, **FIT)

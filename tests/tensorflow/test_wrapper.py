@@ -42,6 +42,7 @@ OTHERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", CLIPS + OTHERS, ids=str)
 def test_stock_weights_follow_the_stock_optimizers_settings(settings):
     ours, stock = (optimizers.SGD(0.1, momentum=0.9, **settings) for _ in range(2))
@@ -60,6 +61,7 @@ def test_a_dense_weight_follows_a_loss_scale_factor():
     assert (float(gradient), float(weight)) == (24, -3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", CLIPS, ids=str)
 @pytest.mark.parametrize(
     ("kind", "rows", "eager"),

@@ -82,7 +82,7 @@ def eager(request, monkeypatch):
     """A device that works in place, unlike the lazy one. The CPU gets an accelerator's code."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    monkeypatch.setattr(placement, "HostRows", placement.OnDevice(torch.device("cpu")))
+    monkeypatch.setattr(placement, "device_for", placement.TorchDevice)
     return request.param
 
 
@@ -109,8 +109,8 @@ def test_only_positions_cross(device, row_dtype):
     """In the worst case: no id repeats, the rows lie in many chunks, and nothing is remembered."""
     layer, ids = collection(26, storage="device", row_dtype=row_dtype), distinct_ids(26)
     step = trainer(device, layer, ids, [gp.CheckGradient(), gp.GlobalNormClip(0.1)])
-    shared = layer.tables["f0"].store.contents.rows.pool
-    assert len(shared.chunks) > 3
+    shared = layer.tables["f0"].store.local._contents.rows.pool
+    assert len(shared.slabs) > 3
     shared._recent.clear()
     assert 8 <= traffic(step)["bytes"] / ids.numel() <= 24
 
@@ -215,7 +215,7 @@ def test_strings_that_share_a_hash_stay_apart(device, monkeypatch):
 
 
 def device_of(table):
-    return getattr(table.store.contents.rows.device, "type", "cpu")
+    return "cpu" if table.store.local.device is None else table.store.local.device.device.type
 
 
 @pytest.mark.parametrize("storage", ["device", "host"])
@@ -274,17 +274,17 @@ def test_data_parallel_and_keras_say_what_to_do():
 
 def test_growing_moves_no_row_and_a_table_that_goes_frees_its_memory(device):
     layer = gt.DynamicEmbedding(4, storage="device").to(device)
-    shared, chunks = layer.table.store.contents.rows.pool, {}
+    shared, chunks = layer.table.store.local._contents.rows.pool, {}
     for start in range(0, 2000, 100):
         layer.table.upsert(range(start, start + 100), np.full((100, 4), start))
-        assert all(shared.chunks[number].weights is own for number, own in chunks.items())
-        chunks = {number: chunk.weights for number, chunk in shared.chunks.items()}
+        assert all(shared.slabs[number].rows is own for number, own in chunks.items())
+        chunks = {number: chunk.rows for number, chunk in shared.slabs.items()}
         assert sum(map(len, chunks.values())) <= 1.5 * len(layer.table) + 4
     assert len(chunks) < 10
     same(layer.table.lookup(range(2000))[:, 0], np.arange(2000) // 100 * 100)
     del layer
     gc.collect()
-    assert not shared.chunks
+    assert not shared.slabs
 
 
 class Failing(TorchDispatchMode):
@@ -353,14 +353,14 @@ def test_a_table_that_does_not_fit_stays_where_it_is(device, monkeypatch):
     layer = gt.DynamicEmbedding(4, storage="device")
     layer.table.upsert(range(99), np.ones((99, 4)))
     before = contents(layer.table)
-    make_chunk = pool.Chunk.__init__
+    make_chunk = pool.Slab.__init__
 
     def at_most_20_pages(chunk, layout, number, pages, shift):
         if pages > 20:
             raise torch.OutOfMemoryError
         make_chunk(chunk, layout, number, pages, shift)
 
-    monkeypatch.setattr(pool.Chunk, "__init__", at_most_20_pages)
+    monkeypatch.setattr(pool.Slab, "__init__", at_most_20_pages)
     monkeypatch.setattr(pool, "_FEWEST_PAGES", 64)
     with pytest.raises(MemoryError, match=r"cannot move.*out of memory.*unchanged"):
         layer.to(device)

@@ -85,6 +85,7 @@ def is_valid(code, names, ids):
     return alike and all(x.abs().max() < 1e3 for x in (*kept, result))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_the_same_result_or_an_error_that_changes_nothing(seed):
     rng = np.random.default_rng(seed)

@@ -309,6 +309,7 @@ def test_a_subclass_keeps_its_own_extra_state():
     assert (loaded.calls, loaded.table.lookup("a")) == (5, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_damaged_bytes_load_or_raise(seed):
     """Nothing that is loaded may crash a kernel."""
@@ -331,6 +332,7 @@ def test_damaged_bytes_load_or_raise(seed):
             train(*twin, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "message"),
     [

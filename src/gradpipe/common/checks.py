@@ -54,7 +54,7 @@ def choice(name: str, value: object, options: Sequence[object]) -> None:
 
 
 def adam(owner: str, betas: Sequence[float], bias_correction: str) -> None:
-    """The settings that every Adam here shares."""
+    """Check the settings that every Adam here shares."""
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(
             f"{owner}'s betas are {betas!r}, which is out of range. Pass two numbers in [0, 1)."
@@ -69,7 +69,7 @@ def is_remote(text: str) -> bool:
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """``~`` is expanded. A URL is refused, or it would become a folder called ``s3:``."""
+    """Expand ``~`` and ``file://``. Another URL is refused, or it would become a folder."""
     text = os.fsdecode(path)
     if url := _URL.match(text):
         if not is_remote(text):

@@ -25,24 +25,24 @@ def _path(cls: type) -> str:
 
 
 def _identity(cls: type) -> dict[str, str]:
-    """A label finds a class that has moved. The path tells two classes with one label apart."""
-    own = cls.__module__.startswith("gradpipe.")
-    return {"type": _label(cls)} if own else {"type": _label(cls), "path": _path(cls)}
+    """Name a class. Its label finds it if it moves, and its path tells two of one label apart."""
+    is_ours = cls.__module__.startswith("gradpipe.")
+    return {"type": _label(cls)} if is_ours else {"type": _label(cls), "path": _path(cls)}
 
 
 def _find_class(label: str, path: str | None) -> type:
-    known = _CLASSES.get(label, {})
-    if path in known:
-        return known[path]
-    if len(known) == 1:
-        return next(iter(known.values()))
-    if not known:
+    candidates = _CLASSES.get(label, {})
+    if path in candidates:
+        return candidates[path]
+    if len(candidates) == 1:
+        return next(iter(candidates.values()))
+    if not candidates:
         raise ValueError(
             f"Cannot load {label}: no class of that name is registered. "
             "Decorate it with @gradpipe.register, and import it before loading."
         )
     raise ValueError(
-        f"Cannot load {path or label}: it could be any of {', '.join(known)}. "
+        f"Cannot load {path or label}: it could be any of {', '.join(candidates)}. "
         "Register only the one that was saved."
     )
 
@@ -70,7 +70,7 @@ def register(cls: T) -> T:
 
 
 def to_config(value: object, argument: str) -> Any:
-    """``value`` as JSON data. A function is replaced by the name of its ``argument``."""
+    """Return ``value`` as JSON data. A function is replaced by the name of its ``argument``."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, np.generic):

@@ -145,8 +145,8 @@ class Contents:
     def set_history(self, history: History) -> None:
         head = self.head
         width = compiled_width(self.dim)
-        head.gather_late = gatherer(width, self.options.half, True)
-        head.settle, head.pass_time = catch_up.functions(width, self.options.half)
+        head.gather_caught_up = gatherer(width, self.options.half, catches_up=True)
+        head.catch_up, head.pass_time = catch_up.functions(width, self.options.half)
         self.history = history
         head.history = history.array.ctypes.data
 
@@ -228,7 +228,7 @@ class Contents:
             present = positions >= 0
             stamps = np.full(len(positions), self.history.now)
             stamps[present] = self.stamps_of(positions[present])
-            self.history.settle(records, stamps, self.dim)
+            self.history.catch_up_copies(records, stamps, self.dim)
         return records
 
     def current_rows(self, positions: ndarray) -> ndarray:

@@ -32,7 +32,8 @@ def upsert(table: Contents, keys: ndarray, kind: str | None, rows: ndarray) -> N
     """Set the rows of distinct keys, if they belong to this shard."""
     head = table.head
     owned = table.owned(keys)
-    keys, rows = keys[owned], rows[owned]
+    keys = keys[owned]
+    rows = rows[owned]
     table.reserve(len(keys))
     scratch = memory.empty((2 * len(keys),), np.int64)
     handles = table.space.handles(keys, remember=True)

@@ -1,27 +1,51 @@
-"""Reading any library's Arrow array, through the C data interface. No string is copied."""
+"""Reading any library's Arrow array as a `Column`. No string is copied.
+
+nanoarrow imports the array through Arrow's C interface, and releases it. The buffers are read by
+their addresses and checked here, since nanoarrow's own views refuse polars's columns of nulls and
+cannot read list views. Arrow's "Columnar Format" describes each layout.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import sys
-from collections.abc import Iterator
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
+import nanoarrow
 import numpy as np
 from numpy import ndarray
-from numpy.typing import DTypeLike
 
 from .column import Column, offsets_for
 from .keys import NESTED, refusal
 from .strings import MISSING, Strings
 
-Pick = slice | ndarray  # Some of an array's elements.
+Selection = slice | ndarray  # Some of an array's elements: a range of them, or their numbers.
 
-_NUMBERS = dict(zip("cCsSiIlLefg", map(np.dtype, "bBhHiIqQefd"), strict=True))
-_OFFSETS = {"u": "i", "z": "i", "+l": "i", "+vl": "i", "U": "q", "Z": "q", "+L": "q", "+vL": "q"}
-_OTHERS = {
+_BYTE = np.dtype(np.uint8)
+_INT32 = np.dtype(np.int32)
+_INT64 = np.dtype(np.int64)
+
+# Arrow's format strings, with the type of their values or of their offsets.
+_NUMBERS: dict[str, np.dtype] = {
+    "c": np.dtype(np.int8),
+    "C": np.dtype(np.uint8),
+    "s": np.dtype(np.int16),
+    "S": np.dtype(np.uint16),
+    "i": np.dtype(np.int32),
+    "I": np.dtype(np.uint32),
+    "l": np.dtype(np.int64),
+    "L": np.dtype(np.uint64),
+    "e": np.dtype(np.float16),
+    "f": np.dtype(np.float32),
+    "g": np.dtype(np.float64),
+}
+_STRINGS: dict[str, np.dtype] = {"u": _INT32, "z": _INT32, "U": _INT64, "Z": _INT64}
+_LISTS: dict[str, np.dtype] = {"+l": _INT32, "+L": _INT64}
+_LIST_VIEWS: dict[str, np.dtype] = {"+vl": _INT32, "+vL": _INT64}
+_STRING_VIEWS = "vu", "vz"
+_NULLS = "n"
+_FIXED_STRINGS = "w:"  # The size follows.
+_FIXED_LISTS = "+w:"
+_NAMES_OF_REFUSED = {
     "b": "bool",
     "d": "decimal",
     "t": "dates or times",
@@ -30,49 +54,16 @@ _OTHERS = {
     "+u": "unions",
     "+r": "run-end encoded",
 }
-_INLINE = 12  # A view holds a string of up to so many bytes itself.
-_MEMORY: Any = ctypes.c_char * (sys.maxsize >> 8)
-_RELEASE = CFUNCTYPE(None, c_void_p)
-_in_capsule = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+
+_VIEW_BYTES = 16
+_LONGEST_INLINE = 12  # A view holds a string of up to so many bytes itself, after its length.
 
 
-class _Owned(ctypes.Structure):
-    def __del__(self) -> None:
-        if self._b_needsfree_ and self.release:  # A capsule's, or a child, is not this one's.
-            self.release(ctypes.addressof(self))
+@dataclass(slots=True)
+class ImportedColumn:
+    """One column of an imported table, which is yet to be read."""
 
-
-class _Schema(_Owned):
-    pass
-
-
-class _Array(_Owned):
-    pass
-
-
-def _ending(kind: type[_Owned]) -> list[tuple[str, Any]]:
-    links = [("children", POINTER(POINTER(kind))), ("dictionary", POINTER(kind))]
-    return [*links, ("release", _RELEASE), ("private_data", c_void_p)]
-
-
-_Schema._fields_ = [
-    *(("format", c_char_p), ("name", c_void_p), ("metadata", c_void_p)),
-    *(("flags", c_int64), ("n_children", c_int64), *_ending(_Schema)),
-]
-_Array._fields_ = [
-    *((name, c_int64) for name in ("length", "null_count", "offset", "n_buffers", "n_children")),
-    *(("buffers", POINTER(c_void_p)), *_ending(_Array)),
-]
-
-
-class _Stream(ctypes.Structure):
-    _fields_ = (
-        ("get_schema", CFUNCTYPE(c_int, c_void_p, POINTER(_Schema))),
-        ("get_next", CFUNCTYPE(c_int, c_void_p, POINTER(_Array))),
-        ("get_last_error", CFUNCTYPE(c_char_p, c_void_p)),
-    )
+    chunks: list[Any]
 
 
 def is_arrow(given: object) -> bool:
@@ -80,186 +71,254 @@ def is_arrow(given: object) -> bool:
 
 
 def read(given: Any) -> Column:
-    chunks = given.chunks if type(given) is Exported else _chunks(given)
-    return Column.joined([chunk.read(slice(0, chunk.length)) for chunk in chunks])
+    """Read an Arrow array, a chunked one or an `ImportedColumn`."""
+    chunks = given.chunks if type(given) is ImportedColumn else _import(given)
+    columns = []
+    for chunk in chunks:
+        array = _Array(chunk)
+        columns.append(array.read(slice(0, array.length)))
+    return Column.joined(columns)
 
 
-@dataclass(slots=True)
-class Exported:
-    """A table's column that is yet to be read."""
-
-    chunks: list[_Chunk]
-
-
-def columns_of(table: Any, count: int) -> list[Exported]:
-    """One export for a whole table costs much less than one for each column."""
-    batches = list(_chunks(table))
-    return [Exported([batch.child(number) for batch in batches]) for number in range(count)]
+def columns_of(table: Any, count: int) -> list[ImportedColumn]:
+    """Import a table of ``count`` columns at once, which costs much less than each by itself."""
+    batches = _import(table)
+    return [ImportedColumn([batch.child(number) for batch in batches]) for number in range(count)]
 
 
-def _chunks(given: Any) -> Iterator[_Chunk]:
+def _import(given: Any) -> list[Any]:
+    """Give the chunks of an array or a table, as nanoarrow's arrays."""
     if hasattr(given, "__arrow_c_array__"):
-        schema, array = capsules = given.__arrow_c_array__()
-        yield _Chunk(
-            _Schema.from_address(_in_capsule(schema, b"arrow_schema")),
-            _Array.from_address(_in_capsule(array, b"arrow_array")),
-            capsules,
-        )
-        return
-    capsule = given.__arrow_c_stream__()
-    address, schema = _in_capsule(capsule, b"arrow_array_stream"), _Schema()
-    stream = _Stream.from_address(address)
-    failed = stream.get_schema(address, schema)
-    while not (failed := failed or stream.get_next(address, array := _Array())) and array.release:
-        yield _Chunk(schema, array, array)
-    if failed:
-        raise ValueError(f"its Arrow stream failed: {stream.get_last_error(address)!r}.")
+        # c_array_stream takes this too, but can crash on string views.
+        return [nanoarrow.c_array(given)]
+    stream = nanoarrow.c_array_stream(given)
+    try:
+        return list(stream)
+    except RuntimeError as error:
+        raise ValueError(f"its Arrow stream failed: {error}") from error
 
 
 def _damaged(what: str) -> ValueError:
     return ValueError(f"its Arrow {what} are out of range, so it is damaged. Read it again.")
 
 
-class _Chunk:
-    """An array, whose buffers live as long as ``owner`` does."""
+def _refusal_of(format_string: str) -> TypeError:
+    for prefix, name in _NAMES_OF_REFUSED.items():
+        if format_string.startswith(prefix):
+            return refusal(name)
+    return refusal(format_string)
 
-    def __init__(self, schema: _Schema, array: _Array, owner: object) -> None:
-        self._schema, self._array, self._owner = schema, array, owner
-        self._first, self.length = array.offset, array.length
 
-    def child(self, number: int) -> _Chunk:
-        schema, array = self._schema.children[number][0], self._array.children[number][0]
-        return _Chunk(schema, array, (self._owner, self._schema))
+class _Memory:
+    """Lets NumPy read a vector at an address, which ``owner`` keeps alive."""
 
-    def _buffer(self, number: int, dtype: DTypeLike, count: int, skipped: int = 0) -> ndarray:
-        if not (address := self._array.buffers[number]):
+    __slots__ = "__array_interface__", "owner"
+
+    def __init__(self, address: int, dtype: np.dtype, count: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, True),
+            "shape": (count,),
+            "typestr": dtype.str,
+            "version": 3,
+        }
+
+
+class _Array:
+    """One chunk of a column, or the child of one. It may start anywhere in its buffers."""
+
+    def __init__(self, imported: Any) -> None:
+        self._imported = imported  # The buffers live as long as this does.
+        self._addresses: tuple[int, ...] = imported.buffers  # An absent buffer has 0.
+        self._format: str = imported.schema.format
+        self._first: int = imported.offset
+        self.length: int = imported.length
+
+    def read(self, selection: Selection) -> Column:
+        """Read some of the elements."""
+        if self._format == _NULLS:
+            return Column.missing(len(self._places(selection)))
+        if self._format in _NUMBERS:
+            return self._read_numbers(selection)
+        if self._format in _LISTS or self._format in _LIST_VIEWS:
+            return self._read_lists(selection)
+        if self._format.startswith(_FIXED_LISTS):
+            return self._read_lists(selection)
+        return self._read_strings(selection)
+
+    # Buffers
+
+    def _buffer(self, number: int, dtype: np.dtype, count: int, skipped: int = 0) -> ndarray:
+        """View ``count`` values of a buffer, after the ``skipped`` ones."""
+        address = self._addresses[number]
+        if not address:
             return np.zeros(count, dtype)
-        return np.frombuffer(_MEMORY.from_address(address), dtype, skipped + count)[skipped:]
+        start = address + skipped * dtype.itemsize
+        return np.asarray(_Memory(start, dtype, count, self._imported))
 
-    def _elements(self, number: int, dtype: DTypeLike, extra: int = 0) -> ndarray:
-        return self._buffer(number, dtype, self.length + extra, self._first)
+    def _values(self, number: int, dtype: np.dtype) -> ndarray:
+        """View a buffer that has one value for each element."""
+        return self._buffer(number, dtype, self.length, self._first)
 
-    def _places(self, pick: Pick) -> ndarray:
-        places = np.arange(pick.start, pick.stop) if isinstance(pick, slice) else pick
-        return places + self._first
+    def _offsets(self, dtype: np.dtype) -> ndarray:
+        """View where each string or list starts, and then where the last one ends."""
+        return self._buffer(1, dtype, self.length + 1, self._first)
 
-    def _present(self, pick: Pick) -> ndarray | None:
-        if not (self._array.null_count and self._array.buffers[0]):
+    def _places(self, selection: Selection) -> ndarray:
+        """Give the selected elements' places, counted from the start of the buffers."""
+        if isinstance(selection, slice):
+            return np.arange(selection.start, selection.stop) + self._first
+        return selection + self._first
+
+    def _present(self, selection: Selection) -> ndarray | None:
+        """Say which of the selected elements are not null, or give None if the array has none."""
+        if not self._imported.null_count or not self._addresses[0]:
             return None
-        bits = self._buffer(0, np.uint8, -(-(self._first + self.length) // 8))
-        if isinstance(pick, slice):
-            start, count = self._first + pick.start, pick.stop - pick.start
-            return np.unpackbits(bits[start // 8 :], None, start % 8 + count, "little")[
-                start % 8 :
-            ].view(bool)
-        places = self._places(pick)
-        return (bits[places >> 3] >> (places & 7) & 1).astype(bool)
+        bits = self._buffer(0, _BYTE, (self._first + self.length + 7) // 8)
+        if isinstance(selection, slice):
+            first_byte, first_bit = divmod(self._first + selection.start, 8)
+            count = first_bit + selection.stop - selection.start
+            flags = np.unpackbits(bits[first_byte:], count=count, bitorder="little")
+            return flags[first_bit:].view(bool)
+        places = self._places(selection)
+        flags = (bits[places >> 3] >> (places & 7)) & 1
+        return flags.astype(bool)
 
-    def read(self, pick: Pick) -> Column:
-        code = self._schema.format.decode()
-        if code == "n":
-            return Column.missing(len(self._places(pick)))
-        if code in _NUMBERS:
-            values, present = self._elements(1, _NUMBERS[code])[pick], self._present(pick)
-            if self._schema.dictionary:
-                return self._decoded(values.astype(np.int64), present)
+    # Numbers and dictionaries
+
+    def _read_numbers(self, selection: Selection) -> Column:
+        values = self._values(1, _NUMBERS[self._format])[selection]
+        present = self._present(selection)
+        dictionary = self._imported.dictionary
+        if dictionary is None:
             return Column.of(values.copy(), present)
-        if code in ("+l", "+L", "+vl", "+vL") or code.startswith("+w:"):
-            return self._lists(code, pick, self._present(pick))
-        if code not in ("u", "U", "z", "Z", "vu", "vz") and not code.startswith("w:"):
-            raise refusal(next((v for k, v in _OTHERS.items() if code.startswith(k)), code))
-        present = self._present(pick)
-        strings = self._views(pick, present) if code[0] == "v" else self._strings(code, pick)
+        return _Array(dictionary)._decode(values.astype(np.int64), present)
+
+    def _decode(self, codes: ndarray, present: ndarray | None) -> Column:
+        """Read this dictionary's entries for ``codes``, at the cost of the shorter of the two."""
+        used_codes = codes if present is None else codes[present]
+        if len(used_codes) and used_codes.view(np.uint64).max() >= self.length:
+            raise _damaged("dictionary's indices")
+        reads_all = self.length <= len(used_codes)
+        entries = self.read(slice(0, self.length) if reads_all else used_codes)
+        if entries.offsets is not None:
+            raise refusal("a dictionary of lists")
+        if reads_all:
+            return entries.take(codes, present)
+        return entries if present is None else entries.spread(present)
+
+    # Strings
+
+    def _read_strings(self, selection: Selection) -> Column:
+        if self._format in _STRINGS:
+            strings = self._strings_by_offsets(selection)
+            present = self._present(selection)
+        elif self._format in _STRING_VIEWS:
+            present = self._present(selection)
+            strings = self._strings_by_views(selection, present)
+        elif self._format.startswith(_FIXED_STRINGS):
+            strings = self._strings_of_fixed_size(selection)
+            present = self._present(selection)
+        else:
+            raise _refusal_of(self._format)
         if present is not None:
             strings.lengths[~present] = MISSING
         return Column.of(strings, present)
 
-    def _decoded(self, codes: ndarray, present: ndarray | None) -> Column:
-        """It costs the dictionary's size or the codes', whichever is less."""
-        words = _Chunk(self._schema.dictionary[0], self._array.dictionary[0], self._owner)
-        used = codes if present is None else codes[present]
-        if len(used) and used.view(np.uint64).max() >= words.length:
-            raise _damaged("dictionary's indices")
-        every = words.length <= len(used)
-        column = words.read(slice(0, words.length) if every else used)
-        if column.offsets is not None:
-            raise refusal("a dictionary of lists")
-        if every:
-            return column.take(codes, present)
-        return column if present is None else column.spread(present)
-
-    def _strings(self, code: str, pick: Pick) -> Strings:
-        if code[0] == "w":
-            width, places = int(code[2:]), self._places(pick)
-            starts = (self._array.buffers[1] or 0) + width * places
-            return Strings(starts, np.full(len(places), width), self._owner)
-        offsets, data = self._elements(1, _OFFSETS[code], 1), self._array.buffers[2] or 0
-        if isinstance(pick, slice):
-            if offsets[pick.stop] > offsets[-1]:
+    def _strings_by_offsets(self, selection: Selection) -> Strings:
+        offsets = self._offsets(_STRINGS[self._format])
+        text_address = self._addresses[2]
+        text_size = offsets[-1]
+        if isinstance(selection, slice):
+            if offsets[selection.stop] > text_size:
                 raise _damaged("offsets")
-            return Strings.from_offsets(offsets[pick.start : pick.stop + 1], data, self._owner)
-        starts, stops = offsets[pick].astype(np.int64), offsets[pick + 1].astype(np.int64)
-        if ((starts < 0) | (stops < starts) | (stops > offsets[-1])).any():
+            selected = offsets[selection.start : selection.stop + 1]
+            return Strings.from_offsets(selected, text_address, self._imported)
+        starts = offsets[selection].astype(np.int64)
+        stops = offsets[selection + 1].astype(np.int64)
+        if ((starts < 0) | (stops < starts) | (stops > text_size)).any():
             raise _damaged("offsets")
-        return Strings(data + starts, stops - starts, self._owner)
+        return Strings(text_address + starts, stops - starts, self._imported)
 
-    def _views(self, pick: Pick, present: ndarray | None) -> Strings:
-        views = self._buffer(1, np.int32, 4 * self.length, 4 * self._first).reshape(-1, 4)[pick]
-        lengths = views[:, 0].astype(np.int64) * (1 if present is None else present)
-        starts = (self._array.buffers[1] or 0) + 4 + 16 * self._places(pick)
-        if len(apart := np.flatnonzero(lengths.view(np.uint64) > _INLINE)):
-            count, (buffers, offsets) = (
-                self._array.n_buffers - 3,
-                views[apart, 2:].T.astype(np.int64),
-            )
-            sizes = self._buffer(count + 2, np.int64, count)
-            inside = (buffers | offsets | lengths[apart]).min() >= 0 and buffers.max() < count
-            if not inside or (offsets + lengths[apart] > sizes[buffers]).any():
-                raise _damaged("views")
-            addresses = np.array([at or 0 for at in self._array.buffers[2 : 2 + count]])
-            starts[apart] = addresses[buffers] + offsets
-        return Strings(starts, lengths, self._owner)
+    def _strings_of_fixed_size(self, selection: Selection) -> Strings:
+        size = int(self._format.removeprefix(_FIXED_STRINGS))
+        places = self._places(selection)
+        starts = self._addresses[1] + size * places
+        return Strings(starts, np.full(len(places), size), self._imported)
 
-    def divided(self, bounds: ndarray) -> Column:
-        """Lists of its elements that follow one another."""
-        first, last = int(bounds[0]), int(bounds[-1])
-        if first < 0 or last > self.length or np.count_nonzero(bounds[1:] < bounds[:-1]):
-            raise _damaged("lists")
-        if (column := self.read(slice(first, last))).offsets is not None:
-            raise ValueError(NESTED)
-        column.offsets = bounds - first if first else bounds
-        return column
-
-    def _lists(self, code: str, pick: Pick, present: ndarray | None) -> Column:
-        """A missing list is one missing element."""
-        child = self.child(0)
-        if code[1] == "w":
-            starts = int(code[3:]) * self._places(pick)
-            sizes = np.full(len(starts), int(code[3:]))
-        elif code[1] == "v":
-            starts, sizes = (
-                self._elements(n, _OFFSETS[code])[pick].astype(np.int64) for n in (1, 2)
-            )
-        else:
-            bounds = self._elements(1, _OFFSETS[code], 1)
-            if present is None and isinstance(pick, slice):
-                return child.divided(bounds[pick.start : pick.stop + 1].astype(np.int64))
-            starts = bounds[:-1][pick].astype(np.int64)
-            sizes = bounds[1:][pick] - starts
+    def _strings_by_views(self, selection: Selection, present: ndarray | None) -> Strings:
+        """Read views, which are four int32: length, prefix, buffer and offset in that buffer."""
+        views = self._buffer(1, _INT32, 4 * self.length, 4 * self._first).reshape(-1, 4)[selection]
+        lengths = views[:, 0].astype(np.int64)
         if present is not None:
-            starts, sizes = starts * present, sizes * present
-        if len(starts) and ((starts | sizes).min() < 0 or (starts + sizes).max() > child.length):
+            lengths *= present  # A null's view may hold anything.
+        starts = self._addresses[1] + _VIEW_BYTES * self._places(selection) + _INT32.itemsize
+        long = np.flatnonzero(lengths.view(np.uint64) > _LONGEST_INLINE)  # Negative ones too.
+        if len(long):
+            buffers, offsets = views[long, 2:].T.astype(np.int64)
+            starts[long] = self._addresses_in_text(buffers, offsets, lengths[long])
+        return Strings(starts, lengths, self._imported)
+
+    def _addresses_in_text(self, buffers: ndarray, offsets: ndarray, lengths: ndarray) -> ndarray:
+        """Locate long strings in the buffers of text, whose sizes are in the array's last one."""
+        text_addresses = np.array(self._addresses[2:-1], np.int64)
+        text_sizes = self._buffer(-1, _INT64, len(text_addresses))
+        if (buffers | offsets | lengths).min() < 0 or buffers.max() >= len(text_addresses):
+            raise _damaged("views")
+        if (offsets + lengths > text_sizes[buffers]).any():
+            raise _damaged("views")
+        return text_addresses[buffers] + offsets
+
+    # Lists
+
+    def _read_lists(self, selection: Selection) -> Column:
+        """Read lists, of which a missing one becomes a list of one missing element."""
+        elements = _Array(self._imported.child(0))
+        present = self._present(selection)
+        if self._format in _LISTS and present is None and isinstance(selection, slice):
+            offsets = self._offsets(_LISTS[self._format])[selection.start : selection.stop + 1]
+            return elements._in_adjacent_lists(offsets.astype(np.int64))
+        starts, sizes = self._starts_and_sizes(selection)
+        if present is None:
+            return elements._in_lists(starts, sizes)
+        column = elements._in_lists(starts * present, sizes * present)
+        return column.spread_lists(present)
+
+    def _starts_and_sizes(self, selection: Selection) -> tuple[ndarray, ndarray]:
+        """Say where each of the selected lists starts among the elements, and how long it is."""
+        if self._format in _LISTS:
+            offsets = self._offsets(_LISTS[self._format])
+            starts = offsets[:-1][selection].astype(np.int64)
+            return starts, offsets[1:][selection] - starts
+        if self._format in _LIST_VIEWS:
+            dtype = _LIST_VIEWS[self._format]
+            starts = self._values(1, dtype)[selection].astype(np.int64)
+            return starts, self._values(2, dtype)[selection].astype(np.int64)
+        size = int(self._format.removeprefix(_FIXED_LISTS))
+        starts = size * self._places(selection)
+        return starts, np.full(len(starts), size)
+
+    def _in_adjacent_lists(self, offsets: ndarray) -> Column:
+        """Read these elements as lists, each of which starts where the one before it ends."""
+        first, last = int(offsets[0]), int(offsets[-1])
+        if first < 0 or last > self.length or np.count_nonzero(offsets[1:] < offsets[:-1]):
+            raise _damaged("lists")
+        return self._as_lists(slice(first, last), offsets - first if first else offsets)
+
+    def _in_lists(self, starts: ndarray, sizes: ndarray) -> Column:
+        """Read these elements as lists, which may lie anywhere among them."""
+        if len(starts) and ((starts | sizes).min() < 0 or (sizes > self.length - starts).any()):
             raise _damaged("lists")
         offsets = offsets_for(sizes)
         shifts = starts - offsets[:-1]
-        if len(starts) and (shifts == shifts[0]).all():
-            column = child.read(slice(int(shifts[0]), int(shifts[0] + offsets[-1])))
-        else:
-            column = child.read(np.repeat(shifts, sizes) + np.arange(offsets[-1]))
+        if len(starts) and (shifts == shifts[0]).all():  # They are adjacent after all.
+            first = int(shifts[0])
+            return self._as_lists(slice(first, first + int(offsets[-1])), offsets)
+        return self._as_lists(np.repeat(shifts, sizes) + np.arange(offsets[-1]), offsets)
+
+    def _as_lists(self, selection: Selection, offsets: ndarray) -> Column:
+        column = self.read(selection)
         if column.offsets is not None:
             raise ValueError(NESTED)
-        if present is not None:
-            column = column.spread(np.repeat(present, sizes + ~present))
-            offsets = offsets_for(sizes + ~present)
         column.offsets = offsets
         return column

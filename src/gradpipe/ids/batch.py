@@ -1,12 +1,10 @@
-"""The ids of one layer call: columns in, one jagged batch out."""
+"""The ids that the kernels read in one call: columns in, one jagged batch out."""
 
 from __future__ import annotations
 
-import itertools
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -24,13 +22,26 @@ from .space import IdSpace
 from .strings import MISSING, Strings
 
 T = TypeVar("T")
+# A column for each field, or signed integers of shape ``[fields, ...]`` that stand for those.
+Columns = Sequence[Column] | ndarray
 
 NO_OFFSETS = NO_IDS
 NO_FACTORS = np.empty(0, np.float32)
 MAX_IDS = 2**30 - 1
-_KIND = operator.attrgetter("kind")
-_FORM = operator.attrgetter("dtype", "shape")
-_INT64 = {"int64"}
+_WORK_PER_ID = 16  # Of finding the distinct ones, in the unit by which threads are counted.
+
+
+class DistinctIds(NamedTuple):
+    """Each field's distinct ids, one field after another.
+
+    Attributes:
+        starts: Where each field starts among them, and then where the last one ends.
+        places: For each id of the batch, its place among them.
+    """
+
+    ids: ndarray
+    starts: ndarray
+    places: ndarray
 
 
 @dataclass(eq=False, slots=True)
@@ -38,13 +49,13 @@ class Batch:
     """The same number of bags for each of some fields, one field after another.
 
     Attributes:
-        ids: int64, in an array of the batch's own. A field's strings are numbered.
-        shape: Of one field's ids as they were given.
+        ids: int64, in an array that nothing else holds. A field's strings are numbered.
+        shape: The shape of one field's ids, as they were given.
         offsets: Each bag's start, and then the end of the last. Empty if each id is a bag.
         factors: Each id's share of its bag. Empty if all are 1.
         kept: If padding or missing values were taken out, which of the given ids remain.
-        strings: For a field of strings, those by their numbers.
-        present: For a field with missing values, which of its given ids are not.
+        strings: For each field of strings, the strings that its numbers stand for.
+        present: For each field with missing values, which of its given ids are not missing.
         frozen: The fields that cannot learn. Their ids without a row read as zeros in training too.
     """
 
@@ -61,232 +72,307 @@ class Batch:
     frozen: Sequence[int] = ()
 
     def learns(self, number: int) -> bool:
-        """Whether a field's ids without a row read as their first values."""
+        """Say whether a field's ids without a row read as their first values."""
         return self.training and number not in self.frozen
 
     def span(self, number: int) -> slice:
-        """Where a field is in ``ids``."""
-        start, stop = number * self.bags, (number + 1) * self.bags
-        return slice(*self.offsets[[start, stop]]) if len(self.offsets) else slice(start, stop)
+        """Give the part of ``ids`` that a field has."""
+        first_bag, end_bag = number * self.bags, (number + 1) * self.bags
+        if len(self.offsets):
+            return slice(self.offsets[first_bag], self.offsets[end_bag])
+        return slice(first_bag, end_bag)
 
     def bounds(self) -> list[int]:
-        """Where each field starts in ``ids``, and then the end of the last."""
-        firsts = np.arange(self.fields + 1) * self.bags
-        return (self.offsets[firsts] if len(self.offsets) else firsts).tolist()
+        """Give where each field starts in ``ids``, and then where the last one ends."""
+        first_bags = np.arange(self.fields + 1) * self.bags
+        bounds = self.offsets[first_bags] if len(self.offsets) else first_bags
+        return bounds.tolist()
+
+    def keys(self, number: int, which: ndarray | slice = slice(None)) -> ndarray:
+        """Give the keys of one field's ids, or of some of them."""
+        ids = self.ids[self.span(number)][which]
+        return self.strings[number][ids].keys() if number in self.strings else ids
 
     def keep_only(self, kept: ndarray) -> None:
-        if not kept.all():
-            offsets = memory.empty((self.fields * self.bags + 1,), np.int64)
-            count = bag_kernels.compact(self.ids, kept, self.offsets, offsets)
-            self.ids, self.offsets, self.kept = self.ids[:count], offsets, kept
+        """Take the ids that are not ``kept`` out of their bags."""
+        if kept.all():
+            return
+        new_offsets = memory.empty((self.fields * self.bags + 1,), np.int64)
+        count = bag_kernels.compact(self.ids, kept, self.offsets, new_offsets)
+        self.ids = self.ids[:count]
+        self.offsets = new_offsets
+        self.kept = kept
 
     def weigh(self, combiners: Sequence[str], weights: ndarray | None) -> None:
         """Set each id's share of its bag, by each field's combiner and the given ids' weights."""
         if weights is not None:
             weights = np.array(weights, np.float32).reshape(-1)
             self.factors = weights if self.kept is None else weights[self.kept]
-        if set(combiners) != {"sum"}:
-            self.factors = np.ones(len(self.ids), np.float32) if weights is None else self.factors
-            codes = np.array(list(map(COMBINERS.index, combiners)))
-            bag_kernels.weigh(self.offsets, self.bags, codes, self.factors)
+        if combiners.count("sum") == len(combiners):
+            return
+        if weights is None:
+            self.factors = np.ones(len(self.ids), np.float32)
+        codes = np.array([COMBINERS.index(combiner) for combiner in combiners])
+        bag_kernels.weigh(self.offsets, self.bags, codes, self.factors)
 
-    def distinct_ids(self, threads: Threads) -> tuple[ndarray, ndarray, ndarray]:
-        """Each field's distinct ids, where each field starts among them, and where each id is."""
+    def distinct_ids(self, threads: Threads) -> DistinctIds:
+        """Find each field's distinct ids, by merging a gradient that has no columns."""
         for number, strings in self.strings.items():
             strings.unify(self.ids[self.span(number)])
-        count, every = len(self.ids), np.arange(self.fields)
-        ids, inverse = memory.empty((count,), np.int64), memory.empty((count,), np.int32)
-        scratch = memory.empty((kernels.scratch_size(count, self.fields),), np.int64)
-        starts, team = np.empty((2, self.fields + 1), np.int64), threads.team(16 * count)
-        kernels.merge(
-            team,
-            every,
-            np.zeros(self.fields + 1, np.int64),
-            every,
-            self.ids,
-            self.offsets,
-            NO_FACTORS,
-            NO_POSITIONS,
-            self.bags,
-            0,
-            kernels.SALT,
-            False,
-            False,
-            scratch,
-            starts,
-            ids,
-            inverse,
-            NO_FACTORS,
-            np.empty(0),
+        count = len(self.ids)
+        all_fields = np.arange(self.fields)
+        source = kernels.Source(
+            ids=self.ids,
+            offsets=self.offsets,
+            factors=NO_FACTORS,
+            positions=NO_POSITIONS,
+            bags=self.bags,
+            columns=np.zeros(self.fields + 1, np.int64),
+            grads=0,
+            skip_absent=False,
         )
-        return ids[: starts[0, -1]], starts[0], inverse
+        result = kernels.Result(
+            ids=memory.empty((count,), np.int64),
+            positions=memory.empty((count,), np.int32),
+            values=NO_FACTORS,
+            starts=np.empty((2, self.fields + 1), np.int64),
+            norms=np.empty(0),
+        )
+        scratch = memory.empty((kernels.scratch_size(count, self.fields),), np.int64)
+        team = threads.team(_WORK_PER_ID * count)
+        summers = all_fields  # Without a gradient, none of them is called.
+        kernels.merge(team, summers, source, all_fields, False, kernels.SALT, scratch, result)
+        starts = result.starts[0]
+        return DistinctIds(result.ids[: starts[-1]], starts, result.positions)
 
-    def distinct(self, threads: Threads) -> tuple[Batch, ndarray]:
-        """Its distinct ids, and where each id is among those. One field's are a bag each."""
-        ids, starts, inverse = self.distinct_ids(threads)
-        bags, offsets = (len(ids), NO_OFFSETS) if self.fields == 1 else (1, starts)
-        own = Batch(ids, self.fields, bags, (bags,), self.training, offsets, NO_FACTORS)
-        own.strings, own.frozen = self.strings, self.frozen
-        return own, inverse
-
-    def keys(self, number: int, which: ndarray | slice = slice(None)) -> ndarray:
-        """Of one field's ids."""
-        ids = self.ids[self.span(number)][which]
-        return self.strings[number][ids].keys() if number in self.strings else ids
+    def of_distinct(self, distinct: DistinctIds) -> Batch:
+        """Make a batch of its distinct ids. Each is a bag; of several fields, each field is one."""
+        if self.fields == 1:
+            bags = len(distinct.ids)
+            offsets = NO_OFFSETS
+        else:
+            bags = 1
+            offsets = distinct.starts
+        batch = Batch(distinct.ids, self.fields, bags, (bags,), self.training, offsets, NO_FACTORS)
+        batch.strings = self.strings
+        batch.frozen = self.frozen
+        return batch
 
     def select(self, fields: Sequence[int]) -> Batch:
-        """Some of its fields, once they have been weighed."""
-        spans = list(map(self.span, fields))
-        ids, factors = (np.concatenate([a[own] for own in spans]) for a in (self.ids, self.factors))
-        own = replace(self, ids=ids, fields=len(fields), factors=factors, kept=None)
+        """Make a batch of some of its fields, after they have been weighed."""
+        spans = [self.span(number) for number in fields]
+        batch = replace(
+            self,
+            ids=np.concatenate([self.ids[span] for span in spans]),
+            fields=len(fields),
+            factors=np.concatenate([self.factors[span] for span in spans]),
+            kept=None,
+            strings=renumbered(self.strings, fields),
+            present=renumbered(self.present, fields),
+            frozen=[place for place, number in enumerate(fields) if number in self.frozen],
+        )
         if len(self.offsets):
             sizes = np.diff(self.offsets).reshape(self.fields, self.bags)[list(fields)]
-            own.offsets = np.append(0, sizes.cumsum())
-        own.strings, own.present = (
-            renumbered(self.strings, fields),
-            renumbered(self.present, fields),
-        )
-        own.frozen = [new for new, old in enumerate(fields) if old in self.frozen]
-        return own
+            batch.offsets = np.append(0, sizes.cumsum())
+        return batch
 
 
 def renumbered(by_field: Mapping[int, T], fields: Sequence[int]) -> dict[int, T]:
-    """What these fields have, by their numbers among themselves."""
-    return {new: by_field[old] for new, old in enumerate(fields) if old in by_field}
+    """Keep the entries of these fields, and key them by the fields' places in that list."""
+    return {place: by_field[number] for place, number in enumerate(fields) if number in by_field}
 
 
 def has_repeats(ids: ndarray) -> bool:
     batch = batch_of([IdSpace()], [ids], False)
-    return len(batch.distinct_ids(DEFAULT_THREADS)[0]) < len(ids)
+    return len(batch.distinct_ids(DEFAULT_THREADS).ids) < len(ids)
 
 
 def batch_of(
     spaces: Sequence[IdSpace],
-    columns: Sequence[object] | ndarray,
+    given: Sequence[object] | ndarray,
     training: bool,
     padding_id: Id | None = None,
     offsets: ndarray | None = None,
     names: Sequence[str] = (),
-    *,
-    named: bool = False,
 ) -> Batch:
-    """`joined`, for fields whose ids all have one shape. They may be one array, fields first.
+    """Read a container of ids for each table, and build their batch.
 
-    ``offsets`` divide each field into bags.
+    All must have one shape. ``offsets`` divide each of them into bags.
     """
     names = names or [f"field {number}" for number in range(len(spaces))]
-    if len(columns) == 1 and type(columns[0]) is ndarray:
-        columns = columns[0][None]
-    elif type(columns) is list and set(map(type, columns)) == {ndarray}:
-        alike = len(set(map(_FORM, columns))) == 1 and columns[0].dtype.kind == "i"
-        columns = np.array(columns) if alike else columns
-    if type(columns) is not ndarray or not _are_int64(columns, spaces, training):
-        read = []
-        for name, given in zip(names, columns, strict=True):
-            with naming(name):
-                read.append(column := column_of(given, named=named))
-                if offsets is not None:
-                    column.offsets = checked_offsets(offsets, len(column.values))
-                elif column.offsets is not None:
-                    raise ValueError(UNEVEN)
-        if len({column.shape for column in read}) > 1:
-            listed = {name: column.shape for name, column in zip(names, read, strict=True)}
-            raise ValueError(f"The fields' ids have shapes {listed}. Give them all the same.")
-        return joined(spaces, read, training, [padding_id] * len(read), names)
-    ids, fields = _room_for(columns.size), len(spaces)
-    ids.reshape(columns.shape)[...] = columns
-    size = len(ids) // fields
-    batch = Batch(ids, fields, size, columns.shape[1:], training, NO_OFFSETS, NO_FACTORS)
+    columns = even_columns(given, names)
     if offsets is not None:
-        with naming(names[0]):
-            batch.offsets, batch.bags = checked_offsets(offsets, size), len(offsets) - 1
-        if fields > 1:
-            batch.offsets = np.append(batch.offsets[:-1] + size * np.c_[:fields], len(ids))
+        columns = [column_of(column) for column in columns]
+        offsets = checked_offsets(offsets, len(columns[0].values))
+        columns = [column.in_bags(offsets) for column in columns]
+    return build_batch(spaces, columns, training, [padding_id] * len(spaces), names)
+
+
+def even_columns(
+    given: Sequence[object] | ndarray, names: Sequence[str], *, of_frame: bool = False
+) -> Columns:
+    """Read a container of ids for each field. All must have one shape, with no lists."""
+    matrix = _as_integer_matrix(given)
+    if matrix is not None and len(matrix) == len(names):
+        return matrix
+    columns = []
+    for name, ids in zip(names, given, strict=True):
+        with naming(name):
+            column = column_of(ids, of_frame=of_frame)
+            if column.offsets is not None:
+                raise ValueError(UNEVEN)
+        columns.append(column)
+    if len({column.shape for column in columns}) > 1:
+        shapes = {name: column.shape for name, column in zip(names, columns, strict=True)}
+        raise ValueError(f"The fields' ids have shapes {shapes}. Give them all the same.")
+    return columns
+
+
+def _as_integer_matrix(given: Sequence[object] | ndarray) -> ndarray | None:
+    """Stack the fields' ids, if they are all plain arrays of one shape and one signed type."""
+    if type(given) is ndarray:
+        return given if given.dtype.kind == "i" else None
+    first = given[0]
+    if type(first) is not ndarray or first.dtype.kind != "i":
+        return None
+    if len(given) == 1:
+        return first[None]
+    dtype = first.dtype
+    shape = first.shape
+    for ids in given:
+        if type(ids) is not ndarray or ids.dtype != dtype or ids.shape != shape:
+            return None
+    return np.array(given)
+
+
+def check_examples(names: Sequence[str], counts: Sequence[int]) -> None:
+    """Raise unless all fields have the same number of examples."""
+    if counts.count(counts[0]) != len(counts):
+        by_name = dict(zip(names, counts, strict=True))
+        raise ValueError(f"The fields have {by_name} examples. Give them all the same number.")
+
+
+def build_batch(
+    spaces: Sequence[IdSpace],
+    columns: Columns,
+    training: bool,
+    paddings: Sequence[Id | None],
+    names: Sequence[str],
+) -> Batch:
+    """Join the fields' columns, without what is missing or padding.
+
+    A column's lists are its bags, and without lists each id is one. The ids are checked against
+    their table's kind. In ``training``, a table's first ids fix that kind.
+    """
+    if isinstance(columns, ndarray):
+        if paddings.count(paddings[0]) == len(paddings) and _take_int64(spaces, training):
+            return _batch_of_matrix(columns, training, paddings[0])
+        columns = [column_of(np.asarray(ids)) for ids in columns]
+    batch = _batch_of_columns(columns, training, names)
+    new_kinds: dict[IdSpace, str | None] = {}  # Nothing is fixed until every field has passed.
+    masks: dict[int, ndarray] = {}
+    for number, column in enumerate(columns):
+        if column.strings is not None:
+            batch.strings[number] = column.strings
+        if column.present is not None:
+            batch.present[number] = masks[number] = column.present
+        space = spaces[number]
+        kind = space.kind or new_kinds.get(space)
+        if column.kind is None or (column.kind == kind and paddings[number] is None):
+            continue
+        with naming(names[number]):
+            check_kind(column.values, column.kind, kind)
+            new_kinds[space] = kind or column.kind
+            if paddings[number] is not None:
+                masks[number] = _mask_without(column, paddings[number], new_kinds[space])
+    if masks:
+        batch.keep_only(joined_per_id(columns, masks, bool))
+    if training:
+        for space, kind in new_kinds.items():
+            space.kind = space.kind or kind
+    return batch
+
+
+def joined_per_id(
+    columns: Sequence[Column], by_field: Mapping[int, ndarray], dtype: type
+) -> ndarray:
+    """Join the vectors that some fields have for their ids. The other fields get ones."""
+    if len(columns) == 1:
+        return by_field[0]
+    vectors = [
+        by_field[number] if number in by_field else np.ones(len(column.values), dtype)
+        for number, column in enumerate(columns)
+    ]
+    return np.concatenate(vectors)
+
+
+def _take_int64(spaces: Sequence[IdSpace], training: bool) -> bool:
+    """Say whether all of these tables take int64 ids with no check, and no kind to be fixed."""
+    kinds = {space.kind for space in spaces}
+    return kinds == {"int64"} or (not training and kinds <= {"int64", None})
+
+
+def _batch_of_matrix(matrix: ndarray, training: bool, padding_id: Id | None) -> Batch:
+    """Copy all fields at once, with no Python for each."""
+    ids = _room_for(matrix.size)
+    ids.reshape(matrix.shape)[...] = matrix
+    fields = len(matrix)
+    bags = len(ids) // fields
+    batch = Batch(ids, fields, bags, matrix.shape[1:], training, NO_OFFSETS, NO_FACTORS)
     if padding_id is not None:
         batch.keep_only(ids != padding_key(padding_id, "int64"))
     return batch
 
 
-def joined(
-    spaces: Sequence[IdSpace],
-    columns: Sequence[Column],
-    training: bool,
-    paddings: Sequence[Id | None],
-    names: Sequence[str],
-) -> Batch:
-    """Check each field's ids against its table's kind, and take out what is missing or padding.
-
-    A column's lists are bags, and else each id is one. In ``training``, a table's first ids fix
-    its kind.
-    """
-    counts = [len(c.values if c.offsets is None else c.offsets[1:]) for c in columns]
-    check_examples(dict(zip(names, counts, strict=True)))
-    firsts = [0, *itertools.accumulate(len(column.values) for column in columns)]
-    ids = np.concatenate([column.values for column in columns], out=_room_for(firsts[-1]))
-    batch = Batch(ids, len(columns), counts[0], columns[0].shape, training, NO_OFFSETS, NO_FACTORS)
-    kinds: dict[IdSpace, str | None] = {}
-    kept = None
-    for number, (space, column, padding) in enumerate(zip(spaces, columns, paddings, strict=True)):
-        own, kind = slice(*firsts[number : number + 2]), space.kind or kinds.get(space)
-        if column.kind != kind or padding is not None:
-            with naming(names[number]):
-                check_kind(column.values, column.kind, kind)
-                kinds[space] = kind = kind or column.kind
-                if padding is not None and column.kind is not None:
-                    kept = np.ones(len(ids), bool) if kept is None else kept
-                    kept[own] = ~is_padding(column, padding_key(padding, kind))
-        if column.strings is not None:
-            batch.strings[number] = column.strings
-        if column.present is not None:
-            kept = np.ones(len(ids), bool) if kept is None else kept
-            kept[own] &= column.present
-            batch.present[number] = column.present
-    if any(column.offsets is not None for column in columns):
-        batch.offsets = memory.empty((batch.fields * batch.bags + 1,), np.int64)
-        batch.offsets[-1], each = len(ids), np.arange(batch.bags)
-        rows = batch.offsets[:-1].reshape(batch.fields, batch.bags)
-        for column, first, row in zip(columns, firsts, rows, strict=False):
-            np.add(each if column.offsets is None else column.offsets[:-1], first, out=row)
-    if kept is not None:
-        batch.keep_only(kept)
-    for space, kind in kinds.items() if training else ():
-        space.kind = space.kind or kind
-    return batch
+def _batch_of_columns(columns: Sequence[Column], training: bool, names: Sequence[str]) -> Batch:
+    """Copy the columns' values and offsets, one field after another."""
+    first = columns[0]
+    if len(columns) == 1:
+        ids = _room_for(len(first.values))
+        ids[...] = first.values
+        offsets = NO_OFFSETS if first.offsets is None else first.offsets
+        return Batch(ids, 1, _bag_count(first), first.shape, training, offsets, NO_FACTORS)
+    bag_counts = [_bag_count(column) for column in columns]
+    check_examples(names, bag_counts)
+    values = [column.values for column in columns]
+    ids = np.concatenate(values, out=_room_for(sum(map(len, values))))
+    offsets = _joined_offsets(columns, bag_counts[0])
+    return Batch(ids, len(columns), bag_counts[0], first.shape, training, offsets, NO_FACTORS)
 
 
-def joined_weights(columns: Sequence[Column], weights: Sequence[ndarray | None]) -> ndarray | None:
-    """For `Batch.weigh`, from those of the fields that have any."""
-    if all(own is None for own in weights):
-        return None
-    pairs = zip(columns, weights, strict=True)
-    return np.concatenate(
-        [np.ones(len(c.values), np.float32) if w is None else w for c, w in pairs]
-    )
+def _bag_count(column: Column) -> int:
+    return len(column.values) if column.offsets is None else len(column.offsets) - 1
 
 
-def check_examples(counts: Mapping[str, int]) -> None:
-    if len(set(counts.values())) > 1:
-        raise ValueError(f"The fields have {counts} examples. Give them all the same number.")
+def _joined_offsets(columns: Sequence[Column], bags: int) -> ndarray:
+    if all(column.offsets is None for column in columns):
+        return NO_OFFSETS
+    offsets = memory.empty((len(columns) * bags + 1,), np.int64)
+    starts_by_field = offsets[:-1].reshape(len(columns), bags)
+    starts_of_single_ids = np.arange(bags)
+    first_id = 0
+    for column, field_starts in zip(columns, starts_by_field, strict=True):
+        starts = starts_of_single_ids if column.offsets is None else column.offsets[:-1]
+        np.add(starts, first_id, out=field_starts)
+        first_id += len(column.values)
+    offsets[-1] = first_id
+    return offsets
 
 
-def is_padding(column: Column, key: ndarray) -> ndarray:
-    """Which ids are. Strings that are will not be looked up."""
+def _mask_without(column: Column, padding_id: Id | None, kind: str | None) -> ndarray:
+    """Say which ids are present and are not the padding. Strings that are will not be hashed."""
+    assert padding_id is not None
+    key = padding_key(padding_id, kind)
     if column.strings is None:
-        return column.values == key
-    equal = column.strings.equal(key[0])
-    column.strings.lengths[equal] = MISSING
-    return equal[column.values]
+        mask = column.values != key
+    else:
+        is_padding = column.strings.equal(key[0])
+        column.strings.lengths[is_padding] = MISSING
+        mask = ~is_padding[column.values]
+    return mask if column.present is None else mask & column.present
 
 
 def _room_for(count: int) -> ndarray:
     if count > MAX_IDS:
         raise ValueError(f"A batch has {count:,} ids; the most is 2**30 - 1. Split it.")
     return memory.empty((count,), np.int64)
-
-
-def _are_int64(columns: ndarray, spaces: Sequence[IdSpace], training: bool) -> bool:
-    """Whether all fields can be taken at once, as int64 ids for tables of those."""
-    if columns.dtype.kind != "i" or len(columns) != len(spaces):
-        return False
-    kinds = set(map(_KIND, spaces))
-    return kinds == _INT64 or (not training and kinds <= {"int64", None})

@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike
 from .strings import Strings
 
 KINDS = ("int64", "uint64", "string")
-NO_IDS, NO_POSITIONS = np.empty(0, np.int64), np.empty(0, np.int32)
+NO_IDS = np.empty(0, np.int64)
+NO_POSITIONS = np.empty(0, np.int32)
 UNEVEN = "ids are lists of different lengths. Pad them, or use a bag layer."
 NESTED = "each example is a list of lists. Flatten those, so that it is one list of ids."
 
@@ -25,33 +26,36 @@ Ids = ArrayLike | Sequence[object]  # One id, or any nesting of lists, arrays an
 
 
 def objects(items: Iterable[object], count: int = -1) -> ndarray:
+    """Make a vector of objects, without NumPy looking into them."""
     return np.fromiter(items, object, count)
 
 
 def string_hash(text: bytes) -> int:
-    """First values and shards derive from this, so saved tables rely on it staying the same."""
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
+    """Hash a string. First values and shards derive from this, so saved tables rely on it."""
+    digest = hashlib.blake2b(text, digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 def hashes(keys: ndarray) -> ndarray:
-    """For each key, a number that depends on nothing else."""
+    """Give each key an int64 that depends on nothing but the key."""
     return Strings.from_bytes(keys).hashes() if keys.dtype == object else keys
 
 
 def join_strings(keys: Sequence[bytes] | ndarray) -> tuple[ndarray, ndarray]:
-    """All the bytes as uint8, and each string's length."""
+    """Give all the strings' bytes as one uint8 vector, and each string's length."""
     lengths = np.fromiter(map(len, keys), np.int64, len(keys))
     return np.frombuffer(bytearray().join(keys), np.uint8), lengths
 
 
 def split_strings(data: ndarray, lengths: ndarray) -> ndarray:
+    """Undo `join_strings`, whose result may have come from a damaged file."""
     if (lengths < 0).any() or (lengths > len(data)).any():
         raise ValueError("the strings' lengths do not add up")
     return Strings.from_lengths(np.ascontiguousarray(data), lengths).keys()
 
 
 def refusal(dtype: str) -> TypeError:
-    """The error for ids of an unusable type."""
+    """Make the error for ids of an unusable type."""
     why = "cannot hold every large integer exactly" if "float" in dtype else "is no kind of id"
     return TypeError(f"ids are {dtype}, which {why}. Pass int64, uint64 or strings, of one kind.")
 
@@ -83,5 +87,10 @@ class naming:
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, TypeError | ValueError):
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"{self._name}: {error}") from None
+            raise named_error(self._name, error) from None
+
+
+def named_error(name: str, error: TypeError | ValueError) -> Exception:
+    """Make an error like this one, which says the layer or field that it belongs to."""
+    error_type = TypeError if isinstance(error, TypeError) else ValueError
+    return error_type(f"{name}: {error}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import operator
 from typing import Any
 
 import numpy as np
@@ -14,61 +13,85 @@ from .column import Column, offsets_for
 from .keys import NESTED, refusal
 from .strings import Strings
 
-_NOTHING = {"NoneType", "NAType", "NaTType", "MaskedConstant"}
-_DTYPE = operator.attrgetter("dtype")
+_MISSING_TYPES = {"NoneType", "NAType", "NaTType", "MaskedConstant"}
 
 
 def read(items: list[Any]) -> Column:
-    with contextlib.suppress(TypeError):
-        return Column.of(Strings.from_str(items)) if items else Column.missing(0)
-    kinds = set(map(type, items))
-    present = _present(items, kinds)
+    """Read a list whose items are all of one sort, but for the missing ones."""
+    if not items:
+        return Column.missing(0)
+    try:
+        return Column.of(Strings.from_str(items))
+    except TypeError:
+        pass  # Not all are text.
+    types = _types_of(items)
+    present = _find_present(items, types)
     if present is not None:
-        items = list(itertools.compress(items, present.tolist()))
-        kinds = set(map(type, items))
-    if any(map(_is_list, kinds)):
-        return _lists(items, kinds, present)
-    column = _scalars(items, kinds)
+        items = _chosen(items, present)
+        types = _types_of(items)
+    if any(_is_list(item_type) for item_type in types):
+        return _read_lists(items, types, present)
+    column = _read_scalars(items, types)
     return column if present is None else column.spread(present)
 
 
-def _is_list(kind: type) -> bool:
-    return hasattr(kind, "__len__") and not issubclass(kind, str | bytes | dict | np.generic)
+def _types_of(items: list[Any]) -> set[type]:
+    return set(map(type, items))
 
 
-def _present(items: list[Any], kinds: set[type]) -> ndarray | None:
-    nothing = {kind for kind in kinds if kind.__name__ in _NOTHING}
-    floats = {kind for kind in kinds if issubclass(kind, float | np.floating)}
-    if not (nothing or floats):
+def _chosen(items: list[Any], flags: ndarray) -> list[Any]:
+    """Keep the items whose flags are not zero."""
+    return list(itertools.compress(items, flags.tolist()))
+
+
+def _have_type(items: list[Any], types: set[type]) -> ndarray:
+    """Say of each item whether its type is one of these."""
+    return np.array([type(item) in types for item in items])
+
+
+def _is_list(item_type: type) -> bool:
+    is_scalar = issubclass(item_type, str | bytes | dict | np.generic)
+    return hasattr(item_type, "__len__") and not is_scalar
+
+
+def _find_present(items: list[Any], types: set[type]) -> ndarray | None:
+    """Say which items are neither None, NA nor NaN, or give None if that is all of them."""
+    missing_types = {item_type for item_type in types if item_type.__name__ in _MISSING_TYPES}
+    float_types = {item_type for item_type in types if issubclass(item_type, float | np.floating)}
+    if not missing_types and not float_types:
         return None
-    each = list(map(type, items))
-    missing = np.fromiter(map(nothing.__contains__, each), bool, len(each))
-    if floats:
-        chosen = list(map(floats.__contains__, each))
-        missing[chosen] = np.isnan(np.fromiter(itertools.compress(items, chosen), np.float64))
+    missing = _have_type(items, missing_types) if missing_types else np.zeros(len(items), bool)
+    if float_types:
+        is_float = _have_type(items, float_types)
+        missing[is_float] = np.isnan(np.array(_chosen(items, is_float), np.float64))
     return ~missing if missing.any() else None
 
 
-def _scalars(items: list[Any], kinds: set[type]) -> Column:
-    if all(issubclass(kind, str) for kind in kinds):
+def _read_scalars(items: list[Any], types: set[type]) -> Column:
+    def all_are(*allowed: type) -> bool:
+        return bool not in types and all(issubclass(item_type, allowed) for item_type in types)
+
+    if all_are(str):
         return read(items)
-    if all(issubclass(kind, str | bytes) for kind in kinds):
-        if kinds != {bytes}:
+    if all_are(str, bytes):
+        if types != {bytes}:
             items = [item.encode() if isinstance(item, str) else bytes(item) for item in items]
         return Column.of(Strings.from_bytes(items))
-    if bool not in kinds and all(issubclass(kind, int | np.integer) for kind in kinds):
-        return Column.of(_integers(items, kinds))
-    numbers = int | float | np.integer | np.floating
-    if bool not in kinds and all(issubclass(kind, numbers) for kind in kinds):
-        narrow = next((kind for kind in (np.float16, np.float32) if kind in kinds), np.float64)
-        return Column.of(np.array(items, narrow))
-    raise refusal(" and ".join(sorted(kind.__name__ for kind in kinds)))
+    if all_are(int, np.integer):
+        return Column.of(_integer_array(items, types))
+    if all_are(int, np.integer, float, np.floating):
+        # A narrow float may have lost an id's digits, so its type must not be hidden.
+        narrowest = next((dtype for dtype in (np.float16, np.float32) if dtype in types), float)
+        return Column.of(np.array(items, narrowest))
+    raise refusal(" and ".join(sorted(item_type.__name__ for item_type in types)))
 
 
-def _integers(items: list[Any], kinds: set[type]) -> ndarray:
-    if kinds == {np.uint64}:
+def _integer_array(items: list[Any], types: set[type]) -> ndarray:
+    """Give the integers as int64 if they fit, and else as uint64."""
+    if types == {np.uint64}:
         return np.array(items, np.uint64)
-    items = items if kinds == {int} else list(map(int, items))
+    if types != {int}:
+        items = list(map(int, items))
     for dtype in (np.int64, np.uint64):
         with contextlib.suppress(OverflowError):
             return np.array(items, dtype)
@@ -78,24 +101,31 @@ def _integers(items: list[Any], kinds: set[type]) -> ndarray:
     )
 
 
-def _lists(items: list[Any], kinds: set[type], present: ndarray | None) -> Column:
-    """A missing list is one missing element."""
-    if not all(map(_is_list, kinds)):
+def _read_lists(lists: list[Any], types: set[type], present: ndarray | None) -> Column:
+    """Read the lists that are ``present``. Each missing one becomes one missing element."""
+    if not all(_is_list(list_type) for list_type in types):
         raise ValueError("ids are lists in some examples and not in others. Make them all lists.")
-    if not kinds <= {list, tuple, ndarray}:
-        items = [np.asarray(item) if hasattr(item, "__array__") else item for item in items]
-    sizes = np.fromiter(map(len, items), np.int64, len(items))
-    filled = list(itertools.compress(items, sizes.tolist()))
-    alike = kinds == {ndarray} and len(set(map(_DTYPE, filled))) == 1
-    if alike and filled[0].ndim == 1 and filled[0].dtype.kind in "iuf":
-        column = Column.of(np.concatenate(filled))
+    if not types <= {list, tuple, ndarray}:
+        lists = [np.asarray(item) if hasattr(item, "__array__") else item for item in lists]
+    sizes = np.fromiter(map(len, lists), np.int64, len(lists))
+    filled_lists = _chosen(lists, sizes)
+    if types == {ndarray} and _are_vectors_of_one_type(filled_lists):
+        column = Column.of(np.concatenate(filled_lists))
     else:
-        column = read(list(itertools.chain.from_iterable(filled)))
+        column = read(list(itertools.chain.from_iterable(filled_lists)))
     if column.offsets is not None:
         raise ValueError(NESTED)
-    if present is not None:
-        every = np.ones(len(present), np.int64)
-        every[present] = sizes
-        column, sizes = column.spread(np.repeat(present, every)), every
-    column.offsets = offsets_for(sizes)
-    return column
+    if present is None:
+        column.offsets = offsets_for(sizes)
+        return column
+    all_sizes = np.zeros(len(present), np.int64)
+    all_sizes[present] = sizes
+    column.offsets = offsets_for(all_sizes)
+    return column.spread_lists(present)
+
+
+def _are_vectors_of_one_type(arrays: list[ndarray]) -> bool:
+    """Say whether NumPy can join these arrays of numbers without converting any."""
+    if len({array.dtype for array in arrays}) != 1:
+        return False
+    return arrays[0].ndim == 1 and arrays[0].dtype.kind in "iuf"

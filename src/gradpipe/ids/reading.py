@@ -1,125 +1,175 @@
-"""Columns as users hold them. No library is imported to read its objects."""
+"""Reading one column of ids or weights, as a user holds it. No library is imported for that."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from . import arrow, objects
 from .column import Column
-from .keys import NO_IDS, UNEVEN, Id, check_kind, naming, refusal
+from .keys import UNEVEN, Id, check_kind, naming, refusal
 
-_EXACT = 2**53
-_MOST_SHOWN = 50  # Of a frame's columns, in an error.
-_SCALARS = {str, bytes, int, type(None)}
+EXACT_IN_FLOAT64 = 2**53  # Below this, float64 holds every integer.
+_INT64 = np.dtype(np.int64)
+_SCALAR_TYPES = {str, bytes, int, type(None)}
+_OBJECTS_OR_TEXT = "OUST"  # NumPy's kinds of dtype.
 
 
-def column_of(given: object, *, named: bool = False, lists: bool = False) -> Column:
-    """Ids. A ``named`` column is a frame's, where blanks make float64 of integers.
+class ParsedIds(NamedTuple):
+    """Ids of which none is missing. An empty list has no ``kind``."""
 
-    With ``lists``, a list of Python's lists may be uneven.
+    keys: ndarray
+    kind: str | None
+    shape: tuple[int, ...]
+
+
+def column_of(given: object, *, of_frame: bool = False, allow_lists: bool = False) -> Column:
+    """Read and check a column of ids.
+
+    Args:
+        given: Any container of ids.
+        of_frame: Whether it is a frame's column, where blanks turn integers into float64.
+        allow_lists: Whether a Python list may hold lists of different lengths.
     """
-    if type(given) is ndarray and given.dtype == NO_IDS.dtype and given.size:
-        return Column(given.ravel(), given.shape, kind="int64")
+    if type(given) is ndarray and given.dtype == _INT64 and given.size:
+        return Column(given.ravel(), given.shape, None, None, None, "int64")
     if isinstance(given, Column):
         return given
     column = _read(given)
-    if column.offsets is not None and isinstance(given, list | tuple) and not lists:
+    if column.offsets is not None and isinstance(given, list | tuple) and not allow_lists:
         raise ValueError(UNEVEN)
-    return checked(column, column.values.dtype == np.float64 and (named or _is_of_a_frame(given)))
+    if column.values.dtype == np.float64 and column.values.size:
+        if not of_frame and not _is_of_a_frame_library(given):
+            raise refusal("float64")
+        _convert_whole_floats(column)
+    return as_ids(column)
 
 
-def checked(column: Column, whole_floats: bool = False) -> Column:
-    """The column that was read, with its kind, and with ids as its values."""
-    values, present = column.values, column.present
+def as_ids(column: Column) -> Column:
+    """Check that a column holds ids, set its kind, and make its values int64, all in place."""
+    values = column.values
+    present = column.present
     if values.dtype.kind == "f" and values.size:
-        if not whole_floats:
-            raise refusal(values.dtype.name)
-        values, present = _whole(values, column.mask & ~np.isnan(values))
-    if not (len(values) if present is None else present.any()):
-        column.values, column.strings = np.zeros(len(values), np.int64), None
+        raise refusal(values.dtype.name)
+    has_ids = len(values) if present is None else present.any()
+    if not has_ids:
+        column.values = np.zeros(len(values), np.int64)
+        column.strings = None
     elif column.strings is not None:
         column.kind = "string"
     elif values.dtype.kind in "iu":
-        column.kind = "uint64" if values.dtype.str[1:] == "u8" else "int64"
+        is_uint64 = values.dtype.kind == "u" and values.dtype.itemsize == 8
+        column.kind = "uint64" if is_uint64 else "int64"
         values = np.ascontiguousarray(values, column.kind).view(np.int64)
         column.values = values if present is None else values * present
     else:
         raise refusal(values.dtype.name)
-    column.present = present
     return column
 
 
+def _convert_whole_floats(column: Column) -> None:
+    """Turn a column's float64 values into integers, and its NaNs into missing values."""
+    present = column.mask & ~np.isnan(column.values)
+    values = np.where(present, column.values, 0)
+    is_whole = (np.abs(values) < EXACT_IN_FLOAT64) & (values == np.floor(values))
+    if not is_whole.all():
+        raise ValueError(
+            f"ids are float64, and {values[is_whole.argmin()]} is not a whole number below 2**53, "
+            "which is all that those hold exactly. Read the column as strings, or as nullable "
+            "integers (in pandas, dtype='Int64')."
+        )
+    column.values = values.astype(np.int64)
+    column.present = None if present.all() else present
+
+
 def weights_of(given: object, ids: Column | None) -> ndarray:
-    """A float32 vector, with a weight for each of the ``ids`` if those are known."""
+    """Read weights as a float32 vector, and check that each of the ``ids``, if given, has one."""
     weights = _read(given)
-    ids = ids or Column.of(weights.values)
+    if ids is None:
+        ids = Column.of(weights.values)
     if weights.strings is not None or weights.values.dtype.kind not in "fiu":
         raise TypeError("weights are not numbers. Pass one float for each id.")
-    uneven = weights.offsets is not None and ids.offsets is not None
-    if len(weights.values) != len(ids.values) or (uneven and (weights.sizes != ids.sizes).any()):
+    both_are_lists = weights.offsets is not None and ids.offsets is not None
+    counts_differ = len(weights.values) != len(ids.values)
+    if counts_differ or (both_are_lists and not np.array_equal(weights.sizes, ids.sizes)):
         raise ValueError("weights differ from ids in shape. Pass one weight for each id.")
     if weights.present is not None and (ids.mask & ~weights.present).any():
         raise ValueError("some ids have a missing weight. Fill those in.")
     return np.where(ids.mask, weights.values, 0).astype(np.float32)
 
 
-def _whole(values: ndarray, present: ndarray) -> tuple[ndarray, ndarray | None]:
-    values = np.where(present, values, 0)
-    if not (usable := (np.abs(values) < _EXACT) & (values == np.floor(values))).all():
-        raise ValueError(
-            f"ids are float64, and {values[usable.argmin()]} is not a whole number below 2**53, "
-            "which is all that those hold exactly. Read the column as strings, or as nullable "
-            "integers (in pandas, dtype='Int64')."
-        )
-    return values.astype(np.int64), None if present.all() else present
+def parse(ids: object) -> ParsedIds:
+    """Read ids for a call on a table, which takes neither lists nor missing values."""
+    column = column_of(ids)
+    if column.offsets is not None:
+        raise ValueError(UNEVEN)
+    if column.present is not None:
+        raise TypeError("some ids are missing, and a missing value has no row. Leave those out.")
+    return ParsedIds(column.keys(), column.kind, column.shape)
 
 
-def _library(given: object) -> str:
+def padding_key(padding_id: Id, kind: str | None) -> ndarray:
+    """Give ``padding_id`` as a vector of one key, for a table whose ids are of this ``kind``."""
+    padding = parse(padding_id)
+    if padding.shape:
+        raise ValueError(f"padding_id is {padding_id!r}, which is not one id. Pass a single id.")
+    with naming(f"padding_id {padding_id!r}"):
+        check_kind(padding.keys, padding.kind, kind)
+    return padding.keys[:1]
+
+
+def library_of(given: object) -> str:
+    """Name the package that defines an object's class."""
     return type(given).__module__.partition(".")[0]
 
 
 def _is_of_pandas(given: object) -> bool:
-    return any(kind.__module__.startswith("pandas") for kind in type(given).__mro__[:-1])
+    """Say whether its class is one of pandas's, or derives from one."""
+    return any(base.__module__.startswith("pandas") for base in type(given).__mro__[:-1])
 
 
-def _is_of_a_frame(given: object) -> bool:
-    return type(given) is arrow.Exported or _is_of_pandas(given) or arrow.is_arrow(given)
+def _is_of_a_frame_library(given: object) -> bool:
+    return type(given) is arrow.ImportedColumn or _is_of_pandas(given) or arrow.is_arrow(given)
 
 
 def _has_polars_objects(given: object) -> bool:
     """Say whether it is a column of Python's objects, which polars exports as their addresses."""
-    dtype = getattr(given, "dtype", None)
+    dtype: Any = getattr(given, "dtype", None)
     while hasattr(dtype, "inner"):
-        dtype = dtype.inner  # type: ignore[union-attr]
+        dtype = dtype.inner
     return type(dtype).__name__ == "Object" and hasattr(given, "to_list")
 
 
 def _read(given: Any) -> Column:
-    if type(given) is arrow.Exported:
+    """Read the values of any container, without checking what they are."""
+    if type(given) is arrow.ImportedColumn:
         return arrow.read(given)
-    if type(given) is list and given and type(given[0]) in _SCALARS:
+    if type(given) is list and given and type(given[0]) in _SCALAR_TYPES:
         return objects.read(given)
-    if not isinstance(given, ndarray) and not hasattr(type(given), "columns"):
-        if _is_of_pandas(given) and hasattr(given, "dtype"):
-            return _from_pandas(getattr(given, "array", given))
-        if _has_polars_objects(given):
-            return objects.read(given.to_list())
-        if _library(given) == "polars" and type(given.dtype).__name__ in ("Categorical", "Enum"):
-            given = given.cast(str)  # Its export would list all categories.
-        if arrow.is_arrow(given):
-            return arrow.read(given)
-    # Lists go through objects: NumPy would turn mixed values into floats or strings.
+    is_whole_frame = hasattr(type(given), "columns")
+    if isinstance(given, ndarray) or is_whole_frame:
+        return _read_as_array(given)
+    if _is_of_pandas(given) and hasattr(given, "dtype"):
+        return _read_pandas(getattr(given, "array", given))
+    if _has_polars_objects(given):
+        return objects.read(given.to_list())
+    if library_of(given) == "polars" and type(given.dtype).__name__ in ("Categorical", "Enum"):
+        given = given.cast(str)  # Its export would list all categories.
+    return arrow.read(given) if arrow.is_arrow(given) else _read_as_array(given)
+
+
+def _read_as_array(given: Any) -> Column:
+    """Read an array of any shape, or nested lists, or one value."""
+    # Lists stay objects, since NumPy would turn mixed values into floats or strings.
     array = np.asarray(given) if hasattr(given, "__array__") else np.array(given, object)
-    shown = ~np.ma.getmaskarray(given) if isinstance(given, np.ma.MaskedArray) else None
-    if array.dtype.kind not in "OUST":
-        return Column.of(array, shown)
-    if shown is not None:
+    present = ~np.ma.getmaskarray(given) if isinstance(given, np.ma.MaskedArray) else None
+    if array.dtype.kind not in _OBJECTS_OR_TEXT:
+        return Column.of(array, present)
+    if present is not None:
         array = array.astype(object)
-        array[~shown] = None
+        array[~present] = None
     column = objects.read(array.ravel().tolist())
     if column.offsets is None:
         column.shape = array.shape
@@ -128,84 +178,19 @@ def _read(given: Any) -> Column:
     return column
 
 
-def _from_pandas(array: Any) -> Column:
+def _read_pandas(array: Any) -> Column:
+    """Read the array behind a series or an index."""
     dtype = array.dtype
     if hasattr(dtype, "categories"):
-        codes, words = array.codes.astype(np.int64), dtype.categories
+        codes = array.codes.astype(np.int64)
         present = codes >= 0
-        if len(words) <= len(codes):
-            return _read(words).take(codes, present)
-        return _read(words.take(codes[present])).spread(present)
+        if len(dtype.categories) <= len(codes):
+            return _read(dtype.categories).take(codes, present)
+        return _read(dtype.categories.take(codes[present])).spread(present)
     if getattr(dtype, "storage", None) == "pyarrow":
         return arrow.read(array.__arrow_array__())
-    if dtype.kind in "iu" and (missing := np.asarray(array.isna())).any():
-        return Column.of(array.to_numpy(f"{dtype.kind}{dtype.itemsize}", na_value=0), ~missing)
+    if dtype.kind in "iu":
+        missing = np.asarray(array.isna())
+        if missing.any():
+            return Column.of(array.to_numpy(f"{dtype.kind}{dtype.itemsize}", na_value=0), ~missing)
     return _read(np.asarray(array))
-
-
-def parse(ids: object) -> tuple[ndarray, str | None, tuple[int, ...]]:
-    """Keys, their kind and their shape, where each must be there. An empty list has no kind."""
-    column = column_of(ids)
-    if column.offsets is not None:
-        raise ValueError(UNEVEN)
-    if column.present is not None:
-        raise TypeError("some ids are missing, and a missing value has no row. Leave those out.")
-    return column.keys(), column.kind, column.shape
-
-
-def padding_key(padding_id: Id, kind: str | None) -> ndarray:
-    """``padding_id`` as one key of a table of ``kind`` ids."""
-    keys, padding_kind, shape = parse(padding_id)
-    if shape:
-        raise ValueError(f"padding_id is {padding_id!r}, which is not one id. Pass a single id.")
-    with naming(f"padding_id {padding_id!r}"):
-        check_kind(keys, padding_kind, kind)
-    return keys[:1]
-
-
-def named_columns(inputs: Any, names: Sequence[str]) -> list[Any] | None:
-    """The fields' columns of a mapping, frame, Arrow table, record array or named tuple.
-
-    None if its columns have no names, as those of a matrix: then their order counts.
-    """
-    given: Collection[object]
-    column: Callable[[str], object]
-    if isinstance(inputs, Mapping):
-        given, column = inputs.keys(), inputs.__getitem__
-    elif isinstance(inputs, tuple) and hasattr(inputs, "_fields"):
-        given, column = inputs._fields, inputs.__getattribute__
-    elif isinstance(inputs, ndarray):
-        given, column = inputs.dtype.names or (), inputs.__getitem__
-    elif hasattr(inputs, "__getitem__"):
-        listed = getattr(inputs, "column_names", None) or getattr(inputs, "columns", ())
-        given, column = dict.fromkeys(listed), inputs.__getitem__
-    else:
-        return None
-    if all(map(given.__contains__, names)):
-        if _library(inputs) == "pyarrow":
-            return arrow.columns_of(inputs.select(names), len(names))
-        return list(map(column, names))
-    present = list(given)
-    if not isinstance(inputs, Mapping) and present == list(range(len(present))):
-        return None  # It has no columns, or pandas has only numbered them.
-    missing = [name for name in names if name not in given]
-    more = f" and {len(present) - _MOST_SHOWN} more" if len(present) > _MOST_SHOWN else ""
-    raise ValueError(
-        f"The input lacks {missing}. Its columns are {present[:_MOST_SHOWN]}{more}. Give it a "
-        "column with the exact name of each field."
-    )
-
-
-def columns_of(matrix: object, names: Sequence[str]) -> ndarray:
-    """``[..., fields]`` with the fields first."""
-    array = matrix if isinstance(matrix, ndarray) else np.array(matrix, object)
-    check_columns(array.shape, names)
-    return array.T if array.ndim == 2 else np.moveaxis(array, -1, 0)
-
-
-def check_columns(shape: Sequence[int | None], names: Sequence[str]) -> None:
-    if len(shape) < 2 or shape[-1] not in (len(names), None):
-        raise ValueError(
-            f"ids have shape {tuple(shape)}, but there are {len(names)} fields. "
-            f"Pass [batch, {len(names)}], or a dict by field name."
-        )

@@ -35,7 +35,7 @@ _AHEAD = 16
 
 @inline
 def _counter(key: int, probe: int, counters: int) -> int:
-    """Each probe has a quarter of the id's block to itself."""
+    """Return an id's counter for one probe. Each probe has a quarter of the id's block."""
     hashed = mix(key + 1)
     block = (((hashed >> 32) & 0x7FFFFFFF) * (counters // BLOCK)) >> 31
     return block * BLOCK + probe * (BLOCK // PROBES) + ((hashed >> (4 * probe)) & 15)
@@ -43,8 +43,10 @@ def _counter(key: int, probe: int, counters: int) -> int:
 
 @inline
 def _estimate(head: Head, key: int) -> np.int64:
-    size, count = head.sketch_bytes, np.int64(255)
-    current, previous = uint8s(head.sketch_current, size), uint8s(head.sketch_previous, size)
+    size = head.sketch_bytes
+    count = np.int64(255)
+    current = uint8s(head.sketch_current, size)
+    previous = uint8s(head.sketch_previous, size)
     for probe in range(PROBES):
         at = _counter(key, probe, size)
         count = min(count, np.int64(current[at]) + np.int64(previous[at]))
@@ -58,7 +60,7 @@ def _home(tally: int, slots: int, salt: int, key: int) -> int:
 
 @inline
 def _entry(tally: int, slots: int, salt: int, key: int) -> int:
-    """The id's, or the free one where it belongs."""
+    """Return the address of the id's entry, or of the free entry where it belongs."""
     entry = _home(tally, slots, salt, key)
     while load32(entry + 8) and load64(entry) != key:
         entry += _ENTRY_BYTES
@@ -84,15 +86,20 @@ def _keep_admitted(table: int, ids_at: int, id_count: int, places_at: int, sight
 
     Returns how many do. All are in a sketch before any is estimated, so that order does not matter.
     """
-    head, ids, places = head_at(table), int64s(ids_at, id_count), int64s(places_at, sighted)
-    size, kept = head.sketch_bytes, 0
-    current, previous = uint8s(head.sketch_current, size), uint8s(head.sketch_previous, size)
+    head = head_at(table)
+    ids = int64s(ids_at, id_count)
+    places = int64s(places_at, sighted)
+    size = head.sketch_bytes
+    kept = 0
+    current = uint8s(head.sketch_current, size)
+    previous = uint8s(head.sketch_previous, size)
     for place in places[: 0 if head.tally_salt else len(places)]:
         for probe in range(PROBES):
             at = _counter(ids[place], probe, size)
             current[at] = min(current[at] + 1, 255)
     for i in range(len(places)):
-        ahead, key = ids[places[min(i + _AHEAD, len(places) - 1)]], ids[places[i]]
+        ahead = ids[places[min(i + _AHEAD, len(places) - 1)]]
+        key = ids[places[i]]
         prefetch(_home(head.tally, head.tally_slots, head.tally_salt, ahead))
         prefetch(_home(head.old_tally, head.old_slots, head.tally_salt, ahead))
         count = _tally(head, key) if head.tally_salt else 0
@@ -104,7 +111,8 @@ def _keep_admitted(table: int, ids_at: int, id_count: int, places_at: int, sight
     if head.sightings >= head.sketch_size or head.sketch_updates >= GENERATION_UPDATES:
         previous[:] = 0
         head.sketch_current, head.sketch_previous = head.sketch_previous, head.sketch_current
-        head.old_tally, head.old_slots = head.tally, head.tally_slots
+        head.old_tally = head.tally
+        head.old_slots = head.tally_slots
         head.tally = head.tally_slots = head.tally_room = 0
         head.sightings = head.sketch_updates = 0
         head.generation += 1
@@ -113,7 +121,7 @@ def _keep_admitted(table: int, ids_at: int, id_count: int, places_at: int, sight
 
 @functools.cache
 def admitter() -> int:
-    """What a head's ``keep_admitted`` holds."""
+    """Compile the function that a head's ``keep_admitted`` holds, and return its address."""
     return native(_keep_admitted)
 
 

@@ -34,7 +34,8 @@ from .index import find, mix, prefetch_bucket
 from .lookup import PROBE_WORK
 from .text import lasting_hash, move, quick_hash, same_text
 
-FIRST_ENTRY, HEADER = 4, 14
+FIRST_ENTRY = 4
+HEADER = 14
 TASK_STRINGS = 2048
 _BLOCK = 32
 _STAMPS = 0xFFFF
@@ -87,8 +88,9 @@ def _after(arena: Record, at: int) -> np.uint64:
 
 @inline
 def _candidate(arena: Record, index: int, at: int, hashed: int) -> tuple[Any, int]:
-    """From slot ``at`` on, the first entry that may have this hash, or 0; and its slot."""
-    slots, bits = uint32s(index, arena.slots), arena.offset_bits
+    """Return the first entry from slot ``at`` on that may have this hash, or 0, and its slot."""
+    slots = uint32s(index, arena.slots)
+    bits = arena.offset_bits
     slot = np.int64(slots[at])
     while slot != 0 and (slot ^ hashed) & 0xFFFFFFFF & ~bits != 0:
         at = _after(arena, at)
@@ -135,7 +137,8 @@ def _hashes(arena: Record, entry: int) -> tuple[int, int]:
 
 @inline
 def _link(arena: Record, index: int, hashed: int, entry: int) -> None:
-    slots, at = uint32s(index, arena.slots), _home(arena, hashed)
+    slots = uint32s(index, arena.slots)
+    at = _home(arena, hashed)
     while slots[at]:
         at = _after(arena, at)
     slots[at] = (hashed & ~arena.offset_bits) | (entry - arena.data) // 4
@@ -163,9 +166,12 @@ class _Resolve(NamedTuple):
 def _resolve_pieces(job: _Resolve, number: int) -> None:
     row, piece = piece_of(job.firsts, number)
     field = job.fields[row]
-    arena, handles = _arena_at(field[ARENA]), job.handles[field[FIRST_STRING] : field[LAST_STRING]]
-    starts, lengths = int64s(field[STARTS], len(handles)), int64s(field[LENGTHS], len(handles))
-    last, block = min((piece + 1) * TASK_STRINGS, len(handles)), np.int64(_BLOCK)
+    arena = _arena_at(field[ARENA])
+    handles = job.handles[field[FIRST_STRING] : field[LAST_STRING]]
+    starts = int64s(field[STARTS], len(handles))
+    lengths = int64s(field[LENGTHS], len(handles))
+    last = min((piece + 1) * TASK_STRINGS, len(handles))
+    block = np.int64(_BLOCK)
     # Three passes, each a block behind the last, so that their cache misses overlap.
     for front in range(piece * TASK_STRINGS, last + 2 * block, block):
         for i in range(np.uint64(front), np.uint64(min(front + block, last))):
@@ -179,7 +185,9 @@ def _resolve_pieces(job: _Resolve, number: int) -> None:
             prefetch(entry + HEADER + lengths[i])
         back = max(front - 2 * block, piece * TASK_STRINGS)
         for i in range(np.uint64(back), np.uint64(min(middle, last))):
-            entry, start, length = handles[i], starts[i], lengths[i]
+            entry = handles[i]
+            start = starts[i]
+            length = lengths[i]
             if length < 0:
                 continue
             if entry and not _has_text(entry, start, length):
@@ -214,9 +222,9 @@ def resolve(
     job = _Resolve(fields, firsts, handles, collisions)
     _resolve_pieces(team, job, firsts[-1], 2 * PROBE_WORK * len(handles))
     for field in fields:
-        own = handles[field[FIRST_STRING] : field[LAST_STRING]]
+        field_handles = handles[field[FIRST_STRING] : field[LAST_STRING]]
         for i in range(np.uint64(field[FIRST_ID]), np.uint64(field[LAST_ID])):
-            ids[i] = own[np.uint64(ids[i])]
+            ids[i] = field_handles[np.uint64(ids[i])]
 
 
 class _Remember(NamedTuple):
@@ -231,20 +239,24 @@ class _Remember(NamedTuple):
 @spread
 def _remember_field(job: _Remember, row: int) -> None:
     field = job.fields[row]
-    arena, count = _arena_at(field[ARENA]), field[LAST_STRING] - field[FIRST_STRING]
-    starts, lengths = int64s(field[STARTS], count), int64s(field[LENGTHS], count)
+    arena = _arena_at(field[ARENA])
+    count = field[LAST_STRING] - field[FIRST_STRING]
+    starts = int64s(field[STARTS], count)
+    lengths = int64s(field[LENGTHS], count)
     for i in range(field[FIRST_ID], field[LAST_ID]):
         has_row = len(job.positions) and job.positions[i] >= 0
         if field[CURRENT] if has_row else not job.training:
             continue
-        start, length = starts[job.numbers[i]], lengths[job.numbers[i]]
+        start = starts[job.numbers[i]]
+        length = lengths[job.numbers[i]]
         entry = _with_text(arena, start, length)
         if not entry:
             if arena.count == arena.limit or arena.end + _size(length) > arena.capacity:
                 field[FIRST_ID] = i
                 return
             hashed = job.handles[i] if job.hashed else lasting_hash(start, length)
-            entry, handle = arena.data + arena.end, _free_handle(arena, hashed)
+            entry = arena.data + arena.end
+            handle = _free_handle(arena, hashed)
             store64(entry, handle)
             uint32s(entry + 8, 1)[0] = length
             _stamp(arena, entry, 1)
@@ -293,7 +305,8 @@ def locate(record: int, handles: ndarray, starts: ndarray, lengths: ndarray, age
         entry = _with_handle(arena, handle)
         if not entry:
             return False
-        starts[i], lengths[i] = entry + HEADER, load32(entry + 8)
+        starts[i] = entry + HEADER
+        lengths[i] = load32(entry + 8)
         if age >= 0:
             _stamp(arena, entry, age)
     return True
@@ -301,11 +314,13 @@ def locate(record: int, handles: ndarray, starts: ndarray, lengths: ndarray, age
 
 @kernel
 def survey(record: int, table: int, handles: ndarray, ages: ndarray, sizes: ndarray) -> None:
-    """Each entry's handle, size and age in generations: -1 if it has a row in ``table``."""
+    """List each entry's handle, size and age. The age is -1 if it has a row in ``table``."""
     arena = _arena_at(record)
     entry = arena.data + FIRST_ENTRY
     for i in range(len(handles)):
-        handles[i], ages[i], sizes[i] = load64(entry), _age(arena, entry), _size(load32(entry + 8))
+        handles[i] = load64(entry)
+        ages[i] = _age(arena, entry)
+        sizes[i] = _size(load32(entry + 8))
         entry += sizes[i]
     for i in range(len(handles) if table else 0):
         prefetch_bucket(head_at(table), handles[min(i + _BLOCK, len(handles) - 1)])
@@ -316,8 +331,10 @@ def survey(record: int, table: int, handles: ndarray, ages: ndarray, sizes: ndar
 @kernel
 def rebuild(record: int, old_data: int, kept: ndarray) -> None:
     """Move the ``kept`` entries to the arena's data, which may be the old, and its empty slots."""
-    arena, source = _arena_at(record), old_data + FIRST_ENTRY
-    arena.end, arena.count = FIRST_ENTRY, 0
+    arena = _arena_at(record)
+    source = old_data + FIRST_ENTRY
+    arena.end = FIRST_ENTRY
+    arena.count = 0
     for keep in kept:
         size = _size(load32(source + 8))
         if keep:

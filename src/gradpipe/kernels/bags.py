@@ -33,10 +33,11 @@ def weigh(offsets: ndarray, bags: int, combiners: ndarray, factors: ndarray) -> 
     """Divide each id's weight in ``factors`` by its bag's divisor. One of 0 gives zeros."""
     for field, combiner in enumerate(combiners):
         for bag in range(field * bags, (field + (combiner != _SUM)) * bags):
-            own, total = factors[first_id(offsets, bag) : first_id(offsets, bag + 1)], 0.0
-            for weight in own:
+            weights = factors[first_id(offsets, bag) : first_id(offsets, bag + 1)]
+            total = 0.0
+            for weight in weights:
                 total += weight if combiner == _MEAN else weight * weight
             divisor = total if combiner == _MEAN else math.sqrt(total)
             share = np.float32(1 / divisor if divisor != 0 else 0)
-            for i in range(len(own)):
-                own[i] *= share
+            for i in range(len(weights)):
+                weights[i] *= share

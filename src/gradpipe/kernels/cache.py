@@ -17,9 +17,13 @@ from gradpipe.kernels.runtime.parallel import spread
 
 from .rows import copy_floats, prefetch_floats
 
-MOST_CREDIT, FILED, HELD, PINNED = 7, 32, 64, 128
+MOST_CREDIT = 7
+FILED = 32
+HELD = 64
+PINNED = 128
 READ_WORK = 1024  # A read costs as much as moving this many floats.
-_AHEAD, _TASK_READS = 4, 64
+_AHEAD = 4
+_TASK_READS = 64
 
 
 @kernel
@@ -29,10 +33,12 @@ def pin(flags: ndarray, positions: ndarray, credit: bool, missing: ndarray) -> t
     for i, position in enumerate(positions):
         prefetch(address(flags) + positions[np.uint64(min(i + 48, len(positions) - 1))])
         if position >= 0:
-            own = flags[np.uint32(position)]
-            first, is_held = own < PINNED, own & HELD != 0
-            earns = credit & first & is_held & (own & MOST_CREDIT < MOST_CREDIT)
-            flags[np.uint32(position)], missing[misses] = (own | PINNED) + earns, position
+            flag = flags[np.uint32(position)]
+            first = flag < PINNED
+            is_held = flag & HELD != 0
+            earns = credit & first & is_held & (flag & MOST_CREDIT < MOST_CREDIT)
+            flags[np.uint32(position)] = (flag | PINNED) + earns
+            missing[misses] = position
             misses += first & (not is_held)
             hits += first & is_held
     return misses, hits
@@ -64,11 +70,12 @@ def choose_frames(
     """
     count = 0
     while count < len(frames):
-        own = flags[owners[hand] - 1] if owners[hand] else 0
-        if own < PINNED and own & MOST_CREDIT:
-            flags[owners[hand] - 1] = own - 1
-        elif own < PINNED and not chosen[hand]:
-            frames[count], chosen[hand] = hand, True
+        flag = flags[owners[hand] - 1] if owners[hand] else 0
+        if flag < PINNED and flag & MOST_CREDIT:
+            flags[owners[hand] - 1] = flag - 1
+        elif flag < PINNED and not chosen[hand]:
+            frames[count] = hand
+            chosen[hand] = True
             count += 1
         hand = hand + 1 if hand + 1 < len(owners) else 0
     for frame in frames:

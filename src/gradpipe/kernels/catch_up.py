@@ -16,7 +16,7 @@ from .head import head_at
 from .history import Span
 from .rows import (
     AT_REST,
-    SETTLING,
+    CATCHING_UP,
     STAMP,
     floats_of_row,
     load_row,
@@ -33,7 +33,9 @@ from .rules import settings_at
 from .runtime import vector as v
 
 COEFFICIENTS = 10
-WIDTH, HALF = 0, False  # `native` sets them.
+# `native` compiles a function with other values for these.
+WIDTH = 0
+HALF = False
 
 
 @inline
@@ -43,12 +45,12 @@ def _moment(moments: int, dim: int, number: int, j: int) -> v.Vector:
 
 @inline
 def _peak(moments: int, dim: int, j: int) -> v.Vector:
-    """After a switch from plain Adam, no peak has been kept yet."""
+    """Return AMSGrad's largest second moment, which is unset after a switch from plain Adam."""
     return v.maximum(_moment(moments, dim, 2, j), _moment(moments, dim, 1, j))
 
 
 class Curve(NamedTuple):
-    """``(a + b * x) / (c + d * x + e * x * x)``"""
+    """The coefficients of the function ``(a + b * x) / (c + d * x + e * x * x)``."""
 
     a: float
     b: float
@@ -59,14 +61,16 @@ class Curve(NamedTuple):
 
 @inline
 def curve_of(span: Span) -> Curve:
-    """A span's ``steps``, as two terms that have its four reaches (Gauss's quadrature)."""
+    """Approximate a span's ``steps`` by two terms with its four reaches (Gauss's quadrature)."""
     per_step = 1.0 / span.reach_0 if span.reach_0 else 0.0
     eps = max(span.reach_0 / span.reach_1 if span.reach_1 else 1.0, h.LEAST_EPS)
-    second, third = span.reach_2 * per_step * eps * eps, span.reach_3 * per_step * eps * eps * eps
+    second = span.reach_2 * per_step * eps * eps
+    third = span.reach_3 * per_step * eps * eps * eps
     total, product = 2.0, 1.0  # Of the terms' 1 / e, in units of their mean.
     if second - 1.0 > 1e-6 and third > second * second:
         per_spread = 1.0 / (second - 1.0)
-        total, product = (third - second) * per_spread, (third - second * second) * per_spread
+        total = (third - second) * per_spread
+        product = (third - second * second) * per_spread
     return Curve(span.reach_0 * eps, span.reach_0 * product, eps * eps, total * eps, product)
 
 
@@ -74,7 +78,7 @@ def curve_of(span: Span) -> Curve:
 def weights_after(
     span: Span, curve: Curve, form: int, record: int, dim: int, j: int, half: bool
 ) -> v.Vector:
-    """The row's floats from ``j`` on."""
+    """Return a row's values from column ``j`` on, as they are after the updates of a span."""
     weights = load_row(record, dim, j, half) * span.keep
     if form == h.SHRINK:
         return weights
@@ -89,9 +93,11 @@ def weights_after(
 
 @inline
 def _apply(span: Span, form: int, record: int, dim: int, half: bool, key: int) -> None:
-    curve, moments = curve_of(span), record + 4 * floats_of_row(dim, half)
+    curve = curve_of(span)
+    moments = record + 4 * floats_of_row(dim, half)
     for j in range(0, dim, v.LANES):
-        at, weights = moments + 4 * j, weights_after(span, curve, form, record, dim, j, half)
+        at = moments + 4 * j
+        weights = weights_after(span, curve, form, record, dim, j, half)
         if form == h.AMSGRAD:
             v.store(at + 8 * dim, dim - j, _peak(moments, dim, j))
         if form >= h.ADAM:
@@ -103,14 +109,23 @@ def _apply(span: Span, form: int, record: int, dim: int, half: bool, key: int) -
         update_row(record, dim, j, half, weights, key)
 
 
-def _settle(
+def _catch_up(
     table: int, ids_at: int, positions_at: int, count: int, new_at: int, settings: int
 ) -> int:
-    """Before the rule runs on these positions. Those flagged at ``new_at`` have first values."""
-    head, positions, new = head_at(table), int32s(positions_at, count), int64s(new_at, count)
-    history, dim, counts_steps = head.history, WIDTH or head.dim, settings_at(settings).counts_steps
-    form, stamp = h.form_of(history), np.uint32(h.now_of(history) + 1)
-    needed, moment = floats_of_row(dim, HALF) + dim * form, moment_of(head, SETTLING)
+    """Bring the records at these positions up to date, before the rule runs on them.
+
+    Those that are flagged at ``new_at`` are new, and still hold their first values.
+    """
+    head = head_at(table)
+    positions = int32s(positions_at, count)
+    new = int64s(new_at, count)
+    history = head.history
+    dim = WIDTH or head.dim
+    counts_steps = settings_at(settings).counts_steps
+    form = h.form_of(history)
+    stamp = np.uint32(h.now_of(history) + 1)
+    needed = floats_of_row(dim, HALF) + dim * form
+    moment = moment_of(head, CATCHING_UP)
     lead = rows_ahead(needed, 96)
     for i in range(-lead, count):
         if i + lead < count and positions[i + lead] >= 0:
@@ -118,8 +133,10 @@ def _settle(
             prefetch(marks_address(head, positions[i + lead]) + 4 * STAMP)
         if i < 0 or positions[i] < 0:
             continue
-        marks, is_new = marks_of(head, positions[i]), new_at != 0 and new[i] != 0
-        age, marks[STAMP] = h.age_of(history, marks[STAMP]), stamp
+        marks = marks_of(head, positions[i])
+        is_new = new_at != 0 and new[i] != 0
+        age = h.age_of(history, marks[STAMP])
+        marks[STAMP] = stamp
         if is_new or age:
             span = h.from_origin(history) if is_new else h.over(history, age)
             key = rounding_key(moment, int64s(ids_at, count)[i]) if HALF else 0
@@ -130,7 +147,7 @@ def _settle(
 
 
 def _pass_time(table: int, settings: int) -> int:
-    """After an update."""
+    """Add the update that has just been made to the table's history."""
     head = head_at(table)
     h.record(head.history, settings_at(settings), np.float64(head.steps))
     return 0
@@ -138,8 +155,8 @@ def _pass_time(table: int, settings: int) -> int:
 
 @functools.cache
 def functions(width: int, half: bool) -> tuple[int, int]:
-    """A head's ``settle`` and ``pass_time``."""
-    return native(_settle, WIDTH=width, HALF=half), _time_passer()
+    """Compile the functions for a head's ``catch_up`` and ``pass_time``. Return their addresses."""
+    return native(_catch_up, WIDTH=width, HALF=half), _time_passer()
 
 
 @functools.cache
@@ -148,11 +165,14 @@ def _time_passer() -> int:
 
 
 @kernel
-def settle_rows(table: int, positions: ndarray) -> None:
-    """Bring a table's records up to date, but not their stamps. With no ids at hand, all are
-    rounded by one key."""
+def rows_in_table(table: int, positions: ndarray) -> None:
+    """Bring a table's records up to date, but leave their stamps.
+
+    The ids are not at hand, so all rows are rounded by one key.
+    """
     head = head_at(table)
-    history, key = head.history, moment_of(head, AT_REST)
+    history = head.history
+    key = moment_of(head, AT_REST)
     for position in positions:
         age = h.age_of(history, marks_of(head, position)[STAMP])
         if age:
@@ -161,8 +181,8 @@ def settle_rows(table: int, positions: ndarray) -> None:
 
 
 @kernel
-def settle_copies(history: ndarray, stamps: ndarray, records: ndarray, dim: int) -> None:
-    """Likewise the rows of a float32 matrix."""
+def copied_rows(history: ndarray, stamps: ndarray, records: ndarray, dim: int) -> None:
+    """Bring up to date the records that were copied into a float32 matrix."""
     at = address(history)
     for i, stamp in enumerate(stamps):
         age = h.age_of(at, stamp)
@@ -179,4 +199,5 @@ def coefficients(history: ndarray, stamps: ndarray, result: ndarray) -> None:
         curve = curve_of(span)
         linear = span.keep, span.push, span.pull, span.fade, span.square
         for j in range(5):
-            result[i, j], result[i, 5 + j] = linear[j], curve[j]
+            result[i, j] = linear[j]
+            result[i, 5 + j] = curve[j]

@@ -68,37 +68,49 @@ def _sink(heap: ndarray, size: int, at: int, priority: int, tie: int) -> None:
             least += (child - least) * earlier
         if not _before(heap[least, 0], heap[least, 1], priority, tie):
             break
-        heap[at, 0], heap[at, 1] = heap[least, 0], heap[least, 1]
+        heap[at, 0] = heap[least, 0]
+        heap[at, 1] = heap[least, 1]
         at = least
-    heap[at, 0], heap[at, 1] = priority, tie
+    heap[at, 0] = priority
+    heap[at, 1] = tie
 
 
 @inline
 def _push(heap: ndarray, at: int, priority: int, tie: int) -> None:
     while at > 0 and _before(priority, tie, heap[(at - 1) // 4, 0], heap[(at - 1) // 4, 1]):
-        heap[at, 0], heap[at, 1] = heap[(at - 1) // 4, 0], heap[(at - 1) // 4, 1]
-        at = (at - 1) // 4
-    heap[at, 0], heap[at, 1] = priority, tie
+        parent = (at - 1) // 4
+        heap[at, 0] = heap[parent, 0]
+        heap[at, 1] = heap[parent, 1]
+        at = parent
+    heap[at, 0] = priority
+    heap[at, 1] = tie
 
 
 @inline
 def _sort_hashes(ids: ndarray, ties: ndarray, counts: ndarray) -> None:
-    """Hashes are spread evenly, so a bucket for each almost sorts them. The order is only a help:
-    ids that crowd one bucket are left unsorted, and take the slower way through the heap."""
-    size, crowded = len(ids), False
+    """Put the ids' hashes into ``ties``, in rising order if that is cheap.
+
+    Hashes are spread evenly, so a bucket for each almost sorts them. The order is only a help: ids
+    that crowd one bucket are left unsorted, and take the slower way through the heap.
+    """
+    size = len(ids)
+    crowded = False
     counts[:] = 0
     for key in ids:
         counts[(((mix(key) >> 32) + 2**31) * size) >> 32] += 1
     total = 0
     for bucket in range(size):
         crowded |= counts[bucket] > _CROWDED
-        total, counts[bucket] = total + counts[bucket], total
+        in_bucket = counts[bucket]
+        counts[bucket] = total
+        total += in_bucket
     for key in ids:
         bucket = (((mix(key) >> 32) + 2**31) * size) >> 32
         ties[counts[bucket]] = mix(key)
         counts[bucket] += 1
     for i in range(1, 0 if crowded else size):
-        tie, at = ties[i], i
+        tie = ties[i]
+        at = i
         while at > 0 and ties[at - 1] > tie:
             ties[at] = ties[at - 1]
             at -= 1
@@ -108,19 +120,24 @@ def _sort_hashes(ids: ndarray, ties: ndarray, counts: ndarray) -> None:
 @inline
 def _enqueue(queue: Queue, ties: ndarray, priority: int) -> None:
     line, heap = _entries(queue)
-    first, last, size = queue.first, queue.last, queue.heap_size
+    first = queue.first
+    last = queue.last
+    size = queue.heap_size
     for tie in ties:
         if first == last or _before(line[last - 1, 0], line[last - 1, 1], priority, tie):
-            line[last, 0], line[last, 1] = priority, tie
+            line[last, 0] = priority
+            line[last, 1] = tie
             last += 1
         else:
             _push(heap, size, priority, tie)
             size += 1
-    queue.last, queue.heap_size = last, size
+    queue.last = last
+    queue.heap_size = size
 
 
 def _enqueue_new(table: int, ids_at: int, count: int, clock: int, scratch: int) -> int:
-    head, ties = head_at(table), int64s(scratch, count)
+    head = head_at(table)
+    ties = int64s(scratch, count)
     _sort_hashes(int64s(ids_at, count), ties, int64s(scratch + 8 * count, count))
     if head.by_use:
         _enqueue(_queue_at(head.by_use), ties, clock)
@@ -143,7 +160,10 @@ def _evict(table: int, by_score: int, most: int, ceiling: int) -> int:
     head = head_at(table)
     queue = _queue_at(head.by_score if by_score else head.by_use)
     line, heap = _entries(queue)
-    first, last, size, count = queue.first, queue.last, queue.heap_size, 0
+    first = queue.first
+    last = queue.last
+    size = queue.heap_size
+    count = 0
     while count < most and (first < last or size > 0):
         lined = size == 0 or (
             first < last and _before(line[first, 0], line[first, 1], heap[0, 0], heap[0, 1])
@@ -171,14 +191,15 @@ def _evict(table: int, by_score: int, most: int, ceiling: int) -> int:
             erase(head, unmix(tie))
             head.floor = max(head.floor, priority if by_score else 0)
             count += 1
-    queue.first, queue.heap_size = first, size
+    queue.first = first
+    queue.heap_size = size
     head.evictions += count
     return 0
 
 
 @functools.cache
 def queue_functions() -> tuple[int, int]:
-    """What a head's ``enqueue`` and ``evict`` hold, once it has a queue."""
+    """Compile the functions for a head's ``enqueue`` and ``evict``. Return their addresses."""
     return native(_enqueue_new), native(_evict)
 
 
@@ -199,7 +220,7 @@ def restrict(table: int, rows: int) -> None:
 
 @kernel
 def enqueue(table: int, ids: ndarray, scratch: ndarray) -> None:
-    """For rows that were added by hand."""
+    """Put rows that were added outside an update into the eviction queues."""
     enqueue_new(table, ids, head_at(table).clock, scratch)
 
 

@@ -70,8 +70,8 @@ class _Fields:
 
     # Catching up: the address of a `history`, or 0, and three functions that use it.
     history: int
-    gather_late: int
-    settle: int
+    gather_caught_up: int
+    catch_up: int
     pass_time: int
 
     # Admission: two generations, each with a tally or `sketch_bytes` counters.
@@ -103,7 +103,7 @@ class _Fields:
 
 
 def layout_of(fields: type) -> list[tuple[str, type]]:
-    """A ctypes layout from a class's annotations."""
+    """Make a ctypes layout from a class's annotations."""
     kinds: dict[str, type] = {"int": ctypes.c_int64, "float": ctypes.c_double}
     return [(name, kinds[kind]) for name, kind in fields.__annotations__.items()]
 

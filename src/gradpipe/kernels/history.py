@@ -23,11 +23,17 @@ from gradpipe.kernels.runtime.machine import address, float64s
 from .rules import Settings, at_step
 
 SHRINK, MOMENTUM, ADAM, AMSGRAD = range(4)  # Forms. Each reads that many of a row's states.
-ERA, ERAS, RECENT, _FOLD = 1024, 512, 2048, 64
+ERA = 1024
+ERAS = 512
+RECENT = 2048
+_FOLD = 64
 # A history's rows. The first holds `NOW` and `FORM`, and `ORIGIN` is the span from step 0.
-_SINCE_FOLD, ORIGIN, FIRST_RECENT = 1, 2, 3
+_SINCE_FOLD = 1
+ORIGIN = 2
+FIRST_RECENT = 3
 FIRST_ERA = FIRST_RECENT + RECENT
-NOW, FORM = 0, 1
+NOW = 0
+FORM = 1
 LEAST_EPS = 1e-18  # Its square is still a float32.
 _NEGLIGIBLE = 1e-30  # Less would bring denormal numbers, which are slow.
 
@@ -105,24 +111,25 @@ def _linear(keep: float, push: float, pull: float, fade: float, tail: float) -> 
 
 
 @inline
-def _of_one_update(form: int, s: Settings, step: float) -> Span:
+def _of_one_update(form: int, settings: Settings, step: float) -> Span:
     if form == SHRINK:
-        return _linear(s.shrink - s.rate * s.l2, 0.0, 0.0, 1.0, 0.0)
+        return _linear(settings.shrink - settings.rate * settings.l2, 0.0, 0.0, 1.0, 0.0)
     if form == MOMENTUM:
-        pull = s.l2 * (1.0 if s.counts_steps and step == 1 else s.grad_share)
-        keep, push = (
-            s.shrink + s.buffer_step * pull + s.grad_step * s.l2,
-            s.buffer_step * s.momentum,
-        )
-        middle, product = abs(keep + s.momentum) / 2, keep * s.momentum - push * pull
+        pull = settings.l2 * (1.0 if settings.counts_steps and step == 1 else settings.grad_share)
+        keep = settings.shrink + settings.buffer_step * pull + settings.grad_step * settings.l2
+        push = settings.buffer_step * settings.momentum
+        middle = abs(keep + settings.momentum) / 2
+        product = keep * settings.momentum - push * pull
         gap = middle * middle - product  # The tail follows the smaller eigenvalue.
         tail = abs(middle - math.sqrt(gap)) if gap > 0 else math.sqrt(product)
-        return _linear(keep, push, pull, s.momentum, tail)
-    rate, eps = at_step(s, step)
-    root = 1.0 if form == AMSGRAD or s.beta1 == 0 else math.sqrt(s.beta2)
-    a, u = rate * s.beta1 / root, root / max(eps, LEAST_EPS)
+        return _linear(keep, push, pull, settings.momentum, tail)
+    rate, eps = at_step(settings, step)
+    root = 1.0 if form == AMSGRAD or settings.beta1 == 0 else math.sqrt(settings.beta2)
+    a = rate * settings.beta1 / root
+    u = root / max(eps, LEAST_EPS)
     reaches = a, a * u, a * u * u, a * u * u * u
-    return Span(s.shrink, 0.0, 0.0, s.beta1, s.beta1 / root, s.beta2, root, *reaches)
+    beta1 = settings.beta1
+    return Span(settings.shrink, 0.0, 0.0, beta1, beta1 / root, settings.beta2, root, *reaches)
 
 
 @inline
@@ -132,9 +139,10 @@ def _extend(history: int, first: int, stop: int, span: Span) -> None:
 
 
 @inline
-def record(history: int, s: Settings, step: float) -> None:
+def record(history: int, settings: Settings, step: float) -> None:
     """Add an update, the optimizer's ``step``-th."""
-    span, before = _of_one_update(form_of(history), s, step), now_of(history)
+    span = _of_one_update(form_of(history), settings, step)
+    before = now_of(history)
     young = FIRST_RECENT + before % RECENT + 1
     _extend(history, _SINCE_FOLD, ORIGIN + 1, span)
     _extend(history, young - before % _FOLD, young, span)
@@ -152,16 +160,17 @@ def record(history: int, s: Settings, step: float) -> None:
 
 @inline
 def age_of(history: int, stamp: int) -> np.int64:
-    """Rows hold the low 32 bits of their stamps."""
+    """Return the number of updates since a stamp, of which a row holds the low 32 bits."""
     return (now_of(history) - np.int64(stamp)) & 0xFFFFFFFF
 
 
 @inline
 def over(history: int, age: int) -> Span:
-    """The span of the last ``age`` updates. Any age reads within the history."""
+    """Return the span of the last ``age`` updates. No age makes it read outside the history."""
     now = now_of(history)
     stamp = np.uint64(now - age)
-    recent, era = stamp % np.uint64(RECENT), stamp // np.uint64(ERA) % np.uint64(ERAS)
+    recent = stamp % np.uint64(RECENT)
+    era = stamp // np.uint64(ERA) % np.uint64(ERAS)
     entry = FIRST_RECENT + np.int64(recent) if age < RECENT else FIRST_ERA + np.int64(era)
     span = _get(history, entry)
     return span if age < now & (_FOLD - 1) else _then(span, _get(history, _SINCE_FOLD))

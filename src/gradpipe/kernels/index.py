@@ -25,7 +25,7 @@ _PROBE_AHEAD = 64
 
 @inline
 def mix(value: int) -> np.int64:
-    """A one-to-one scramble of 64 bits (the SplitMix64 finaliser)."""
+    """Scramble 64 bits one-to-one, with the SplitMix64 finaliser."""
     x = np.uint64(value)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -34,7 +34,7 @@ def mix(value: int) -> np.int64:
 
 @inline
 def unmix(value: int) -> np.int64:
-    """The inverse of `mix`."""
+    """Undo `mix`."""
     x = np.uint64(value)
     x = (x ^ (x >> np.uint64(31)) ^ (x >> np.uint64(62))) * np.uint64(0x319642B2D24D8EC3)
     x = (x ^ (x >> np.uint64(27)) ^ (x >> np.uint64(54))) * np.uint64(0x96DE1B173F119089)
@@ -43,7 +43,7 @@ def unmix(value: int) -> np.int64:
 
 @inline
 def home(key: int, salt: int, count: int) -> np.int64:
-    """One of ``count`` places for ``key``. It rises with the hash, so rehashing streams."""
+    """Pick one of ``count`` places for ``key``. It rises with the hash, so rehashing streams."""
     return np.int64(((np.uint64(mix(key ^ salt)) >> np.uint64(32)) * np.uint64(count)) >> 32)
 
 
@@ -54,7 +54,7 @@ def _ids(bucket: int) -> ndarray:
 
 @view
 def _words(bucket: int) -> ndarray:
-    """The positions, and then the word of flags."""
+    """Return a bucket's positions, followed by its word of flags."""
     return int32s(bucket + 8 * PLACES, PLACES + 1)
 
 
@@ -76,7 +76,7 @@ def prefetch_bucket(head: Head, key: int) -> None:
 
 @inline
 def _holding(bucket: int, key: int) -> int:
-    """A bit for the place that holds ``key``, or 0."""
+    """Return a word with a bit set for the place in the bucket that holds ``key``, or 0."""
     return matches(bucket, key) & _words(bucket)[PLACES] & _TAKEN
 
 
@@ -94,15 +94,19 @@ def _search(head: Head, bucket: int, key: int) -> np.int64:
 
 @inline
 def find(head: Head, key: int) -> np.int64:
-    """The id's position, or -1."""
+    """Return the id's position in the table, or -1 if it has no row."""
     return _search(head, _home_bucket(head, key), key)
 
 
 @inline
 def probe(head: Head, ids: ndarray, positions: ndarray) -> int:
     """Set each id's position, or -1, and count the absent ones."""
-    buckets, salt, bucket_count = head.buckets, head.salt, head.bucket_count
-    count, ahead, absent = np.uint64(len(ids)), np.uint64(_PROBE_AHEAD), 0
+    buckets = head.buckets
+    salt = head.salt
+    bucket_count = head.bucket_count
+    count = np.uint64(len(ids))
+    ahead = np.uint64(_PROBE_AHEAD)
+    absent = 0
     for i in range(min(ahead, count)):
         positions[i] = number = home(ids[i], salt, bucket_count)
         prefetch(buckets + BUCKET_BYTES * number)
@@ -118,11 +122,14 @@ def probe(head: Head, ids: ndarray, positions: ndarray) -> int:
 @inline
 def ids_near(head: Head, cell: int, cells: int, found: ndarray) -> int:
     """List the ids whose `home` among ``cells`` is ``cell``, as many as fit, and count them."""
-    first, count = cell * head.bucket_count // cells, 0
-    bucket, last = head.buckets + BUCKET_BYTES * first, (cell + 1) * head.bucket_count // cells
+    first = cell * head.bucket_count // cells
+    count = 0
+    bucket = head.buckets + BUCKET_BYTES * first
+    last = (cell + 1) * head.bucket_count // cells
     for number in range(first, first + head.bucket_count):
         for place in range(PLACES):
-            key, taken = _ids(bucket)[place], _words(bucket)[PLACES] >> place & 1
+            key = _ids(bucket)[place]
+            taken = _words(bucket)[PLACES] >> place & 1
             if taken and count < len(found) and home(key, head.salt, cells) == cell:
                 found[count] = key
                 count += 1
@@ -139,7 +146,8 @@ def _place(head: Head, key: int, position: int) -> None:
         _words(bucket)[PLACES] += _PASSED
         bucket = _next(head, bucket)
     place = np.uint64(lowest_bit(~np.int64(_words(bucket)[PLACES])))
-    _ids(bucket)[place], _words(bucket)[place] = key, position
+    _ids(bucket)[place] = key
+    _words(bucket)[place] = position
     _words(bucket)[PLACES] |= 1 << place
 
 
@@ -164,7 +172,8 @@ def erase(head: Head, key: int) -> None:
     while not _holding(bucket, key):
         _words(bucket)[PLACES] -= _PASSED
         bucket = _next(head, bucket)
-    place, free = np.uint64(lowest_bit(_holding(bucket, key))), head.extent - head.count
+    place = np.uint64(lowest_bit(_holding(bucket, key)))
+    free = head.extent - head.count
     _words(bucket)[PLACES] &= ~(1 << place)
     int32s(head.free, free + 1)[free] = _words(bucket)[place]
     head.count -= 1
@@ -205,8 +214,11 @@ def erase_all(table: int, ids: ndarray) -> None:
 def rehash(table: int, buckets: int, bucket_count: int, salt: int) -> None:
     """Move every id to other, empty buckets."""
     head = head_at(table)
-    old, old_count = head.buckets, head.bucket_count
-    head.buckets, head.bucket_count, head.salt = buckets, bucket_count, salt
+    old = head.buckets
+    old_count = head.bucket_count
+    head.buckets = buckets
+    head.bucket_count = bucket_count
+    head.salt = salt
     for bucket in range(old, old + BUCKET_BYTES * old_count, BUCKET_BYTES):
         taken = np.int64(_words(bucket)[PLACES] & _TAKEN)
         while taken:
@@ -217,20 +229,22 @@ def rehash(table: int, buckets: int, bucket_count: int, salt: int) -> None:
 
 @kernel
 def list_all(table: int, ids: ndarray, positions: ndarray) -> None:
-    head, count = head_at(table), 0
+    head = head_at(table)
+    count = 0
     for bucket in range(
         head.buckets, head.buckets + BUCKET_BYTES * head.bucket_count, BUCKET_BYTES
     ):
         taken = np.int64(_words(bucket)[PLACES] & _TAKEN)
         while taken:
             place = lowest_bit(taken)
-            ids[count], positions[count] = _ids(bucket)[place], _words(bucket)[place]
+            ids[count] = _ids(bucket)[place]
+            positions[count] = _words(bucket)[place]
             count += 1
             taken &= taken - 1
 
 
 @kernel
 def owners(ids: ndarray, shards: int, result: ndarray) -> None:
-    """The shard that each id belongs to. Checkpoints rely on this staying the same."""
+    """Give each id the shard that it belongs to. Checkpoints rely on this staying the same."""
     for i in range(len(ids)):
         result[i] = home(ids[i], 0x5851F42D4C957F2D, shards)

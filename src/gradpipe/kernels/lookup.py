@@ -45,18 +45,21 @@ from .runtime import vector as v
 PROBE_WORK = 24  # Finding an id costs as much as moving this many floats.
 _TASK_IDS = 1024
 _STREAM_BYTES = 12 << 20  # An output this large would only push the hot rows out of the cache.
-WIDTH, HALF, LATE = 0, False, False  # `native` sets them.
+# `native` compiles a function with other values for these.
+WIDTH = 0
+HALF = False
+CATCHES_UP = False
 
 
 @inline
 def first_id(offsets: ndarray, bag: int) -> int:
-    """Where a bag starts in ``ids``. Bags are numbered through all fields."""
+    """Return where a bag starts in ``ids``. Bags are numbered through all fields."""
     return offsets[bag] if len(offsets) else bag
 
 
 @inline
 def _pieces(ids: ndarray, fields: int, bags: int) -> int:
-    """Into how many tasks each field is cut."""
+    """Return the number of tasks that each field is cut into."""
     return max(min(len(ids) // (fields * _TASK_IDS), bags), 1)
 
 
@@ -112,9 +115,11 @@ class _Gather(NamedTuple):
 
 @spread
 def _gather_pieces(job: _Gather, number: int) -> None:
-    (field, piece), bags = divmod(number, job.pieces), len(job.out)
+    field, piece = divmod(number, job.pieces)
+    bags = len(job.out)
     start, stop = bags * piece // job.pieces, bags * (piece + 1) // job.pieces
-    table, bag = head_address(job.cells[field]), field * bags + start
+    table = head_address(job.cells[field])
+    bag = field * bags + start
     first = first_id(job.offsets, bag)
     arguments = (
         table,
@@ -128,7 +133,7 @@ def _gather_pieces(job: _Gather, number: int) -> None:
         job.training,
         4 * job.out.size >= _STREAM_BYTES,
     )
-    call(head_at(table).gather_late or job.gatherers[field], arguments)
+    call(head_at(table).gather_caught_up or job.gatherers[field], arguments)
 
 
 @kernel
@@ -178,7 +183,9 @@ def _deliver(target: int, left: int, value: v.Vector, add: bool, streaming: bool
 @inline
 def _put_absent(table: int, key: int, factor: float, target: int, add: bool, train: bool) -> None:
     head = head_at(table)
-    a, b, dim = np.float32(head.first_a), np.float32(head.first_b), head.dim
+    a = np.float32(head.first_a)
+    b = np.float32(head.first_b)
+    dim = head.dim
     hashed = row_key(head.seed, key)
     kept = from_origin(head.history).keep if head.history else 1.0
     for j in range(0, dim, v.LANES):
@@ -199,22 +206,31 @@ def _gather_rows(
     training: int,
     large: int,
 ) -> int:
-    head, offsets = head_at(table), int64s(offsets_at, bags + 1)
-    chunks, shift, stride, dim = head.chunks, head.shift, head.stride, WIDTH or head.dim
+    head = head_at(table)
+    offsets = int64s(offsets_at, bags + 1)
+    chunks = head.chunks
+    shift = head.shift
+    stride = head.stride
+    dim = WIDTH or head.dim
     count = np.uint64(offsets[bags] - offsets[0] if offsets_at else bags)
-    ids, positions = int64s(ids_at, count), int32s(positions_at, count)
+    ids = int64s(ids_at, count)
+    positions = int32s(positions_at, count)
     factors = float32s(factors_at, count)
-    history, marks, marks_stride = head.history, head.marks, head.row_state_stride
-    form = form_of(history) if LATE else 0
+    history = head.history
+    marks = head.marks
+    marks_stride = head.row_state_stride
+    form = form_of(history) if CATCHES_UP else 0
     needed = floats_of_row(dim, HALF) + dim * form
-    ahead, one = np.uint64(rows_ahead(needed, 160)), np.uint64(1)
+    ahead = np.uint64(rows_ahead(needed, 160))
+    one = np.uint64(1)
     streaming = large and not offsets_at and (out | out_stride | 4 * dim) % 64 == 0
     for position in positions[:ahead]:
         if position >= 0:
             prefetch_floats(record_at(chunks, shift, stride, position), needed)
     i = np.uint64(0)
     for bag in range(bags):
-        target, start = out + bag * out_stride, i
+        target = out + bag * out_stride
+        start = i
         stop = np.uint64(offsets[bag + 1] - offsets[0]) if offsets_at else i + one
         if not streaming and out_stride > 4 * dim:  # The processor does not foresee long strides.
             prefetch_floats(target + 16 * out_stride, dim)
@@ -224,16 +240,17 @@ def _gather_rows(
         while i < stop:
             if i + ahead < count and positions[i + ahead] >= 0:
                 prefetch_floats(record_at(chunks, shift, stride, positions[i + ahead]), needed)
-                if LATE:
+                if CATCHES_UP:
                     prefetch(marks + marks_stride * positions[i + ahead] + 4 * STAMP)
             factor = factors[i] if factors_at else np.float32(1.0)
             if positions[i] < 0:
                 _put_absent(table, ids[i], factor, target, i > start, training != 0)
                 i += one
                 continue
-            source, add = record_at(chunks, shift, stride, positions[i]), i > start
-            stamp = load32(marks + marks_stride * positions[i] + 4 * STAMP) if LATE else 0
-            if LATE and age_of(history, stamp):
+            source = record_at(chunks, shift, stride, positions[i])
+            add = i > start
+            stamp = load32(marks + marks_stride * positions[i] + 4 * STAMP) if CATCHES_UP else 0
+            if CATCHES_UP and age_of(history, stamp):
                 span = over(history, age_of(history, stamp))
                 curve = curve_of(span)
                 for j in range(0, dim, v.LANES):
@@ -250,6 +267,6 @@ def _gather_rows(
 
 
 @functools.cache
-def gatherer(width: int, half: bool, late: bool = False) -> int:
-    """The function that gathers rows of one width; 0 stands for any. ``late`` ones catch up."""
-    return native(_gather_rows, WIDTH=width, HALF=half, LATE=late)
+def gatherer(width: int, half: bool, catches_up: bool = False) -> int:
+    """Compile the function that gathers rows of one width, or of any if that is 0."""
+    return native(_gather_rows, WIDTH=width, HALF=half, CATCHES_UP=catches_up)

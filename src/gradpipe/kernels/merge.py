@@ -40,8 +40,55 @@ _LARGE_BYTES = 4 << 20  # A gradient this large would push the rows out of the c
 WIDTH = 0  # `native` sets it.
 
 
+class Source(NamedTuple):
+    """A batch (see `lookup`) and the gradient of its output.
+
+    Attributes:
+        positions: Where the lookup found each id. It may be empty.
+        columns: Each field's first column in the gradient, and then the gradient's width.
+        grads: The address of float32 ``[bags, columns[-1]]``, or 0 if only the ids are wanted.
+        skip_absent: Whether ids without a position are left out.
+    """
+
+    ids: ndarray
+    offsets: ndarray
+    factors: ndarray
+    positions: ndarray
+    bags: int
+    columns: ndarray
+    grads: int
+    skip_absent: bool
+
+
+class Result(NamedTuple):
+    """The arrays that `merge` fills, one field after another.
+
+    Attributes:
+        ids: The distinct ids.
+        positions: Their positions. Without a gradient, where each of the batch's ids is in ``ids``.
+        values: Their summed gradients.
+        starts: Where each field begins, and the last ends: in ``ids``, and then in ``values``.
+        norms: Each field's L2 norm. It may be empty.
+    """
+
+    ids: ndarray
+    positions: ndarray
+    values: ndarray
+    starts: ndarray
+    norms: ndarray
+
+
+class _Run(NamedTuple):
+    """The bags that one task sorts into classes, and what it must know of their field."""
+
+    start: int
+    stop: int
+    first_bag_of_field: int
+    classes: int
+
+
 class _Merge(NamedTuple):
-    """Each class has a stretch of the arrays from ``keys`` to ``lookups``."""
+    """The work of one `merge`. Each class has a stretch of ``keys`` to ``lookups``."""
 
     summers: ndarray
     columns: ndarray
@@ -73,8 +120,9 @@ class _Merge(NamedTuple):
 
 
 def scratch_size(ids: int, fields: int) -> int:
-    """The int64 that `merge` needs."""
-    runs, classes = ids // _RUN_IDS + fields, ids // _CLASS_IDS + fields
+    """Return how many int64 `merge` needs as scratch space."""
+    runs = ids // _RUN_IDS + fields
+    classes = ids // _CLASS_IDS + fields
     return 2 * (fields + 1) + 3 * (classes + 1) + _MAX_CLASSES * runs + 5 * ids
 
 
@@ -85,12 +133,12 @@ def _class_of(key: int, classes: int) -> np.uint64:
 
 
 @inline
-def _run_of(job: _Merge, number: int) -> tuple[int, int, int, int]:
-    """A run's first bag, its last, the first of its field, and its field's number of classes."""
+def _run_of(job: _Merge, number: int) -> _Run:
     choice, run = piece_of(job.first_runs, number)
-    runs, base = job.first_runs[choice + 1] - job.first_runs[choice], job.chosen[choice] * job.bags
+    runs = job.first_runs[choice + 1] - job.first_runs[choice]
+    base = job.chosen[choice] * job.bags
     classes = job.first_classes[choice + 1] - job.first_classes[choice]
-    return base + job.bags * run // runs, base + job.bags * (run + 1) // runs, base, classes
+    return _Run(base + job.bags * run // runs, base + job.bags * (run + 1) // runs, base, classes)
 
 
 @view
@@ -100,8 +148,11 @@ def _counts_of(job: _Merge, run: int) -> ndarray:
 
 @spread
 def _count_runs(job: _Merge, number: int) -> None:
-    start, stop, _, classes = _run_of(job, number)
-    start, stop = first_id(job.offsets, start), first_id(job.offsets, stop)
+    """Count how many of a run's ids fall into each class."""
+    run = _run_of(job, number)
+    classes = run.classes
+    start = first_id(job.offsets, run.start)
+    stop = first_id(job.offsets, run.stop)
     counts = _counts_of(job, number)
     counts[:classes] = 0
     if classes == 1 and not job.skip_absent:
@@ -113,20 +164,27 @@ def _count_runs(job: _Merge, number: int) -> None:
 
 @spread
 def _sort_runs(job: _Merge, number: int) -> None:
+    """Copy a run's ids into the stretches of their classes, with where each came from."""
     start, stop, base, classes = _run_of(job, number)
-    cursors, offsets = _counts_of(job, number), job.offsets
+    cursors = _counts_of(job, number)
+    offsets = job.offsets
     if classes == 1 and not job.skip_absent and not len(offsets):
         for i in range(np.uint64(stop - start)):
-            at, bag = np.uint64(cursors[0]) + i, start + np.int64(i)
-            job.keys[at], job.places[at], job.sources[at] = job.ids[np.uint64(bag)], bag, bag - base
+            at = np.uint64(cursors[0]) + i
+            bag = start + np.int64(i)
+            job.keys[at] = job.ids[np.uint64(bag)]
+            job.places[at] = bag
+            job.sources[at] = bag - base
         return
     for bag in range(start, stop):
         for i in range(np.uint64(first_id(offsets, bag)), np.uint64(first_id(offsets, bag + 1))):
             if not job.skip_absent or job.positions[i] >= 0:
-                own = _class_of(job.ids[i], classes)
-                at = np.uint64(cursors[own])
-                job.keys[at], job.places[at], job.sources[at] = job.ids[i], i, bag - base
-                cursors[own] += 1
+                id_class = _class_of(job.ids[i], classes)
+                at = np.uint64(cursors[id_class])
+                job.keys[at] = job.ids[i]
+                job.places[at] = i
+                job.sources[at] = bag - base
+                cursors[id_class] += 1
                 # The processor cannot follow three streams for each class by itself.
                 prefetch(address(job.keys) + 8 * np.int64(at) + 128)
                 prefetch(address(job.places) + 4 * np.int64(at) + 64)
@@ -135,12 +193,15 @@ def _sort_runs(job: _Merge, number: int) -> None:
 
 @spread
 def _group_classes(job: _Merge, number: int) -> None:
+    """Number a class's distinct ids in order of first appearance, by a small hash table."""
     start, stop = job.class_starts[number], job.class_starts[number + 1]
     size = 1
     while 2 * size <= 4 * (stop - start):
         size *= 2
-    keys, targets = job.keys[start:stop], job.targets[start:stop]
-    distinct, lookup = job.distinct[start:stop], job.lookups[4 * start : 4 * stop][:size]
+    keys = job.keys[start:stop]
+    targets = job.targets[start:stop]
+    distinct = job.distinct[start:stop]
+    lookup = job.lookups[4 * start : 4 * stop][:size]
     lookup[:] = -1
     for k in range(np.uint64(len(keys))):  # A pass of its own, which is vectorised.
         x = np.uint64(keys[k] ^ job.salt) * np.uint64(0x9E3779B97F4A7C15)
@@ -148,7 +209,8 @@ def _group_classes(job: _Merge, number: int) -> None:
         targets[k] = (x >> np.uint64(32)) & np.uint64(size - 1)
     # First occurrences. A new id finds its own, so it takes the same branch as a repeat.
     for k in range(np.uint64(len(keys))):
-        key, at = keys[k], np.uint64(targets[k])
+        key = keys[k]
+        at = np.uint64(targets[k])
         while True:
             held = np.int64(lookup[at])
             first = held + ((held >> 63) & (np.int64(k) + 1))
@@ -159,7 +221,8 @@ def _group_classes(job: _Merge, number: int) -> None:
     count = np.uint64(0)
     for k in range(np.uint64(len(keys))):
         earlier = np.uint64(targets[k])
-        distinct[count], targets[k] = k, count
+        distinct[count] = k
+        targets[k] = count
         targets[k] = targets[earlier]
         count += np.uint64(earlier == k)
     job.class_firsts[number] = count
@@ -167,12 +230,16 @@ def _group_classes(job: _Merge, number: int) -> None:
 
 @spread
 def _sum_classes(job: _Merge, number: int) -> None:
+    """Write a class's distinct ids and their summed gradients to the result."""
     choice, _ = piece_of(job.first_classes, number)
     start, stop = job.class_starts[number], job.class_starts[number + 1]
-    first, field = job.class_firsts[number], job.chosen[choice]
+    first = job.class_firsts[number]
+    field = job.chosen[choice]
     count = job.class_firsts[number + 1] - first
-    keys, places = job.keys[start:stop], job.places[start:stop]
-    ids, positions = job.out_ids[first : first + count], job.out_positions[first : first + count]
+    keys = job.keys[start:stop]
+    places = job.places[start:stop]
+    ids = job.out_ids[first : first + count]
+    positions = job.out_positions[first : first + count]
     for u in range(np.uint64(count)):
         k = np.uint32(job.distinct[np.uint64(start) + u])
         ids[u] = keys[k]
@@ -204,7 +271,7 @@ def _sum_classes(job: _Merge, number: int) -> None:
 
 @inline
 def _cut(offsets: ndarray, bags: int, field: int, ordered: bool) -> tuple[int, int]:
-    """A field's numbers of runs and classes."""
+    """Return the numbers of runs and of classes that a field is cut into."""
     count = first_id(offsets, (field + 1) * bags) - first_id(offsets, field * bags)
     classes = 1 if ordered else max(min(count // _CLASS_IDS, _MAX_CLASSES), 1)
     return max(min(count // _RUN_IDS, bags), 1), classes
@@ -216,10 +283,13 @@ def _place_runs(job: _Merge) -> None:
     at = 0
     for choice in range(len(job.chosen)):
         for number in range(job.first_classes[choice], job.first_classes[choice + 1]):
-            job.class_starts[number], own = at, number - job.first_classes[choice]
+            job.class_starts[number] = at
+            id_class = number - job.first_classes[choice]
             for run in range(job.first_runs[choice], job.first_runs[choice + 1]):
                 counts = _counts_of(job, run)
-                at, counts[own] = at + counts[own], at
+                count = counts[id_class]
+                counts[id_class] = at
+                at += count
     job.class_starts[-1] = at
 
 
@@ -229,7 +299,9 @@ def _place_classes(job: _Merge, starts: ndarray) -> None:
     at = starts[0] = job.value_starts[0] = 0
     for choice, field in enumerate(job.chosen):
         for number in range(job.first_classes[choice], job.first_classes[choice + 1]):
-            at, job.class_firsts[number] = at + job.class_firsts[number], at
+            count = job.class_firsts[number]
+            job.class_firsts[number] = at
+            at += count
         starts[choice + 1] = job.class_firsts[-1] = at
         floats = (at - starts[choice]) * (job.columns[field + 1] - job.columns[field])
         job.value_starts[choice + 1] = job.value_starts[choice] + floats
@@ -239,57 +311,44 @@ def _place_classes(job: _Merge, starts: ndarray) -> None:
 def merge(
     team: ndarray,
     summers: ndarray,
-    columns: ndarray,
+    source: Source,
     chosen: ndarray,
-    ids: ndarray,
-    offsets: ndarray,
-    factors: ndarray,
-    positions: ndarray,
-    bags: int,
-    grads: int,
-    salt: int,
-    skip_absent: bool,
     ordered: bool,
+    salt: int,
     scratch: ndarray,
-    starts: ndarray,
-    out_ids: ndarray,
-    out_positions: ndarray,
-    out_values: ndarray,
-    norms: ndarray,
+    result: Result,
 ) -> None:
-    """For the ``chosen`` fields of a batch (see `lookup`): distinct ids, their summed gradients.
+    """Find the distinct ids of the ``chosen`` fields, and sum the gradient of each id.
 
-    ``grads`` is the address of float32 ``[bags, columns[-1]]``. Field after field, ``out_ids`` gets
-    the ids, ``out_positions`` their ``positions`` if those are given, and ``out_values`` the sums.
-    ``starts[0]`` gets where each field begins in the ids and ``starts[1]`` in the values, and then
-    their ends. ``ordered`` ids come in order of first appearance.
-
-    With no ``grads``, ``out_positions`` gets where each of the batch's ids is in ``out_ids``.
+    ``summers`` has each field's `summer`. ``ordered`` ids come in order of first appearance.
     """
-    fields, count = len(chosen), len(ids)
-    first_runs, first_classes = scratch[: fields + 1], scratch[fields + 1 : 2 * fields + 2]
+    fields = len(chosen)
+    count = len(source.ids)
+    first_runs = scratch[: fields + 1]
+    first_classes = scratch[fields + 1 : 2 * fields + 2]
     first_runs[0] = first_classes[0] = 0
     for choice in range(fields):
-        runs, classes = _cut(offsets, bags, chosen[choice], ordered)
+        runs, classes = _cut(source.offsets, source.bags, chosen[choice], ordered)
         first_runs[choice + 1] = first_runs[choice] + runs
         first_classes[choice + 1] = first_classes[choice] + classes
-    runs, classes = first_runs[-1], first_classes[-1]
+    runs = first_runs[-1]
+    classes = first_classes[-1]
     by_class = scratch[2 * fields + 2 :]
     by_run = by_class[3 * classes + 2 :]
     by_id = by_run[runs * _MAX_CLASSES :]
     words = int32s(address(by_id) + 8 * count, 2 * len(by_id) - 2 * count)
     job = _Merge(
         summers=summers,
-        columns=columns,
+        columns=source.columns,
         chosen=chosen,
-        ids=ids,
-        offsets=offsets,
-        factors=factors,
-        positions=positions,
-        bags=bags,
-        grads=grads,
+        ids=source.ids,
+        offsets=source.offsets,
+        factors=source.factors,
+        positions=source.positions,
+        bags=source.bags,
+        grads=source.grads,
         salt=salt,
-        skip_absent=skip_absent,
+        skip_absent=source.skip_absent,
         first_runs=first_runs,
         first_classes=first_classes,
         run_counts=by_run[: runs * _MAX_CLASSES],
@@ -302,22 +361,22 @@ def merge(
         targets=words[2 * count : 3 * count],
         distinct=words[3 * count : 4 * count],
         lookups=words[4 * count : 8 * count],
-        value_starts=starts[1],
-        out_ids=out_ids,
-        out_positions=out_positions,
-        out_values=out_values,
+        value_starts=result.starts[1],
+        out_ids=result.ids,
+        out_positions=result.positions,
+        out_values=result.values,
     )
     _count_runs(team, job, runs, count * (classes > fields))
     _place_runs(job)
     _sort_runs(team, job, runs, 4 * count)
     _group_classes(team, job, classes, 12 * count)
-    _place_classes(job, starts[0])
-    _sum_classes(team, job, classes, count * columns[-1] // len(summers))
-    for choice in range(len(norms)):
+    _place_classes(job, result.starts[0])
+    _sum_classes(team, job, classes, count * source.columns[-1] // len(summers))
+    for choice in range(len(result.norms)):
         total = 0.0
         for number in range(first_classes[choice], first_classes[choice + 1]):
             total += job.class_squares[number]
-        norms[choice] = math.sqrt(total)
+        result.norms[choice] = math.sqrt(total)
 
 
 def _sum_rows(
@@ -332,11 +391,18 @@ def _sum_rows(
     sums: int,
     large: int,
 ) -> int:
-    """Targets first occur in rising order, so a new sum is known without a branch."""
-    dim, end = WIDTH or given_dim, np.uint64(count)
-    sources, targets = int32s(sources_at, count), int32s(targets_at, count)
-    places, factors = int32s(places_at, count), float32s(factors_at, 2**31)
-    ahead, started = np.uint64(rows_ahead(dim, 64)), 0
+    """Add ``count`` rows of a gradient, each times its factor, to the sums of their ids.
+
+    Targets first occur in rising order, so a new sum is recognised without a branch.
+    """
+    dim = WIDTH or given_dim
+    end = np.uint64(count)
+    sources = int32s(sources_at, count)
+    targets = int32s(targets_at, count)
+    places = int32s(places_at, count)
+    factors = float32s(factors_at, 2**31)
+    ahead = np.uint64(rows_ahead(dim, 64))
+    started = 0
     for k in range(min(ahead, end)):
         prefetch_floats(grads + stride * sources[k], dim)
     for k in range(end):
@@ -348,7 +414,8 @@ def _sum_rows(
                 else:
                     prefetch(coming + 4 * min(j, dim - 1))
             prefetch_floats(sums + 4 * dim * targets[k + ahead], dim)
-        source, target = grads + stride * sources[k], sums + 4 * dim * targets[k]
+        source = grads + stride * sources[k]
+        target = sums + 4 * dim * targets[k]
         factor = factors[np.uint32(places[k])] if factors_at else np.float32(1.0)
         new = targets[k] == started
         started += new
@@ -361,5 +428,5 @@ def _sum_rows(
 
 @functools.cache
 def summer(width: int) -> int:
-    """The function that sums gradients of a width."""
+    """Compile the function that sums gradients of one width, and return its address."""
     return native(_sum_rows, WIDTH=width)

@@ -20,7 +20,7 @@ _RUN = 2048  # Floats summed in float32 lanes before they move to a float64 tota
 
 @inline
 def squares(start: int, count: int) -> float:
-    """The sum of the squares of floats. It is finite exactly if every one of them is."""
+    """Return the sum of the squares of floats. It is finite exactly if every one of them is."""
     result = 0.0
     for run in range(0, count, _RUN):
         even = odd = v.splat(0.0)
@@ -51,7 +51,10 @@ def _square_pieces(job: _Norms, number: int) -> None:
 
 @kernel
 def norms(team: ndarray, vectors: ndarray, firsts: ndarray, parts: ndarray, out: ndarray) -> None:
-    """``vectors`` has the address and length of each float32 vector, ``firsts`` its first task."""
+    """Write the L2 norm of each float32 vector to ``out``.
+
+    ``vectors`` has each one's address and length, and ``firsts`` the number of its first task.
+    """
     work = 0
     for vector in range(len(out)):
         work += vectors[vector, 1]

@@ -14,7 +14,7 @@ from .runtime import vector as v
 
 CONSTANT, UNIFORM, NORMAL, TRUNCATED = range(4)
 USED, CHANGED, STAMP = 0, 1, 2  # A row's marks. Only a table that catches up has the last.
-STEPPING, SETTLING, AT_REST = 1, 2, 3  # Occasions for rounding a row.
+STEPPING, CATCHING_UP, AT_REST = 1, 2, 3  # Occasions for rounding a row.
 AHEAD = 12
 _MANY = 2**31
 
@@ -46,7 +46,7 @@ def marks_of(head: Head, position: int) -> ndarray:
 
 @inline
 def last_used(head: Head, position: int) -> np.int64:
-    """The last update that touched a row; right as long as that is under 2**32 updates ago."""
+    """Return the last update that touched a row, which must be under 2**32 updates ago."""
     return head.clock - ((head.clock - np.int64(marks_of(head, position)[USED])) & 0xFFFFFFFF)
 
 
@@ -60,7 +60,7 @@ def prefetch_floats(start: int, count: int) -> None:
 
 @inline
 def rows_ahead(floats: int, lines: int) -> int:
-    """How early to prefetch rows of this width, to have that many cache lines on their way."""
+    """Return how many rows ahead to prefetch, to have that many cache lines on their way."""
     return max(lines // ((floats + v.LANES - 1) // v.LANES), 4)
 
 
@@ -72,13 +72,13 @@ def copy_floats(source: int, target: int, count: int) -> None:
 
 @inline
 def floats_of_row(dim: int, half: bool) -> int:
-    """The room that a row takes, in units of four bytes."""
+    """Return the room that a row takes, in units of four bytes."""
     return (dim + 1) // 2 if half else dim
 
 
 @inline
 def load_row(record: int, dim: int, j: int, half: bool) -> v.Vector:
-    """A row's values from column ``j`` on."""
+    """Return a row's values from column ``j`` on."""
     return v.load_half(record + 2 * j, dim - j) if half else v.load(record + 4 * j, dim - j)
 
 
@@ -92,7 +92,7 @@ def set_row(record: int, dim: int, j: int, half: bool, value: v.Vector) -> None:
 
 @inline
 def update_row(record: int, dim: int, j: int, half: bool, value: v.Vector, key: int) -> None:
-    """`set_row` for what may have moved by less than bfloat16 can tell. See `rounding_key`."""
+    """Store a row's new values. bfloat16 is rounded at random, so that small steps add up."""
     if half:
         v.store_half(record + 2 * j, dim - j, v.at_random(value, key, j))
     else:
@@ -101,13 +101,13 @@ def update_row(record: int, dim: int, j: int, half: bool, value: v.Vector, key: 
 
 @inline
 def moment_of(head: Head, occasion: int) -> int:
-    """What the roundings of one update have in common."""
+    """Return the seed that all roundings of one update start from."""
     return row_key(head.seed, mix(4 * head.clock + occasion))
 
 
 @inline
 def rounding_key(moment: int, key: int) -> np.int64:
-    """One product will do, since the moment is well mixed."""
+    """Return the key that rounds one id's row. One product will do, since the seed is mixed."""
     return np.int64(np.uint64(moment ^ key) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32))
 
 
@@ -143,7 +143,10 @@ def row_key(seed: int, key: int) -> int:
 
 @inline
 def write_first_row(head: Head, key: int, target: int) -> None:
-    kind, a, b, dim = head.first_kind, np.float32(head.first_a), np.float32(head.first_b), head.dim
+    kind = head.first_kind
+    a = np.float32(head.first_a)
+    b = np.float32(head.first_b)
+    dim = head.dim
     hashed = row_key(head.seed, key)
     for j in range(0, dim, v.LANES):
         set_row(target, dim, j, head.half, first_values(kind, a, b, hashed, j))
@@ -152,9 +155,9 @@ def write_first_row(head: Head, key: int, target: int) -> None:
 @inline
 def write_fresh_state(head: Head, position: int) -> None:
     copy_floats(head.fresh_state, record_of(head, position) + head.state_1, head.element_floats)
-    own = float32s(head.row_state + head.row_state_stride * position, head.row_floats)
-    for j, value in enumerate(float32s(head.fresh_state + 4 * head.element_floats, len(own))):
-        own[j] = value
+    row_state = float32s(head.row_state + head.row_state_stride * position, head.row_floats)
+    for j, value in enumerate(float32s(head.fresh_state + 4 * head.element_floats, len(row_state))):
+        row_state[j] = value
 
 
 @kernel
@@ -206,7 +209,10 @@ def copy(
     ``layout`` has the ``chunks``, ``shift`` and ``stride`` of a head. The matrix's rows are
     ``step`` bytes apart. Position -1 is passed over.
     """
-    chunks, shift, stride, floats = layout[0], layout[1], layout[2], floats_of_row(width, half)
+    chunks = layout[0]
+    shift = layout[1]
+    stride = layout[2]
+    floats = floats_of_row(width, half)
     if CHECKED and 4 * (column + floats) > stride:
         raise IndexError("columns out of bounds")
     for i in range(len(positions)):
@@ -215,10 +221,8 @@ def copy(
                 record_at(chunks, shift, stride, positions[i + AHEAD]) + 4 * column, floats
             )
         if positions[i] >= 0:
-            record, row = (
-                record_at(chunks, shift, stride, positions[i]) + 4 * column,
-                matrix + step * i,
-            )
+            record = record_at(chunks, shift, stride, positions[i]) + 4 * column
+            row = matrix + step * i
             for j in range(0, width, v.LANES):
                 if write:
                     set_row(record, width, j, half, v.load(row + 4 * j, width - j))

@@ -65,7 +65,7 @@ class Row(NamedTuple):
     state_1: int
     state_2: int
     state_3: int
-    own: int  # The state that is one number.
+    row_state: int  # The state that is one number.
     dim: int
     scale: float
     rate: float
@@ -74,15 +74,16 @@ class Row(NamedTuple):
     key: int
 
 
-Rule = Callable[[Row, Settings], None]
+RowRule = Callable[[Row, Settings], None]
 
 
 @inline
-def at_step(s: Settings, step: float) -> tuple[float, float]:
-    """The rate and ``eps`` with decay and bias correction, which betas of 0 leave out."""
-    root = math.sqrt(1.0 - s.beta2**step)
-    rate = s.rate / (1.0 + (step - 1.0) * s.rate_decay) * root / (1.0 - s.beta1**step)
-    return rate, s.raw_eps + s.eps * root
+def at_step(settings: Settings, step: float) -> tuple[float, float]:
+    """Return the rate and ``eps`` with decay and bias correction, which betas of 0 leave out."""
+    root = math.sqrt(1.0 - settings.beta2**step)
+    decayed_rate = settings.rate / (1.0 + (step - 1.0) * settings.rate_decay)
+    rate = decayed_rate * root / (1.0 - settings.beta1**step)
+    return rate, settings.raw_eps + settings.eps * root
 
 
 @inline
@@ -102,107 +103,130 @@ def _set_weights(row: Row, j: int, value: v.Vector) -> None:
 
 
 @inline
-def _weights_and_gradient(row: Row, s: Settings, j: int) -> tuple[v.Vector, v.Vector]:
-    w, g = load_row(row.weights, row.dim, j, row.half), _get(row, row.grad, j) * row.scale
-    return w * s.shrink, g + w * s.l2 if s.l2 != 0 else g
+def _weights_and_gradient(row: Row, settings: Settings, j: int) -> tuple[v.Vector, v.Vector]:
+    w = load_row(row.weights, row.dim, j, row.half)
+    g = _get(row, row.grad, j) * row.scale
+    return w * settings.shrink, g + w * settings.l2 if settings.l2 != 0 else g
 
 
 @inline
 def _count_step(row: Row) -> float:
-    float32s(row.own, 1)[0] += 1
-    return np.float64(float32s(row.own, 1)[0])
+    float32s(row.row_state, 1)[0] += 1
+    return np.float64(float32s(row.row_state, 1)[0])
 
 
 @inline
-def sgd(row: Row, s: Settings) -> None:
+def sgd(row: Row, settings: Settings) -> None:
     for j in range(0, row.dim, v.LANES):
-        w, g = _weights_and_gradient(row, s, j)
+        w, g = _weights_and_gradient(row, settings, j)
         _set_weights(row, j, w - g * row.rate)
 
 
 @inline
-def momentum(row: Row, s: Settings) -> None:
-    share = 1.0 if s.counts_steps and _count_step(row) == 1 else s.grad_share
+def momentum(row: Row, settings: Settings) -> None:
+    share = 1.0 if settings.counts_steps and _count_step(row) == 1 else settings.grad_share
     for j in range(0, row.dim, v.LANES):
-        w, g = _weights_and_gradient(row, s, j)
-        buffer = _set(row, row.state_1, j, _get(row, row.state_1, j) * s.momentum + g * share)
-        _set_weights(row, j, w + (buffer * s.buffer_step + g * s.grad_step))
+        w, g = _weights_and_gradient(row, settings, j)
+        buffer = _get(row, row.state_1, j) * settings.momentum + g * share
+        _set(row, row.state_1, j, buffer)
+        _set_weights(row, j, w + (buffer * settings.buffer_step + g * settings.grad_step))
 
 
 @inline
-def adagrad(row: Row, s: Settings) -> None:
+def adagrad(row: Row, settings: Settings) -> None:
     for j in range(0, row.dim, v.LANES):
-        w, g = _weights_and_gradient(row, s, j)
+        w, g = _weights_and_gradient(row, settings, j)
         sums = _set(row, row.state_1, j, _get(row, row.state_1, j) + g * g)
-        _set_weights(row, j, w - g * row.rate / (v.sqrt(sums + s.eps_inside) + row.eps))
+        _set_weights(row, j, w - g * row.rate / (v.sqrt(sums + settings.eps_inside) + row.eps))
 
 
 @inline
-def rowwise_adagrad(row: Row, s: Settings) -> None:
-    lanes, sums = v.splat(0.0), float32s(row.own, 1)
+def rowwise_adagrad(row: Row, settings: Settings) -> None:
+    lanes = v.splat(0.0)
+    sums = float32s(row.row_state, 1)
     for j in range(0, row.dim, v.LANES):
-        _, g = _weights_and_gradient(row, s, j)
+        _, g = _weights_and_gradient(row, settings, j)
         lanes = lanes + g * g
     sums[0] += v.total(lanes) / np.float32(row.dim)
     rate = np.float32(row.rate) / (np.sqrt(sums[0]) + np.float32(row.eps))
     for j in range(0, row.dim, v.LANES):
-        w, g = _weights_and_gradient(row, s, j)
+        w, g = _weights_and_gradient(row, settings, j)
         _set_weights(row, j, w - g * rate)
 
 
 @inline
-def _adam(row: Row, s: Settings, keeps_peak: bool) -> None:
-    rate, eps = at_step(s, _count_step(row)) if s.counts_steps else (row.rate, row.eps)
+def _adam(row: Row, settings: Settings, keeps_peak: bool) -> None:
+    if settings.counts_steps:
+        rate, eps = at_step(settings, _count_step(row))
+    else:
+        rate, eps = row.rate, row.eps
     for j in range(0, row.dim, v.LANES):
-        w, g = _weights_and_gradient(row, s, j)
-        mean, square = _get(row, row.state_1, j), _get(row, row.state_2, j)
-        mean = _set(row, row.state_1, j, mean + (g - mean) * (1 - s.beta1))
-        square = _set(row, row.state_2, j, square + (g * g - square) * (1 - s.beta2))
+        w, g = _weights_and_gradient(row, settings, j)
+        mean = _get(row, row.state_1, j)
+        square = _get(row, row.state_2, j)
+        mean = _set(row, row.state_1, j, mean + (g - mean) * (1 - settings.beta1))
+        square = _set(row, row.state_2, j, square + (g * g - square) * (1 - settings.beta2))
         if keeps_peak:
             square = _set(row, row.state_3, j, v.maximum(_get(row, row.state_3, j), square))
         _set_weights(row, j, w - mean * rate / (v.sqrt(square) + eps))
 
 
 @inline
-def adam(row: Row, s: Settings) -> None:
-    _adam(row, s, False)
+def adam(row: Row, settings: Settings) -> None:
+    _adam(row, settings, False)
 
 
 @inline
-def amsgrad(row: Row, s: Settings) -> None:
-    _adam(row, s, True)
+def amsgrad(row: Row, settings: Settings) -> None:
+    _adam(row, settings, True)
 
 
 @inline
-def ftrl(row: Row, s: Settings) -> None:
+def ftrl(row: Row, settings: Settings) -> None:
     for j in range(0, row.dim, v.LANES):
-        w, g = _weights_and_gradient(row, s, j)
+        w, g = _weights_and_gradient(row, settings, j)
         old = _get(row, row.state_1, j)
         root = v.sqrt(_set(row, row.state_1, j, old + g * g))
         change = g - (root - v.sqrt(old)) / row.rate * w
         linear = _set(row, row.state_2, j, _get(row, row.state_2, j) + change)
-        excess = v.maximum(v.splat(0.0), v.copysign(linear, v.splat(1.0)) - s.l1_penalty)
-        curvature = v.maximum(v.splat(1e-30), (root + s.smoothing) / row.rate + s.l2_penalty)
+        excess = v.maximum(v.splat(0.0), v.copysign(linear, v.splat(1.0)) - settings.l1_penalty)
+        curvature = (root + settings.smoothing) / row.rate + settings.l2_penalty
+        curvature = v.maximum(v.splat(1e-30), curvature)
         _set_weights(row, j, 0.0 - v.copysign(excess, linear) / curvature)
 
 
-RULE, STATES, WIDTH, HALF = sgd, 0, 0, False  # `native` sets them.
+# `native` compiles a function with other values for these.
+RULE = sgd
+STATES = 0
+WIDTH = 0
+HALF = False
 
 
 def _step_rows(
-    table: int, ids_at: int, positions_at: int, count: int, grads: int, settings: int, scale_at: int
+    table: int,
+    ids_at: int,
+    positions_at: int,
+    count: int,
+    grads: int,
+    settings_address: int,
+    scale_at: int,
 ) -> int:
     """Apply `RULE` to the records at the positions, passing over -1."""
-    head, positions = head_at(table), int32s(positions_at, count)
-    s, ids, moment = settings_at(settings), int64s(ids_at, count), moment_of(head, STEPPING)
-    scale, (rate, eps) = float64s(scale_at, 1)[0] * s.sign, at_step(s, head.steps + 1.0)
-    chunks, shift, stride, dim = head.chunks, head.shift, head.stride, WIDTH or head.dim
+    head = head_at(table)
+    positions = int32s(positions_at, count)
+    settings = settings_at(settings_address)
+    ids = int64s(ids_at, count)
+    moment = moment_of(head, STEPPING)
+    scale = float64s(scale_at, 1)[0] * settings.sign
+    rate, eps = at_step(settings, head.steps + 1.0)
+    chunks = head.chunks
+    shift = head.shift
+    stride = head.stride
+    dim = WIDTH or head.dim
     offsets = 0, head.state_1, head.state_2, head.state_3
-    own, own_stride, lead = (
-        head.row_state,
-        head.row_state_stride,
-        rows_ahead(floats_of_row(dim, HALF) + dim * STATES, 64),
-    )
+    row_state = head.row_state
+    row_state_stride = head.row_state_stride
+    lead = rows_ahead(floats_of_row(dim, HALF) + dim * STATES, 64)
     for i in range(-lead, count):
         if i + lead < count and positions[np.uint64(i + lead)] >= 0:
             ahead = record_at(chunks, shift, stride, positions[np.uint64(i + lead)])
@@ -210,18 +234,22 @@ def _step_rows(
                 prefetch_floats(ahead, floats_of_row(dim, True) + dim * STATES)
             for part in range(0 if HALF else 1 + STATES):
                 prefetch_floats(ahead + offsets[part], dim)
-            prefetch(own + own_stride * positions[np.uint64(i + lead)] - 4)  # And its marks.
+            coming_state = row_state + row_state_stride * positions[np.uint64(i + lead)]
+            prefetch(coming_state - 4)  # The row's marks lie before it.
         position = positions[np.uint64(i)] if i >= 0 else -1
         if position >= 0:
             at = record_at(chunks, shift, stride, position)
-            one, two, three = at + offsets[1], at + offsets[2], at + offsets[3]
-            grad, number = grads + 4 * dim * i, own + own_stride * position
+            one = at + offsets[1]
+            two = at + offsets[2]
+            three = at + offsets[3]
+            grad = grads + 4 * dim * i
+            number = row_state + row_state_stride * position
             key = rounding_key(moment, ids[np.uint64(i)]) if HALF else 0
-            RULE(Row(at, grad, one, two, three, number, dim, scale, rate, eps, HALF, key), s)
+            RULE(Row(at, grad, one, two, three, number, dim, scale, rate, eps, HALF, key), settings)
     return 0
 
 
 @functools.cache
-def stepper(rule: Rule, states: int, width: int, half: bool) -> int:
-    """The function that applies a rule which has that many per-element states."""
+def stepper(rule: RowRule, states: int, width: int, half: bool) -> int:
+    """Compile the function that applies a rule with that many per-element states."""
     return native(_step_rows, RULE=rule, STATES=states, WIDTH=width, HALF=half)

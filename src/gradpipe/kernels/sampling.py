@@ -20,17 +20,19 @@ RANKS = 32  # One cell in 10**10 has more.
 
 @kernel
 def sample(table: int, seed: int, members: ndarray, out: ndarray) -> None:
-    """``members`` has room for `RANKS` ids."""
-    head, done = head_at(table), 0
+    """Fill ``out`` with ids drawn uniformly from a table. ``members`` has room for `RANKS` ids."""
+    head = head_at(table)
+    done = 0
     cells = max(head.count // _CELL_IDS, 1)
     while done < len(out):
         seed = np.int64(np.uint64(seed) + np.uint64(0x9E3779B97F4A7C15))  # type: ignore[assignment]
         draw = mix(seed)
-        cell, rank = ((draw >> 32) & 0xFFFFFFFF) * cells >> 32, draw & (RANKS - 1)
-        own = members[: ids_near(head, cell, cells, members)]
-        for key in own[: len(own) * (rank < len(own))]:
+        cell = ((draw >> 32) & 0xFFFFFFFF) * cells >> 32
+        rank = draw & (RANKS - 1)
+        neighbours = members[: ids_near(head, cell, cells, members)]
+        for key in neighbours[: len(neighbours) * (rank < len(neighbours))]:
             below = 0
-            for other in own:
+            for other in neighbours:
                 below += other < key
             if below == rank:
                 out[done] = key

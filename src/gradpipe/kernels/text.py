@@ -57,7 +57,9 @@ def _stir(v: ndarray, a: int, b: int, c: int, d: int, x: int, y: int) -> None:
 def lasting_hash(start: int, length: int) -> int:
     """`gradpipe.ids.keys.string_hash`: BLAKE2b with a digest of eight bytes."""
     at = _scratch()
-    m, v, h = int64s(at, 16), int64s(at + 128, 16), int64s(at + 256, 8)
+    m = int64s(at, 16)
+    v = int64s(at + 128, 16)
+    h = int64s(at + 256, 8)
     for j in range(8):
         h[j] = _IV[j]
     h[0] ^= _EIGHT_BYTE_DIGEST
@@ -67,7 +69,8 @@ def lasting_hash(start: int, length: int) -> int:
             m[j] = 0
         move(start + done, at, size)
         for j in range(8):
-            v[j], v[j + 8] = h[j], _IV[j]
+            v[j] = h[j]
+            v[j + 8] = _IV[j]
         v[12] ^= done + size
         v[14] ^= -1 if done + size == length else 0
         for turn in range(12):
@@ -87,7 +90,7 @@ def lasting_hash(start: int, length: int) -> int:
 
 @inline
 def _tail(start: int, length: int) -> int:
-    """A word that has the last eight bytes, or all if there are fewer. It reads no others."""
+    """Return a string's last eight bytes as a word, or all if it has fewer. It reads no others."""
     if length >= 8:
         return load64(start + length - 8)
     if length >= 4:
@@ -99,7 +102,7 @@ def _tail(start: int, length: int) -> int:
 
 @inline
 def quick_hash(start: int, length: int, salt: int) -> int:
-    """For finding a string within one process."""
+    """Hash a string in order to find it within one process. The result is never saved."""
     hashed = salt + length * 0x1E3779B97F4A7C15
     for at in range(start, start + length - 8, 8):
         hashed = mix(hashed ^ load64(at))
@@ -116,8 +119,9 @@ def same_text(one: int, other: int, length: int) -> bool:
 
 @inline
 def move(source: int, target: int, length: int) -> None:
-    """The two may overlap if the target is the lower."""
-    old, new = uint8s(source, length), uint8s(target, length)
+    """Copy bytes. The two stretches may overlap if the target is the lower."""
+    old = uint8s(source, length)
+    new = uint8s(target, length)
     for j in range(Word(length)):
         new[j] = old[j]
 
@@ -130,24 +134,30 @@ def lasting_hashes(starts: ndarray, lengths: ndarray, hashes: ndarray) -> None:
 
 @kernel
 def from_offsets(offsets: ndarray, data: int, starts: ndarray, lengths: ndarray) -> bool:
-    """Strings that follow one another. Returns whether the offsets never fall below 0 or fall."""
+    """Locate strings that follow one another. Return False if an offset is negative or falls."""
     signs = offsets[0]
     for i in range(len(starts)):
-        starts[i], lengths[i] = data + offsets[i], offsets[i + 1] - offsets[i]
+        starts[i] = data + offsets[i]
+        lengths[i] = offsets[i + 1] - offsets[i]
         signs |= lengths[i] | offsets[i + 1]
     return signs >= 0
 
 
 @kernel
 def from_separated(data: ndarray, starts: ndarray, lengths: ndarray) -> bool:
-    """Strings with a NUL between them. Returns whether there are as many as ``starts``."""
-    count, last = Word(0), Word(len(starts) - 1)
+    """Locate strings with a NUL between them. Return whether they are as many as ``starts``."""
+    count = Word(0)
+    last = Word(len(starts) - 1)
     for j in range(Word(len(data))):
         lengths[min(count, last)] = j
         count += Word(data[j] == 0)
-    lengths[last], start = len(data), 0
+    lengths[last] = len(data)
+    start = 0
     for i in range(len(starts)):
-        starts[i], lengths[i], start = address(data) + start, lengths[i] - start, lengths[i] + 1
+        stop = lengths[i]
+        starts[i] = address(data) + start
+        lengths[i] = stop - start
+        start = stop + 1
     return bool(count == last)
 
 
@@ -168,11 +178,12 @@ def compare(starts: ndarray, lengths: ndarray, text: ndarray, equal: ndarray) ->
 @kernel
 def unify(starts: ndarray, lengths: ndarray, numbers: ndarray, salt: int, slots: ndarray) -> None:
     """Give equal strings one number. ``slots`` are all -1, a power of two, and more than they."""
-    for i, own in enumerate(numbers):
-        start, length = starts[own], lengths[own]
+    for i, number in enumerate(numbers):
+        start = starts[number]
+        length = lengths[number]
         at = quick_hash(start, length, salt) & (len(slots) - 1)
         while slots[at] >= 0:
             if lengths[slots[at]] == length and same_text(starts[slots[at]], start, length):
                 break
             at = (at + 1) & (len(slots) - 1)
-        numbers[i] = slots[at] = own if slots[at] < 0 else slots[at]
+        numbers[i] = slots[at] = number if slots[at] < 0 else slots[at]

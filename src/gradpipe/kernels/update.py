@@ -21,7 +21,9 @@ from .index import AHEAD, find, insert, prefetch_bucket, probe
 from .lookup import PROBE_WORK
 from .rows import CHANGED, USED, marks_of, record_of, write_first_row, write_fresh_state
 
-ADMIT, STEP, FINISH = 1, 2, 4
+ADMIT = 1
+STEP = 2
+FINISH = 4
 FIRST_VALUES = 8  # Without it, the caller writes new rows between ADMIT and STEP.
 WHOLE = ADMIT | STEP | FINISH | FIRST_VALUES
 ABSENT, READY, FIRST_TASK = range(3)  # The rows of `notes`, which has a column for each table.
@@ -40,9 +42,10 @@ class _Probe(NamedTuple):
 
 @inline
 def _span(starts: ndarray, firsts: ndarray, number: int) -> tuple[int, int, int]:
-    """A task's table, and its first and last id."""
+    """Return a task's field, and where its ids start and stop."""
     field, piece = piece_of(firsts, number)
-    count, pieces = starts[0, field + 1] - starts[0, field], firsts[field + 1] - firsts[field]
+    count = starts[0, field + 1] - starts[0, field]
+    pieces = firsts[field + 1] - firsts[field]
     first = starts[0, field]
     return field, first + count * piece // pieces, first + count * (piece + 1) // pieces
 
@@ -79,7 +82,8 @@ def prepare(
     There is one token for all tables, or one for each. Returns the number of absent ids, and
     whether all tables are ready.
     """
-    firsts, stale = notes[FIRST_TASK], 0
+    firsts = notes[FIRST_TASK]
+    stale = 0
     firsts[0] = 0
     for field in range(len(cells)):
         count = starts[0, field + 1] - starts[0, field]
@@ -88,14 +92,19 @@ def prepare(
     if stale:
         job = _Probe(cells, epochs, starts, ids, positions, firsts)
         _probe_again(team, job, firsts[-1], stale * PROBE_WORK)
-    total, all_ready = 0, True
+    total = 0
+    all_ready = True
     for field in range(len(cells)):
-        head, absent = head_in(cells[field]), 0
+        head = head_in(cells[field])
+        absent = 0
         for i in range(np.uint64(starts[0, field]), np.uint64(starts[0, field + 1])):
             absent += positions[i] < 0
         ready = _is_ready(head, state_tokens[field % len(state_tokens)], absent)
-        epochs[field], notes[ABSENT, field], notes[READY, field] = head.epoch, absent, ready
-        total, all_ready = total + absent, all_ready and ready
+        epochs[field] = head.epoch
+        notes[ABSENT, field] = absent
+        notes[READY, field] = ready
+        total = total + absent
+        all_ready = all_ready and ready
     return total, all_ready
 
 
@@ -115,21 +124,23 @@ class _Update(NamedTuple):
 
 @spread
 def _admit(job: _Update, field: int) -> None:
-    table, start, stop = (
-        head_address(job.cells[field]),
-        job.starts[0, field],
-        job.starts[0, field + 1],
-    )
+    table = head_address(job.cells[field])
+    start = job.starts[0, field]
+    stop = job.starts[0, field + 1]
     head = head_at(table)
     if not job.notes[ABSENT, field]:
         start = stop = 0
-    ids, positions, new = job.ids[start:stop], job.positions[start:stop], job.scratch[start:stop]
-    own = job.scratch[len(job.ids) + (SCRATCH - 1) * start :]
+    ids = job.ids[start:stop]
+    positions = job.positions[start:stop]
+    new = job.scratch[start:stop]
+    work_space = job.scratch[len(job.ids) + (SCRATCH - 1) * start :]
     count = added = 0
     for i in range(len(ids)):
-        own[count], new[i] = i, 0
+        work_space[count] = i
+        new[i] = 0
         count += positions[i] < 0
-    places, keys = own[:count], own[count:]
+    places = work_space[:count]
+    keys = work_space[count:]
     if head.min_count > 1:
         places = places[
             : call(head.keep_admitted, (table, address(ids), len(ids), address(places), count))
@@ -137,7 +148,9 @@ def _admit(job: _Update, field: int) -> None:
     for k, i in enumerate(places):
         prefetch_bucket(head, ids[places[min(k + AHEAD, len(places) - 1)]])
         if find(head, ids[i]) < 0:  # Loaded state could repeat an id.
-            positions[i], new[i], keys[added] = insert(head, ids[i]), 1, ids[i]
+            positions[i] = insert(head, ids[i])
+            new[i] = 1
+            keys[added] = ids[i]
             added += 1
     head.admissions += added
     enqueue_new(table, keys[:added], head.clock + 1, keys[added:])
@@ -146,7 +159,8 @@ def _admit(job: _Update, field: int) -> None:
 @inline
 def _mark(table: int, ids: ndarray, positions: ndarray) -> None:
     head = head_at(table)
-    used, changed = np.uint32(head.clock + 1), np.uint32(head.revision + 1)
+    used = np.uint32(head.clock + 1)
+    changed = np.uint32(head.revision + 1)
     logged_for = head.revision - head.logged_after if head.log else 2**32
     for i in range(len(positions)):
         if positions[i] >= 0:
@@ -155,13 +169,15 @@ def _mark(table: int, ids: ndarray, positions: ndarray) -> None:
                 at = atomic_add(table + LOGGED, 1)
                 if at < head.log_size:
                     int64s(head.log, head.log_size)[at] = ids[i]
-            marks[USED], marks[CHANGED] = used, changed
+            marks[USED] = used
+            marks[CHANGED] = changed
 
 
 @spread
 def _step(job: _Update, number: int) -> None:
     field, start, stop = _span(job.starts, job.notes[FIRST_TASK], number)
-    table, positions = head_address(job.cells[field]), job.positions[start:stop]
+    table = head_address(job.cells[field])
+    positions = job.positions[start:stop]
     head = head_at(table)
     for i in range(start, stop if job.notes[ABSENT, field] else start):
         if job.scratch[i]:
@@ -174,7 +190,8 @@ def _step(job: _Update, number: int) -> None:
             if head.scores:
                 scores_of(head)[job.positions[i]] = head.floor
     if head.scores:
-        scores, cap = scores_of(head), head.floor + (MAX_CREDIT if head.max_rows else 2**62)
+        scores = scores_of(head)
+        cap = head.floor + (MAX_CREDIT if head.max_rows else 2**62)
         for position in positions:
             if position >= 0:
                 scores[position] += scores[position] < cap
@@ -185,7 +202,7 @@ def _step(job: _Update, number: int) -> None:
         rows = table, address(job.ids) + 8 * start, address(positions), stop - start
         if head.history:
             new = address(job.scratch) + 8 * start if job.notes[ABSENT, field] else 0
-            call(head.settle, (*rows, new, settings))
+            call(head.catch_up, (*rows, new, settings))
         call(job.steppers[field], (*rows, job.grads + 4 * floats, settings, scale))
     if head.marks:  # Last, since the rule has fetched them along with the rows.
         _mark(table, job.ids[start:stop], positions)
@@ -240,7 +257,8 @@ def commit(
     )
     absent = evicting = work = 0
     for field in range(len(cells)):
-        head, count = head_in(cells[field]), starts[0, field + 1] - starts[0, field]
+        head = head_in(cells[field])
+        count = starts[0, field + 1] - starts[0, field]
         ready = _is_ready(head, state_tokens[field % len(state_tokens)], notes[ABSENT, field])
         if stages & ADMIT and not (ready and epochs[field] == head.epoch):
             return False

@@ -10,15 +10,17 @@ from numpy import ndarray
 
 from .lookup import gatherer
 from .merge import summer
-from .rules import Rule, stepper
+from .rules import RowRule, stepper
 
 # Loops that are compiled for one width are a quarter faster. Compiling takes seconds, once, so an
 # unusual width gets its own only when a batch of this many floats comes.
-_USUAL, _WIDEST, _WORTHWHILE = (8, 16, 32, 64, 128), 256, 2**15
+_USUAL = (8, 16, 32, 64, 128)
+_WIDEST = 256
+_WORTHWHILE = 2**15
 
 
 def compiled_width(dim: int, large: bool = False) -> int:
-    """The width to compile for; 0 stands for any."""
+    """Return the width to compile a loop for, or 0 for the loop that takes any width."""
     return dim if dim in _USUAL or (large and dim <= _WIDEST) else 0
 
 
@@ -27,25 +29,30 @@ def _summer(width: int, half: bool) -> int:
 
 
 class Widths:
-    """Each field's first column, and the functions for it in a batch of so many ``floats``.
+    """Each field's first column, and the compiled functions for a batch of so many ``floats``.
 
     ``halves`` says of each field, or of none, whether its rows are bfloat16.
     """
 
     def __init__(self, dims: tuple[int, ...], halves: tuple[bool, ...] = ()) -> None:
-        self.dims, self._halves = dims, halves or (False,) * len(dims)
+        self.dims = dims
+        self._halves = halves or (False,) * len(dims)
         self.columns = np.cumsum([0, *dims])
-        self.total, self.widest = sum(dims), max(dims)
+        self.total = sum(dims)
+        self.widest = max(dims)
         self.fields = np.arange(len(dims))
         self._functions: dict[tuple[object, ...], ndarray] = {}
 
     def _each(self, compiler: Callable[..., int], floats: int, *arguments: object) -> ndarray:
-        key = compiler, (large := floats >= _WORTHWHILE), *arguments
+        """Return, for each field, the address of what ``compiler`` makes for its width."""
+        large = floats >= _WORTHWHILE
+        key = (compiler, large, *arguments)
         if key not in self._functions:
-            fixed = [compiled_width(dim, large) for dim in self.dims]
-            self._functions[key] = np.array(
-                [compiler(*arguments, *own) for own in zip(fixed, self._halves, strict=True)]
-            )
+            addresses = [
+                compiler(*arguments, compiled_width(dim, large), half)
+                for dim, half in zip(self.dims, self._halves, strict=True)
+            ]
+            self._functions[key] = np.array(addresses)
         return self._functions[key]
 
     def gatherers(self, floats: int) -> ndarray:
@@ -54,7 +61,7 @@ class Widths:
     def summers(self, floats: int) -> ndarray:
         return self._each(_summer, floats)
 
-    def steppers(self, rule: Rule, states: int, floats: int) -> ndarray:
+    def steppers(self, rule: RowRule, states: int, floats: int) -> ndarray:
         return self._each(stepper, floats, rule, states)
 
 

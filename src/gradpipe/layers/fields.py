@@ -1,9 +1,9 @@
-"""What a layer's arguments mean, in either framework: its fields, and the tables behind them."""
+"""What a layer's arguments mean, in any framework: its fields, and the tables behind them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar, Unpack, cast
 
@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradpipe.common import checks
-from gradpipe.ids.column import Column
 from gradpipe.ids.keys import Id, Ids, naming, string_hash
-from gradpipe.ids.reading import named_columns, padding_key
+from gradpipe.ids.reading import padding_key
 from gradpipe.kernels.bags import COMBINERS
 from gradpipe.tables.base_table import BaseTable, TableOptions
 from gradpipe.tables.table import Table
 
-Layer = TypeVar("Layer")
+AnyLayer = TypeVar("AnyLayer")
 _TABLE_OPTIONS = list(TableOptions.__annotations__)
 
 
@@ -32,6 +31,8 @@ class FieldOptions(TableOptions, total=False):
 
 
 class Defaults(FieldOptions, total=False):
+    """What ``DynamicFeatures`` takes for the fields that do not say otherwise."""
+
     dim: int
 
 
@@ -70,7 +71,7 @@ class Field:
         weights: str | None = None,
         **options: Unpack[FieldOptions],
     ) -> None:
-        _check_names(options, FieldOptions)
+        _check_option_names(options, FieldOptions)
         if dim is not None:
             checks.integer("dim", dim, 1, 2**20)
         checks.choice("combiner", combiner, (None, *COMBINERS))
@@ -83,8 +84,9 @@ class Field:
                 f"A field with share={share!r} uses that field's table, so it takes no table or "
                 "table's settings. Give them to that field."
             )
-        named = {"dim": dim, "combiner": combiner, "share": share, "table": table}
-        vars(self).update(named, weights=weights, _options=options)
+        vars(self).update(  # The class is frozen, so its attributes cannot be assigned.
+            dim=dim, combiner=combiner, share=share, table=table, weights=weights, _options=options
+        )
 
     @property
     def options(self) -> Mapping[str, Any]:
@@ -92,29 +94,38 @@ class Field:
         return MappingProxyType(self._options)
 
     def __repr__(self) -> str:
-        named = {k: v for k, v in vars(self).items() if v is not None and k != "_options"}
-        return f"Field({', '.join(f'{k}={v!r}' for k, v in {**named, **self._options}.items())})"
+        arguments = {name: value for name, value in vars(self).items() if value is not None}
+        arguments.update(arguments.pop("_options"))
+        listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+        return f"Field({listed})"
 
 
-class Resolved(NamedTuple):
-    """A field with its table, and the other arguments for its own layer."""
+class ResolvedField(NamedTuple):
+    """A field with its table found or made.
+
+    Attributes:
+        weights: The name of the column that has its bags' weights.
+        layer_options: The arguments for the field's layer, beside its table and its combiner.
+    """
 
     table: BaseTable
     combiner: str | None
     weights: str | None
-    options: dict[str, Any]
+    layer_options: dict[str, Any]
 
 
-def _check_names(options: Mapping[str, object], kind: type) -> None:
-    if unknown := [name for name in options if name not in kind.__annotations__]:
+def _check_option_names(options: Mapping[str, object], allowed: type) -> None:
+    """Raise unless each option is a key of the ``allowed`` typed dict."""
+    unknown = [name for name in options if name not in allowed.__annotations__]
+    if unknown:
         raise TypeError(
             f"{', '.join(unknown)} is not an argument of the layer or of its table, which takes "
-            f"{', '.join(kind.__annotations__)}. A table needs no vocabulary size."
+            f"{', '.join(allowed.__annotations__)}. A table needs no vocabulary size."
         )
 
 
 def check_layer(padding_id: Id | None, max_norm: float | None, default_row: bool = False) -> None:
-    """The settings that both frameworks' layers have."""
+    """Check the settings that every layer has."""
     if padding_id is not None:
         padding_key(padding_id, None)
     if max_norm is not None:
@@ -126,9 +137,9 @@ def check_combiner(combiner: str) -> None:
     checks.choice("combiner", combiner, COMBINERS)
 
 
-def resolve(dim: int, table: BaseTable | None, options: TableOptions) -> BaseTable:
-    """A layer's table: the one given, or a new one with ``options``."""
-    _check_names(options, TableOptions)
+def resolve_table(dim: int, table: BaseTable | None, options: TableOptions) -> BaseTable:
+    """Check the table that a layer was given, or else make a new one with ``options``."""
+    _check_option_names(options, TableOptions)
     if table is None:
         return Table(dim, **options)
     if not isinstance(table, BaseTable):
@@ -147,91 +158,97 @@ def resolve(dim: int, table: BaseTable | None, options: TableOptions) -> BaseTab
 
 
 def pretrained(
-    kind: Callable[..., Layer], matrix: ArrayLike, ids: Ids | None, options: Mapping[str, Any]
-) -> Layer:
+    layer_class: Callable[..., AnyLayer],
+    matrix: ArrayLike,
+    ids: Ids | None,
+    options: Mapping[str, Any],
+) -> AnyLayer:
+    """Make a layer whose table has these rows, for ``ids`` or else for 0, 1, 2 and so on."""
     rows = np.asarray(matrix)
     if rows.ndim != 2:
         raise ValueError(f"matrix has shape {rows.shape}. Pass one row for each id.")
-    layer = kind(rows.shape[1], **options)
+    layer = layer_class(rows.shape[1], **options)
     cast(Any, layer).table.upsert(np.arange(len(rows)) if ids is None else ids, rows)
     return layer
 
 
-def _checked_names(names: Iterable[str]) -> list[str]:
+def _checked_field_names(names: Iterable[str]) -> list[str]:
     listed = [] if isinstance(names, str | int) else list(names)
-    if (
-        not listed
-        or not all(isinstance(n, str) and n for n in listed)
-        or len(set(listed)) < len(listed)
-    ):
+    are_names = all(isinstance(name, str) and name for name in listed)
+    if not listed or not are_names or len(set(listed)) < len(listed):
         raise ValueError(f"fields is {names!r}. Pass a list of distinct names.")
     if any("." in name or "/" in name for name in listed):
         raise ValueError("A field's name has '.' or '/', which separate name parts. Rename it.")
     return listed
 
 
-def _for_field(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """With a seed, each field gets another, so that they differ."""
-    if (seed := options.get("seed")) is None:
+def _with_seed_for(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a layer's options for one field. Each gets another seed, so that their rows differ."""
+    seed = options.get("seed")
+    if seed is None:
         return dict(options)
     checks.integer("seed", seed, -(2**63), 2**64 - 1)
     return {**options, "seed": string_hash(f"{seed}/{name}".encode())}
 
 
-def resolve_fields(
+def resolve_collection(
     names: Iterable[str], dim: int, tables: Mapping[str, BaseTable] | None, options: TableOptions
 ) -> dict[str, BaseTable]:
-    """A collection's tables."""
-    listed, given = _checked_names(names), tables or {}
-    if unknown := set(given) - set(listed):
-        raise ValueError(f"tables has {sorted(unknown)}, which are not fields. Use {listed}.")
-    return {
-        name: resolve(dim, given[name], {})
-        if given.get(name) is not None
-        else resolve(dim, None, cast(TableOptions, _for_field(name, options)))
-        for name in listed
-    }
+    """Give each field of a collection its table: one of ``tables``, or a new one."""
+    names = _checked_field_names(names)
+    tables = tables or {}
+    unknown = set(tables) - set(names)
+    if unknown:
+        raise ValueError(f"tables has {sorted(unknown)}, which are not fields. Use {names}.")
+    resolved = {}
+    for name in names:
+        table = tables.get(name)
+        new_table_options = _with_seed_for(name, options) if table is None else {}
+        resolved[name] = resolve_table(dim, table, cast(TableOptions, new_table_options))
+    return resolved
 
 
 def resolve_features(
     fields: Mapping[str, Field | int], output: str, defaults: Mapping[str, Any]
-) -> dict[str, Resolved]:
+) -> dict[str, ResolvedField]:
+    """Check the arguments of ``DynamicFeatures``, and give each field its table and options."""
     checks.choice("output", output, ("concat", "dict"))
-    _check_names(defaults, Defaults)
+    _check_option_names(defaults, Defaults)
     if not isinstance(fields, Mapping):
         raise TypeError(f"fields is {fields!r}. Pass a dict from names to gp.Field, or to widths.")
-    given: dict[str, Field] = {}
+    declared: dict[str, Field] = {}
     tables: dict[str, BaseTable] = {}
-    for name in _checked_names(fields):
+    for name in _checked_field_names(fields):
         with naming(name):
-            own = fields[name]
-            given[name] = field = own if isinstance(own, Field) else Field(own)
+            field_or_dim = fields[name]
+            field = field_or_dim if isinstance(field_or_dim, Field) else Field(field_or_dim)
+            declared[name] = field
             if field.share is None:
                 tables[name] = _table_for(name, field, defaults)
-    result = {}
-    for name, field in given.items():
+    resolved = {}
+    for name, field in declared.items():
         with naming(name):
-            table = tables[_owner(name, given)]
-            options = {**defaults, **field.options}
-            options = {k: v for k, v in options.items() if k not in ("dim", *_TABLE_OPTIONS)}
-            check_layer(options.get("padding_id"), options.get("max_norm"))
-            table = resolve(field.dim or table.dim, table, {})
-        result[name] = Resolved(table, field.combiner, field.weights, options)
-    return result
+            table = tables[_owner_of_table(name, declared)]
+            resolved[name] = _resolve_field(field, table, defaults)
+    return resolved
 
 
 def _table_for(name: str, field: Field, defaults: Mapping[str, Any]) -> BaseTable:
-    options = {**({} if field.table is not None else _for_field(name, defaults)), **field.options}
+    """Check or make the table of a field that shares none. Only a new one takes the defaults."""
+    options = _with_seed_for(name, defaults) if field.table is None else {}
+    options.update(field.options)
     dim = field.dim or getattr(field.table, "dim", defaults.get("dim"))
     if dim is None and field.table is None:
         raise ValueError("the field has no width. Give it a dim, a table, or a field to share.")
-    own = {key: value for key, value in options.items() if key in _TABLE_OPTIONS}
-    return resolve(cast(int, dim), field.table, cast(TableOptions, own))
+    table_options = {key: value for key, value in options.items() if key in _TABLE_OPTIONS}
+    return resolve_table(cast(int, dim), field.table, cast(TableOptions, table_options))
 
 
-def _owner(name: str, fields: Mapping[str, Field]) -> str:
-    for _ in fields:
-        if (share := fields[name].share) is None:
+def _owner_of_table(name: str, fields: Mapping[str, Field]) -> str:
+    """Follow a field's ``share`` to the field that has the table."""
+    for _ in fields:  # A longer chain has a circle.
+        share = fields[name].share
+        if share is None:
             return name
         if share not in fields:
             raise ValueError(
@@ -241,35 +258,10 @@ def _owner(name: str, fields: Mapping[str, Field]) -> str:
     raise ValueError("its share leads in a circle. Give one of those fields a dim instead.")
 
 
-def columns_by_name(inputs: object, names: list[str]) -> dict[str, Any]:
-    if (columns := named_columns(inputs, names)) is None:
-        raise ValueError(
-            f"The input, a {type(inputs).__name__}, has no columns named {names}. Pass a dict, a "
-            "data frame or an Arrow table that has them."
-        )
-    return dict(zip(names, columns, strict=True))
-
-
-def not_one_id(shape: object) -> ValueError:
-    return ValueError(
-        f"the column has {shape}, which is more than one id for each example. Give the field a "
-        "combiner, or the layer output='dict'."
-    )
-
-
-def fitted(column: Column, pooled: bool, sequences: bool) -> Column:
-    """A field's column as bags or as single ids, or as it is if it may be one of ``sequences``."""
-    if not column.shape:
-        raise ValueError("the column is one id. Pass one for each example.")
-    if column.offsets is None and len(column.shape) == 1:
-        return column
-    if pooled and column.offsets is None:
-        if len(column.shape) > 2:
-            raise ValueError(f"the column has shape {column.shape}. Pass [batch, n], or lists.")
-        offsets = np.arange(column.shape[0] + 1) * column.shape[1]
-        return replace(column.flat(), offsets=offsets)
-    if pooled or sequences:
-        return column
-    if (single := column.single()) is None:
-        raise not_one_id(f"shape {column.shape}" if column.offsets is None else "lists")
-    return single
+def _resolve_field(field: Field, table: BaseTable, defaults: Mapping[str, Any]) -> ResolvedField:
+    options = {**defaults, **field.options}
+    for name in ("dim", *_TABLE_OPTIONS):
+        options.pop(name, None)
+    check_layer(options.get("padding_id"), options.get("max_norm"))
+    resolve_table(field.dim or table.dim, table, {})  # A shared table must have the field's width.
+    return ResolvedField(table, field.combiner, field.weights, options)

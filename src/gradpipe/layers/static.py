@@ -1,98 +1,93 @@
-"""A whole table as arrays, for both frameworks' ``to_static`` and ``all_rows``."""
+"""The source of a static layer's rows: frozen tables, which stock operations read."""
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Sequence
+from typing import Protocol
 
-import numpy as np
-from numpy import ndarray
+from .inputs import TensorIds, find_padding, weighted_bags
+from .layer import FieldSchema, LayerInput, Part, Rows
+from .ops import Tensor, TensorOps
 
-from gradpipe.ids.keys import Id
-from gradpipe.ids.reading import padding_key
-from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
-from gradpipe.tables.stores.protocol import Placement, Store
-
-RowDtype = Literal["float16", "int8"]
-_CHUNK = 65536
+LAST_ID = 2**63 - 1  # It follows a table's sorted ids, so that no search ends beyond them.
 
 
-class Frozen(NamedTuple):
-    """What `contents` gives, with rows of the type that was asked for."""
+class StaticTable(Protocol):
+    """A `gradpipe.layers.frozen.FrozenTable` in a framework's tensors."""
 
-    keys: ndarray
-    rows: ndarray
-    scales: ndarray | None  # float32 [rows, 1], by which int8 rows are multiplied.
+    @property
+    def count(self) -> int:
+        """The number of ids, which is also the position of the row of zeros."""
 
+    def find(self, ids: Tensor, ops: TensorOps) -> Tensor:
+        """Give the position of each id's row, or that of the zeros."""
 
-def contents(store: Store) -> tuple[ndarray, ndarray]:
-    """All keys in rising order (as int64, or bytes), and their rows with one of zeros after."""
-    if store.placement is Placement.SHARDED:
-        raise TypeError(
-            "A ShardedTable's rows are on several ranks. Save it, build the model in one process "
-            "with table=gp.Table.load(path), and use that."
-        )
-    with store.lock:
-        keys = np.sort(store.keys())
-        rows = np.zeros((len(keys) + 1, store.dim), np.float32)
-        for at in range(0, len(keys), _CHUNK):
-            part = keys[at : at + _CHUNK]
-            rows[at : at + len(part)] = store.read(part, False, DEFAULT_THREADS).rows
-    return keys, rows
+    def rows_at(self, positions: Tensor, ops: TensorOps) -> Tensor:
+        """Give these rows, in the type of the layer's output."""
 
 
-def check_row_dtype(row_dtype: object, *, already_static: bool) -> None:
-    if row_dtype is None:
-        return
-    if not isinstance(row_dtype, str) or row_dtype not in get_args(RowDtype):
-        raise ValueError(
-            f"row_dtype is {row_dtype!r}, which rows cannot be stored as. Pass the string "
-            "'float16' or 'int8', or None to keep them as they are."
-        )
-    if already_static:
-        raise ValueError(
-            "row_dtype cannot change a layer that is static already. Pass the model that it was "
-            "made from."
-        )
+class StaticSource:
+    """A `gradpipe.layers.layer.Source` that takes `TensorIds`, and reads each field by itself."""
+
+    has_kernels = False
+
+    def __init__(
+        self, tables: Sequence[StaticTable], default_rows: Sequence[Tensor], ops: TensorOps
+    ) -> None:
+        self._tables = tables
+        self._default_rows = default_rows
+        self._ops = ops
+
+    def conditions(self) -> None:
+        return None
+
+    def kernels_take(self, weights: Tensor) -> bool:
+        return False
+
+    def default_row(self, number: int) -> Tensor:
+        return self._default_rows[number]
+
+    def read(self, part: Part, given: LayerInput) -> Rows:
+        (number,) = part.numbers
+        ids = given.ids[number]
+        weights = given.weights.get(number)
+        return _read_field(self._ops, self._tables[number], part.fields[0], ids, weights)
 
 
-def frozen(store: Store, row_dtype: str | None) -> Frozen:
-    """An int8 row is ``round(row / scale)``, where ``scale = max(abs(row)) / 127``."""
-    keys, rows = contents(store)
-    if row_dtype is None:
-        return Frozen(keys, rows, None)
-    narrow = np.empty(rows.shape, row_dtype)
-    scales = np.empty((len(rows), 1), np.float32) if row_dtype == "int8" else None
-    for at in range(0, len(rows), _CHUNK):
-        part = slice(at, at + _CHUNK)
-        peaks = np.abs(rows[part]).max(1, keepdims=True)
-        with np.errstate(over="ignore", invalid="ignore"):
-            read = peaks.astype(np.float16) if scales is None else peaks / 127 * 127
-        if len(unfit := np.flatnonzero(~np.isfinite(read))):
-            (key,) = store.space.public(keys[at + unfit[:1]]).tolist()
-            raise _cannot_hold(row_dtype, key, peaks[unfit[0], 0])
-        if scales is None:
-            narrow[part] = rows[part]
-        else:
-            scales[part] = steps = peaks / 127
-            narrow[part] = np.rint(rows[part] / np.where(steps > 0, steps, 1)).clip(-127, 127)
-    return Frozen(keys, narrow, scales)
+def _read_field(
+    ops: TensorOps, table: StaticTable, field: FieldSchema, ids: TensorIds, weights: Tensor
+) -> Rows:
+    """Read a row for each id. Those that are unknown, missing or padding get the row of zeros."""
+    positions = table.find(ids.values, ops)
+    if ids.present is not None:
+        positions = ops.where(ids.present, positions, table.count)
+    is_padding = find_padding(ops, field, ids)
+    unmatched = None
+    if field.has_default_row:
+        unmatched = ops.equal(positions, table.count)
+        if is_padding is not None:
+            unmatched = unmatched & ~is_padding
+        unmatched = unmatched[..., None]
+    if is_padding is not None:
+        positions = ops.where(~is_padding, positions, table.count)
+    bags = weighted_bags(ops, field, ids, is_padding, weights)
+    return Rows(table.rows_at(positions, ops), unmatched, bags)
 
 
-def _cannot_hold(row_dtype: str, key: Id, peak: float) -> ValueError:
-    if not np.isfinite(peak):
-        remedy = "Remove or replace that row, and train with gp.SkipNonFinite()."
-    elif row_dtype == "float16":
-        remedy = "Its limit is 65504. Pass row_dtype='int8', which scales each row, or None."
+def find_integers(ops: TensorOps, sorted_ids: Tensor, count: int, ids: Tensor) -> Tensor:
+    """Give the position of each of some flat ids among ``count`` sorted ones, or else ``count``."""
+    if ops.for_onnx:
+        positions = ops.zeros_like(ids)
+        for stride in strides(count):
+            further = positions + stride
+            positions = ops.where(ids < ops.take(sorted_ids, further), positions, further)
     else:
-        remedy = "Pass row_dtype=None."
-    return ValueError(
-        f"The row of id {key!r} has a value of size {peak:g}, which {row_dtype} rows cannot hold. "
-        + remedy
-    )
+        positions = ops.search_sorted(sorted_ids, ids)
+    return ops.where(ops.equal(ops.take(sorted_ids, positions), ids), positions, count)
 
 
 def strides(count: int) -> list[int]:
-    """A binary search of ``count`` sorted ids, for runtimes that have none.
+    """Give the steps of a binary search among ``count`` sorted ids, for runtimes that have none.
 
     Start at 0, and take each stride unless it leads to a greater id than the one sought.
     """
@@ -103,16 +98,9 @@ def strides(count: int) -> list[int]:
     return result
 
 
-def all_rows(store: Store, padding_id: Id | None) -> tuple[ndarray, ndarray]:
-    """The ids as ``keys()`` lists them, but for the padding, and their rows."""
-    keys, rows = contents(store)
-    order = public_order(keys, store.space.kind, padding_id)
-    return store.space.public(keys[order]), rows[order]
-
-
-def public_order(keys: ndarray, kind: str | None, padding_id: Id | None) -> ndarray:
-    """Where those ids are among what `contents` gave."""
-    order = np.argsort(keys.view(np.uint64)) if kind == "uint64" else np.arange(len(keys))
-    if padding_id is None or not len(keys):
-        return order
-    return order[keys[order] != padding_key(padding_id, kind)]
+def gather_rows(ops: TensorOps, rows: Tensor, scales: Tensor, positions: Tensor) -> Tensor:
+    """Gather rows, and scale int8 ones only then, so that no exporter stores them widened."""
+    gathered = ops.take(rows, positions)
+    if scales is None:
+        return gathered
+    return ops.cast(gathered, scales) * ops.take(scales, positions)

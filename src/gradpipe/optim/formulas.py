@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gradpipe.kernels import rules
-from gradpipe.kernels.rules import Rule, Settings
+from gradpipe.kernels.rules import RowRule, Settings
 
 from .slots import Slot, Slots
 
@@ -20,7 +20,7 @@ _ROW_STEPS = Slot("steps", per_element=False)  # How many updates the row itself
 class Formula(NamedTuple):
     """An optimizer: its kernel, its state (per-element slots first), and settings."""
 
-    rule: Rule
+    rule: RowRule
     slots: Slots
     settings: Settings
 

@@ -150,43 +150,49 @@ def merge_batch(
     ``found`` has the lookup's positions and epochs. Outside training, ids that had no position get
     no gradient. ``ordered`` ids come in order of first appearance, which takes longer.
     """
-    count, dims = len(batch.ids), widths.dims
+    count = len(batch.ids)
+    dims = widths.dims
     positions, epochs = found or (NO_POSITIONS, np.full(batch.fields, STALE))
     grads = np.ascontiguousarray(grads, np.float32)
     if grads.size != batch.bags * widths.total or (found and len(positions) != count):
         raise ValueError(f"A lookup's gradient has shape {grads.shape}, which is not its output's.")
     if chosen is None:
-        chosen, epochs = widths.fields, epochs.copy()
+        chosen = widths.fields
+        epochs = epochs.copy()
     else:
-        dims, epochs = tuple(np.array(dims)[chosen].tolist()), epochs[chosen]
-    ids, kept = memory.empty((count,), np.int64), memory.empty((count,), np.int32)
-    values = memory.empty((count * widths.widest,))
-    scratch = memory.empty((merge_kernels.scratch_size(count, len(dims)),), np.int64)
-    starts, norms = np.empty((2, len(dims) + 1), np.int64), np.empty(len(dims))
-    merge_kernels.merge(
-        threads.team(count * (widths.widest + _MERGE_WORK)),
-        widths.summers(len(values)),
-        widths.columns,
-        chosen,
-        batch.ids,
-        batch.offsets,
-        batch.factors,
-        positions,
-        batch.bags,
-        address_of(grads.reshape(-1)),
-        merge_kernels.SALT,
-        not batch.training,
-        ordered,
-        scratch,
-        starts,
-        ids,
-        kept,
-        values,
-        norms,
+        dims = tuple(np.array(dims)[chosen].tolist())
+        epochs = epochs[chosen]
+    source = merge_kernels.Source(
+        ids=batch.ids,
+        offsets=batch.offsets,
+        factors=batch.factors,
+        positions=positions,
+        bags=batch.bags,
+        columns=widths.columns,
+        grads=address_of(grads.reshape(-1)),
+        skip_absent=not batch.training,
     )
-    distinct, floats = starts.item(0, -1), starts.item(1, -1)
+    result = merge_kernels.Result(
+        ids=memory.empty((count,), np.int64),
+        positions=memory.empty((count,), np.int32),
+        values=memory.empty((count * widths.widest,)),
+        starts=np.empty((2, len(dims) + 1), np.int64),
+        norms=np.empty(len(dims)),
+    )
+    scratch = memory.empty((merge_kernels.scratch_size(count, len(dims)),), np.int64)
+    team = threads.team(count * (widths.widest + _MERGE_WORK))
+    summers = widths.summers(len(result.values))
+    merge_kernels.merge(team, summers, source, chosen, ordered, merge_kernels.SALT, scratch, result)
+    id_count = result.starts.item(0, -1)
+    float_count = result.starts.item(1, -1)
     return RowGradients(
-        dims, ids[:distinct], values[:floats], starts, norms, kept[:distinct], epochs
+        dims=dims,
+        ids=result.ids[:id_count],
+        values=result.values[:float_count],
+        starts=result.starts,
+        norms=result.norms,
+        positions=result.positions[:id_count],
+        epochs=epochs,
     )
 
 

@@ -114,10 +114,10 @@ class History:
     def bytes(self) -> int:
         return len(self._spans_in_use()) * self.array.strides[0]
 
-    def settle(self, records: ndarray, stamps: ndarray, dim: int) -> None:
+    def catch_up_copies(self, records: ndarray, stamps: ndarray, dim: int) -> None:
         """Bring a C-contiguous float32 matrix of records up to date, in place."""
         assert records.shape[1] >= dim * (1 + self.form)
-        catch_up.settle_copies(self.array, memory.plain(stamps, np.int64), records, dim)
+        catch_up.copied_rows(self.array, memory.plain(stamps, np.int64), records, dim)
 
     def coefficients(self, stamps: ndarray) -> tuple[ndarray, ndarray]:
         """Compute the numbers with which a device can catch rows up by itself.

@@ -161,7 +161,8 @@ class Reduction:
         self, grads: Gradients, weight: Scalar, parameters: Sequence[Parameter]
     ) -> MicroBatch:
         """Turn this process's gradients and weight into everyone's."""
-        ops, workers = self.ops, self.workers
+        ops = self.ops
+        workers = self.workers
         # With no op given, the framework's own division of the loss is undone.
         loss_divisor = 1 if self.op else workers.loss_divisor
         if workers.size == 1:

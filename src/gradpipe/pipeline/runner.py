@@ -66,7 +66,8 @@ class Run:
 
     def _note_overflow(self, replicas: Sequence[MicroBatch], overflow: Flag) -> None:
         """Keep which parameter overflowed, for the `OverflowGate` at the end of the window."""
-        ops, memory = self.ops, self.state.memory
+        ops = self.ops
+        memory = self.state.memory
         blamed = memory.read(OVERFLOWED, np.float64(NO_OVERFLOW))
         if ops.known(overflow) is not False:
             for batch in replicas:
@@ -130,7 +131,8 @@ class Run:
 
     def _run_stages(self, start: int, batches: list[MicroBatch]) -> None:
         """Run the stages from number ``start`` on, and apply the result unless a gate closes."""
-        stages, state = self.pipeline.stages, self.state
+        stages = self.pipeline.stages
+        state = self.state
         for number in range(start, len(stages)):
             stage = stages[number]
             processor = stage.processor
@@ -207,7 +209,8 @@ class Run:
 
     def _stop(self, stage: Stage, closed_gate: Tensor, contexts: list[Context]) -> None:
         """Record why the step has ended. Unless the gate only holds it, it counts as skipped."""
-        ops, ledger = self.ops, self.pipeline.ledger
+        ops = self.ops
+        ledger = self.pipeline.ledger
         gates: list[Gate] = max((context.gates for context in contexts), key=len)
         # A user's processor may have set more gates on another worker than here.
         reasons = ["error" if gate.error else gate.reason for gate in gates] + ["another worker"]
@@ -225,7 +228,8 @@ class Run:
         self, stage: Stage, closed_gate: Tensor, contexts: list[Context], gates: list[Gate]
     ) -> None:
         """Count a skipped step against the parameter at fault, and raise if its gate says so."""
-        ops, ledger = self.ops, self.pipeline.ledger
+        ops = self.ops
+        ledger = self.pipeline.ledger
         culprit = ops.stack([NOBODY])[0]
         for context in contexts:
             for blame in dict.fromkeys(gate.blame for gate in context.gates):

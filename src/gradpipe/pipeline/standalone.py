@@ -43,7 +43,8 @@ def _ids_and_value(
     """Return a gradient's distinct ids, or None if it is dense, and a copy of its value."""
     if not (isinstance(gradient, tuple) and len(gradient) == 2 and np.ndim(gradient[0])):
         return None, _floats(name, gradient)
-    ids, rows = np.asarray(gradient[0]), _floats(name, gradient[1])
+    ids = np.asarray(gradient[0])
+    rows = _floats(name, gradient[1])
     if (ids.size and ids.dtype.kind not in "iu") or rows.ndim < 2 or ids.shape != rows.shape[:1]:
         raise ValueError(
             f"{name} has {ids.dtype} ids of shape {ids.shape} and rows of shape {rows.shape}. "

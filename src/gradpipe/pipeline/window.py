@@ -145,7 +145,8 @@ class Window:
 
     def _mark_rows(self, entry: Entry) -> None:
         """Note which rows a gradient adds to a dense sum, if that began with a sparse one."""
-        parameter, ids = entry.parameter, entry.ids
+        parameter = entry.parameter
+        ids = entry.ids
         begins_sparse = ids is not None and not self._has(parameter, "sum")
         if not (begins_sparse or self._has(parameter, "marks")):
             return

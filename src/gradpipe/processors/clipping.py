@@ -230,7 +230,8 @@ class AutoClip(GradientProcessor):
 
     def _remember(self, norm: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Put a finite norm in the place of the oldest, and return the new ring and count."""
-        ops, state = context.ops, context.state
+        ops = context.ops
+        state = context.state
         count = state[self._count_key]
         finite = ops.isfinite(norm)
         places = np.arange(self.window, dtype=np.float64)

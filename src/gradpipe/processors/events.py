@@ -46,7 +46,8 @@ class EventFile:
         """Append an event with each gradient's moving RMS, and a histogram of its finite values."""
         event = Event(wall_time=time.time(), step=step)
         for sample, rms in zip(samples, moving_rms, strict=True):
-            name, values = sample.name, sample.value
+            name = sample.name
+            values = sample.value
             event.summary.value.add(tag=f"{name}/gradient_rms", simple_value=rms)
             finite = values[np.isfinite(values)].astype(np.float64)
             if finite.size:

@@ -55,8 +55,16 @@ def _version_in(name: str) -> Version | None:
 
 
 class Catalog:
-    def __init__(self, place: Place) -> None:
+    """The versions at a place.
+
+    Args:
+        grace: Where there are no locks, the seconds for which a chunk that no version lists is
+            kept, since another saver or a reader may need it.
+    """
+
+    def __init__(self, place: Place, grace: float = 0) -> None:
         self.place = place
+        self._grace = grace
         self.manifests = place / "versions"
         self.chunks = place / "chunks"
         self._last_read: tuple[Version, Json] | None = None
@@ -129,6 +137,7 @@ class Catalog:
         first_unsafe: float = math.inf
         if not alone:
             first_unsafe = _serial(kept[0].id) if kept else 0
+            needed |= self.chunks.written_within(self._grace)
         unneeded = []
         for name in self.chunks.sizes().keys() - needed:
             if not _CHUNK_OR_NOTE.fullmatch(name) or (spared and name.startswith(spared)):

@@ -18,15 +18,17 @@ class FamiliarVersions:
 
     def add(self, place: object, versions: Sequence[Version], present: Sequence[Version]) -> None:
         """Note some versions, and forget those that have left a place which has ``present`` now."""
-        known = self._by_place.setdefault(str(place), set())
+        familiar = self._by_place.setdefault(str(place), set())
         if present:
-            known.difference_update([version for version in list(known) if version < present[0]])
-        known.update(versions)
+            familiar.difference_update(
+                [version for version in list(familiar) if version < present[0]]
+            )
+        familiar.update(versions)
 
     def check(self, present: Sequence[Version]) -> None:
         """Refuse a folder with another run's versions. One folder may go by several paths."""
-        known = set[Version]().union(*self._by_place.values())
-        if steps := [version.step for version in present if version not in known]:
+        familiar = set[Version]().union(*self._by_place.values())
+        if steps := [version.step for version in present if version not in familiar]:
             raise FileExistsError(
                 f"it has the steps {steps[-5:]}, which this model has neither saved nor restored "
                 "from, and new versions would push them out. Call restore() first to go on from "

@@ -23,12 +23,14 @@ from .writing import Save, SaveRequest
 
 T = TypeVar("T")
 
+_GRACE_SECONDS = 3600.0  # A table keeps only one version, which a reader may have just opened.
+
 
 def save(
     store: LocalStore, place: Place, incremental: bool, advance: Advance | None = None
 ) -> None:
     """Save a table, or each rank's shard of it, in place of any table that is there."""
-    catalog = Catalog(place)
+    catalog = Catalog(place, _GRACE_SECONDS)
 
     def refuse_a_models_folder(versions: list[Version]) -> None:
         for version in versions:

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -47,6 +48,10 @@ class Place(ABC):
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None: ...
 
+    def written_within(self, seconds: float) -> set[str]:
+        """Name the files that are known to be younger than this."""
+        return set()
+
     def sync(self) -> None:
         """Make the files that were written outlast a power cut."""
         return
@@ -64,6 +69,13 @@ class Place(ABC):
     def retire(self, name: str) -> None:
         """Delete a file, or if it is pinned, give it the ending `IN_USE`."""
         self.delete([name])
+
+
+def write_file(path: Path, pieces: Sequence[ndarray]) -> None:
+    with open(path, "xb") as file:
+        file.writelines(piece.data for piece in pieces)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _check_pinned_size(file: Place, size: int) -> None:
@@ -98,14 +110,23 @@ class Local(Place):
 
     def write(self, name: str, pieces: Sequence[ndarray]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        with open(self.path / name, "xb") as file:
-            file.writelines(piece.data for piece in pieces)
-            file.flush()
-            os.fsync(file.fileno())
+        write_file(self.path / name, pieces)
+
+    def written_within(self, seconds: float) -> set[str]:
+        recent = set()
+        for name in self.sizes():
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - (self.path / name).stat().st_mtime < seconds:
+                    recent.add(name)
+        return recent
 
     def publish(self, name: str, data: bytes) -> None:
-        super().publish(f"{name}.tmp", data)
-        os.replace(self.path / f"{name}.tmp", self.path / name)
+        draft = f"{name}.tmp"
+        try:
+            super().publish(draft, data)
+            os.replace(self.path / draft, self.path / name)
+        finally:
+            self.delete([draft])
         self.sync()
 
     def delete(self, names: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from gradpipe.common.saved import VERSION, Arrays, Json
@@ -162,7 +162,7 @@ class Save:
                     self._catalog.publish(self.version, manifest)
         except BaseException as error:
             self._failure = error
-            self._clean_up([] if may_be_published else self._files)
+            self._clean_up(may_be_published)
         finally:
             try:
                 self._request.dense.clear()
@@ -178,11 +178,15 @@ class Save:
             if not self._rank:
                 self._catalog.tidy(keep, self._is_alone, spared)
 
-    def _clean_up(self, files: Sequence[str]) -> None:
+    def _clean_up(self, may_be_published: bool) -> None:
+        """Delete this rank's chunks, unless the manifest is there or a server may yet show it."""
         for write in self._writes:
             write.wait()
         with contextlib.suppress(OSError):
-            self._catalog.chunks.delete(files)
+            if may_be_published and self._is_alone:
+                may_be_published = self.version in self._catalog.versions()
+            if not may_be_published:
+                self._catalog.chunks.delete(self._files)
             if self._ranks > 1:
                 self._notes.leave_failure()
 

@@ -172,7 +172,8 @@ class BaseTable:
         values = self._one_for_each("rows", rows, shape)
         if keys.dtype == object or has_repeats(keys):
             last = list({key: i for i, key in enumerate(keys.tolist())}.values())
-            keys, values = keys[last], values[last]
+            keys = keys[last]
+            values = values[last]
         self._put(keys, kind, values)
 
     def _put(self, keys: ndarray, kind: str | None, rows: ndarray) -> None:

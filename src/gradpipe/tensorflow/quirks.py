@@ -25,7 +25,7 @@ _SAVED_MODEL_BUILDER = "saved_model.builder_impl"
 def call_counter(optimizer: keras.optimizers.Optimizer) -> Variable:
     """Return the variable that counts an optimizer's calls. ``iterations`` is derived from it.
 
-    Test: TODO
+    Test: test_the_call_counter_counts_calls_and_not_updates
     """
     return optimizer._iterations
 
@@ -33,7 +33,7 @@ def call_counter(optimizer: keras.optimizers.Optimizer) -> Variable:
 def weight_decay_of(optimizer: keras.optimizers.Optimizer, variable: Variable) -> float:
     """Return an optimizer's weight decay for one variable, which it may have excluded.
 
-    Test: TODO
+    Test: test_what_is_excluded_from_weight_decay_does_not_decay
     """
     decay = getattr(optimizer, "weight_decay", None)
     return decay if decay and optimizer._use_weight_decay(variable) else 0.0
@@ -42,7 +42,7 @@ def weight_decay_of(optimizer: keras.optimizers.Optimizer, variable: Variable) -
 def member_for(optimizer: keras.optimizers.Optimizer, variable: Variable) -> Any:
     """Return the member of a ``MultiOptimizer`` that trains a variable, or any other as it is.
 
-    Test: TODO
+    Test: test_a_multi_optimizer_inside_the_wrapper
     """
     choose = getattr(optimizer, "_optimizer_map", None)
     return optimizer if choose is None else choose(variable)
@@ -61,7 +61,7 @@ class TrainStep(NamedTuple):
 def running_train_step(optimizer: object) -> TrainStep | None:
     """Find the ``train_step`` of a model that was compiled with this optimizer, if it is running.
 
-    Test: TODO
+    Test: test_fit_weighs_a_short_batch_by_its_size
     """
     for frame in frames():
         code = frame.f_code
@@ -77,7 +77,7 @@ def call_after_each_step(model: keras.Model, function: Callable[[], None]) -> No
 
     An optimizer cannot add a callback to a ``fit`` that is running.
 
-    Test: TODO
+    Test: test_where_keras_sees_a_gpu_and_chooses_xla
     """
     step = model.train_function
     if step is None or getattr(step, "followed_by", None) == function:
@@ -95,7 +95,7 @@ def call_after_each_step(model: keras.Model, function: Callable[[], None]) -> No
 def in_gradient_of_loop() -> bool:
     """Say whether the gradient of a ``tf.while_loop`` is being built, which makes slices dense.
 
-    Test: TODO
+    Test: test_a_gradient_passes_through_a_function_but_not_through_a_loop
     """
     return "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__
 
@@ -106,7 +106,7 @@ def in_gradient_of_loop() -> bool:
 def give_class(variable: tf.Variable, subclass: type) -> None:
     """Make a variable one of a subclass of its own. TensorFlow has no way to create one so.
 
-    Test: TODO
+    Test: test_graph_modes_variable_refuses_too
     """
     variable.__class__ = subclass
 
@@ -114,7 +114,7 @@ def give_class(variable: tf.Variable, subclass: type) -> None:
 def tensorboard_is_reading() -> bool:
     """Say whether the ``TensorBoard`` callback is calling. It cannot leave a weight out.
 
-    Test: TODO
+    Test: test_tensorboard_takes_an_empty_table
     """
     return called_from("callbacks.tensorboard")
 
@@ -124,7 +124,7 @@ def h5_format_is_reading() -> bool:
 
     That format calls no method of a layer, and only reads its weights.
 
-    Test: TODO
+    Test: test_the_legacy_h5_format_is_refused_by_name
     """
     return called_from("legacy_h5_format") or called_from("hdf5_format")
 
@@ -135,7 +135,7 @@ def h5_format_is_reading() -> bool:
 def model_is_being_copied() -> bool:
     """Tell a copy of a model from a save, which Keras makes through the same calls.
 
-    Test: TODO
+    Test: test_a_copy_is_refused_and_a_pickle_shares_the_rows
     """
     return any(module_of(frame) in ("copy", "keras.src.models.cloning") for frame in frames())
 
@@ -146,7 +146,7 @@ def track_layers_of_sequentials() -> None:
     It finds them only through the model's graph, which a model of float inputs has to give up.
     Keras does not tell a layer which model holds it.
 
-    Test: TODO
+    Test: test_a_sequential_model_needs_no_input_layer
     """
     for frame in frames():
         model = frame.f_locals.get("self") if frame.f_code.co_name == "build" else None
@@ -160,7 +160,7 @@ def checkpoint_is_collecting_slots() -> bool:
 
     It calls ``get_slot`` exactly as a user does, and fails on anything but a variable or None.
 
-    Test: TODO
+    Test: test_an_object_checkpoint_passes_over_a_tables_slots
     """
     return called_from("checkpoint.util", depth=7)
 
@@ -168,7 +168,7 @@ def checkpoint_is_collecting_slots() -> bool:
 def saver_is_building_restore() -> bool:
     """Say whether a ``Saver`` wants a key to restore, and not to save. It asks both alike.
 
-    Test: TODO
+    Test: test_a_saver_covers_a_layers_table_and_refuses_a_checkpoint_without_one
     """
     return any(frame.f_code.co_name in ("bulk_restore", "restore_op") for frame in frames())
 
@@ -179,7 +179,7 @@ def saver_is_building_restore() -> bool:
 def keras_is_exporting() -> bool:
     """Say whether ``model.export`` is tracing. Older releases never ask a layer what it holds.
 
-    Test: TODO
+    Test: test_a_layer_can_tell_that_keras_is_exporting
     """
     return not tf.executing_eagerly() and called_from("export.saved_model")
 
@@ -187,7 +187,7 @@ def keras_is_exporting() -> bool:
 def graph_is_being_exported() -> bool:
     """Say whether a ``SavedModelBuilder`` is at work in any thread, since a session has its own.
 
-    Test: TODO
+    Test: test_a_graph_is_not_exported_without_its_table
     """
     for innermost in sys._current_frames().values():
         if any(module_of(frame).endswith(_SAVED_MODEL_BUILDER) for frame in frames(innermost)):
@@ -198,7 +198,7 @@ def graph_is_being_exported() -> bool:
 def is_converting_to_onnx() -> bool:
     """Say whether a model is being traced for ONNX. Neither Keras nor tf2onnx tells a layer.
 
-    Test: TODO
+    Test: test_keras_bags_with_offsets
     """
     if tf.executing_eagerly():
         return False
@@ -208,7 +208,7 @@ def is_converting_to_onnx() -> bool:
 def onnx_takes_lookup_tables() -> bool:
     """Say whether the conversion is by ``from_keras``, which alone keeps a lookup table's contents.
 
-    Test: TODO
+    Test: test_keras_strings
     """
     callers = {(module_of(frame), frame.f_code.co_name) for frame in frames()}
     return ("tf2onnx.convert", "from_keras") in callers

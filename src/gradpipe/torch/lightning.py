@@ -88,7 +88,7 @@ class CheckpointCallback(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         first, *more = trainer.optimizers
-        others: dict[str, Any] = {f"optimizer {n}": own for n, own in enumerate(more, 1)}
+        others: dict[str, Any] = {f"optimizer {n}": other for n, other in enumerate(more, 1)}
         for number, config in enumerate(trainer.lr_scheduler_configs):
             others[f"scheduler {number}"] = config.scheduler
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:

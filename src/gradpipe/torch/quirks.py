@@ -24,6 +24,8 @@ def shaped_initializer() -> str | None:
 
     The others compute with the number of rows, or pass over a tensor that has no elements, and
     PyTorch does not let a tensor's class intercept them.
+
+    Test: test_an_initializer_that_needs_a_matrix_is_refused
     """
     nearest = itertools.islice(frames(), _DEPTH)
     names = [frame.f_code.co_name for frame in nearest if module_of(frame) == "torch.nn.init"]
@@ -34,6 +36,8 @@ def is_comparing_with_a_saved_entry() -> bool:
     """Say whether ``from_pretrained`` of transformers is asking for a parameter's shape.
 
     It passes over a module's own way to load, and wants the shape of the entry that was saved.
+
+    Test: test_transformers
     """
     callers = (frame for frame in frames() if not module_of(frame).startswith("gradpipe."))
     caller = next(frame for frame in callers if not module_of(frame).startswith("torch."))
@@ -44,6 +48,8 @@ def distributed_checkpoint_is_calling() -> bool:
     """Say whether ``torch.distributed.checkpoint`` is getting or setting an optimizer's state.
 
     It takes a trial step to have that state made, and keeps only the stock keys of the result.
+
+    Test: test_distributed_checkpoint_resumes_in_a_window
     """
     return called_from("torch.distributed.checkpoint.state_dict")
 
@@ -52,22 +58,33 @@ def checkpoint_planner_is_comparing_sizes() -> bool:
     """Say whether ``torch.distributed.checkpoint`` wants an entry's size, to match a saved one.
 
     It refuses any other size, and a table's entry is as large as the table happens to be.
+
+    Test: test_distributed_checkpoint_resumes_on_other_ranks
     """
     return called_from("checkpoint.default_planner", 4)
 
 
 def checkpoint_is_sent_to_a_process() -> bool:
-    """Say whether ``async_save`` is pickling a state for a process of its own."""
+    """Say whether ``async_save`` is pickling a state for a process of its own.
+
+    Test: test_a_state_can_tell_that_it_is_sent_to_a_process
+    """
     return called_from("checkpoint._async_process_executor")
 
 
 def safetensors_is_loading() -> bool:
-    """Say whether ``load_model`` is calling, which wants a shared table's other names missing."""
+    """Say whether ``load_model`` is calling, which wants a shared table's other names missing.
+
+    Test: test_the_first_releases_safetensors_with_a_shared_table_open
+    """
     return called_from("safetensors.torch")
 
 
 def is_onnx_export() -> bool:
-    """Say whether a model is being exported to ONNX. In PyTorch 2.6, only one exporter tells."""
+    """Say whether a model is being exported to ONNX. In PyTorch 2.6, only one exporter tells.
+
+    Test: test_torch_bags_with_offsets
+    """
     if torch.onnx.is_in_onnx_export():
         return True
     may_be_hidden = is_exporting() and not torch.compiler.is_dynamo_compiling()
@@ -75,6 +92,9 @@ def is_onnx_export() -> bool:
 
 
 def ddp_will_combine() -> bool | None:
-    """In a forward pass of DDP, say whether it will combine the gradients. Elsewhere, give None."""
+    """In a forward pass of DDP, say whether it will combine the gradients. Elsewhere, give None.
+
+    Test: test_ddp_tells_whether_it_will_combine
+    """
     ddp = DistributedDataParallel._active_ddp_module
     return None if ddp is None else ddp.require_backward_grad_sync

@@ -31,6 +31,7 @@ def test_pytorch_resumes(kind, how):
     assert job.optimizer.health()["head.weight"].rms > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "how"),
     [

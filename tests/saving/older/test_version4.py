@@ -55,6 +55,7 @@ def test_a_table_resumes_and_adds_to_its_folder(name, tmp_path):
         agree(described(resumed), VALUES[name]["resumed"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front", FRONTS)
 @pytest.mark.parametrize("step", [WHOLE_WINDOW, MID_WINDOW])
 def test_a_version_resumes_and_a_server_follows(front, step, tmp_path):
@@ -127,6 +128,7 @@ def test_a_subclass_with_extra_state_resumes(tool):
     agree(resumed, VALUES["subclass"]["resumed"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["model.keras", "model.weights.h5", "checkpoint"])
 def test_keras_resumes(file):
     job, path = InKeras(), FILES / "keras" / file

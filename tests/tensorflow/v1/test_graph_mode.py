@@ -258,6 +258,7 @@ def test_zoo_on_one_replica(graph_mode):
         v1.get_gradients_for_keras(None, graph.loss, [graph.w, graph.idle])
 
 
+@pytest.mark.slow
 def test_all_of_this_after_disable_v2_behavior():
     chosen = ["-k", "not disable_v2 and not for_keras_leaves", "--tb=short"]
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, *chosen]

@@ -194,6 +194,7 @@ def test_nano(front, form):
 # TFRA
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "legacy"), [("graph", "0"), ("keras", "1"), ("keras", "0")])
 def test_tfras_programs_give_what_it_gave(name, legacy, tmp_path):
     out = python(PROGRAMS / f"tfra_{name}.py", tmp_path, env={"TF_USE_LEGACY_KERAS": legacy}).stdout
@@ -393,6 +394,7 @@ def test_an_initializers_seed_is_the_tables():
     assert gp.Table(2, initializer=keras.initializers.RandomNormal(seed=7)).options.seed == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 def test_processors_keep_their_state_outside_a_session(traced):
     rows, other = tf.Variable([0.0, 0.0]), tf.Variable(0.0)

@@ -58,7 +58,7 @@ class SavedRows(NamedTuple):
             return self
         dim = self.rows.shape[1]
         records = np.hstack([self.rows, self.state])
-        history.settle(records, self.stamps, dim)
+        history.catch_up_copies(records, self.stamps, dim)
         return self._replace(rows=records[:, :dim], state=records[:, dim:], stamps=None)
 
     def without_state(self) -> SavedRows:

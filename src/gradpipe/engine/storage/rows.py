@@ -245,7 +245,7 @@ class KernelRows(RowStorage):
 
     def catch_up(self, head: Head, history: History, positions: ndarray) -> None:
         for span in self._reachable_in_turn(positions, True):
-            catch_up.settle_rows(ctypes.addressof(head), positions[span])
+            catch_up.rows_in_table(ctypes.addressof(head), positions[span])
 
 
 class HostRows(KernelRows):

@@ -75,7 +75,7 @@ def _named(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def kernel(function: Callable[P, T]) -> Callable[P, T]:
-    """A loop that Python calls. It is compiled on first use and cached on disk."""
+    """Mark a loop that Python calls. It is compiled on first use and cached on disk."""
     options = {"cache": _cache_folder() is not None, "nogil": True, "no_cfunc_wrapper": True}
     compiled = numba.njit(**options, **_OPTIONS)(_named(function))
     compiled.compile = _in_turn(compiled.compile, function)
@@ -83,12 +83,12 @@ def kernel(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def inline(function: Callable[..., T]) -> Callable[..., Any]:
-    """A helper that only kernels call. Numba's integer types mix freely, so it has no signature."""
+    """Mark a helper that only kernels call. It has no signature, since Numba's integers mix."""
     return numba.njit(forceinline=True, **_NO_WRAPPERS, **_OPTIONS)(function)
 
 
 def view(function: Callable[..., T]) -> Callable[..., T]:
-    """A helper that returns an array. Without reference counts, Numba allows that only inlined."""
+    """Mark a helper that returns an array, which Numba allows only if it is inlined."""
     return numba.njit(inline="always", **_OPTIONS)(function)
 
 
@@ -96,7 +96,7 @@ _natives: list[object] = []  # Their code lives as long as they do.
 
 
 def native(function: Callable[..., int], **constants: object) -> int:
-    """The address of a function of integers, compiled with these values for its module's names.
+    """Compile a function of integers with these values for its globals, and return its address.
 
     Kernels reach it by `machine.call`. So only the widths and rules in use are ever compiled, and
     one batch may mix them. Each has a cache file to itself.

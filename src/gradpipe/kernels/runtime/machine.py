@@ -20,7 +20,8 @@ Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
 Instruction = Callable[..., Any]
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 
 
 def instruction(signature: Any) -> Callable[[Instruction], Instruction]:
@@ -45,7 +46,7 @@ def call_llvm(builder: Builder, name: str, result: Value, *arguments: Value) -> 
 
 
 def record_view(layout: list[tuple[str, type]]) -> Instruction:
-    """A function from an address to the record there, whose fields a kernel can read and set."""
+    """Make a function that turns an address into a record, whose fields a kernel can set."""
 
     @intrinsic
     def view(context: object, address: object) -> object:
@@ -76,7 +77,8 @@ def _array_view(element: object, *width: int) -> Instruction:
 # Each is a function from an address and a length to an array.
 uint8s, int32s, int64s = map(_array_view, (types.uint8, types.int32, types.int64))
 uint32s, float32s, float64s = map(_array_view, (types.uint32, types.float32, types.float64))
-uint16s, pairs = _array_view(types.uint16), _array_view(types.int64, 2)
+uint16s = _array_view(types.uint16)
+pairs = _array_view(types.int64, 2)
 
 
 def _loader(bits: int) -> Instruction:
@@ -98,7 +100,7 @@ def store64(builder: Builder, address: Value, value: Value) -> None:
 
 
 def stack_words(count: int) -> Instruction:
-    """A function that gives the address of so many int64, which last until its caller returns."""
+    """Make a function that reserves ``count`` int64 on its caller's stack and gives the address."""
 
     @instruction(types.int64())
     def emit(builder: Builder) -> Value:
@@ -114,7 +116,7 @@ def address(array: ndarray) -> np.int64:
 
 @kernel
 def address_of(array: ndarray) -> int:
-    """From Python, at a fifth of the cost of ``array.ctypes.data``."""
+    """Return an array's address to Python, at a fifth of the cost of ``array.ctypes.data``."""
     return address(array)
 
 
@@ -130,7 +132,8 @@ def _prefetcher(locality: int) -> Instruction:
 
 
 # Start fetching a cache line; any address is safe. What is read once should push nothing else out.
-prefetch, prefetch_once = _prefetcher(3), _prefetcher(0)
+prefetch = _prefetcher(3)
+prefetch_once = _prefetcher(0)
 
 
 @instruction(types.int64(types.int64, types.int64))
@@ -141,7 +144,7 @@ def atomic_add(builder: Builder, address: Value, amount: Value) -> Value:
 
 @instruction(types.int64(types.int64, types.int64))
 def matches(builder: Builder, address: Value, key: Value) -> Value:
-    """A bit for each of the eight int64 at an aligned address that equals ``key``."""
+    """Return a bit for each of the eight int64 at an aligned address that equals ``key``."""
     eight = ir.VectorType(I64, 8)
     held = builder.load(builder.inttoptr(address, eight.as_pointer()), align=64)
     first = builder.insert_element(ir.Constant(eight, None), key, I32(0))

@@ -18,7 +18,7 @@ _KEPT_AT_MOST = 512 << 20
 
 
 def _available() -> float:
-    """The bytes that the system could still provide, where it says so."""
+    """Return the bytes that the system could still provide, or infinity if it does not say."""
     with contextlib.suppress(OSError), open("/proc/meminfo") as file:
         sizes = dict(line.split()[:2] for line in file)
         if "MemAvailable:" in sizes:
@@ -61,7 +61,7 @@ def _aligned(buffer: ndarray, alignment: int) -> ndarray:
 
 
 def grown(array: ndarray, length: int, in_use: int) -> ndarray:
-    """``array`` if it has ``length`` rows; otherwise a longer one with its first ``in_use``."""
+    """Return ``array`` if it has ``length`` rows, or else a longer one with its rows in use."""
     if len(array) >= length:
         return array
     longer = zeros((max(length, len(array) * 3 // 2), *array.shape[1:]), array.dtype)
@@ -90,7 +90,8 @@ class _Buffers:
         buffer = zeros((size,), np.uint8)
         claim = buffer[:]
         if self._bytes + size > _KEPT_AT_MOST:
-            self._by_size, self._bytes = {}, 0
+            self._by_size = {}
+            self._bytes = 0
         if size <= _KEPT_AT_MOST:
             self._by_size.setdefault(size, []).append(buffer)
             self._bytes += size
@@ -101,7 +102,7 @@ _buffers = _Buffers()
 
 
 def empty(shape: tuple[int, ...], dtype: type[np.generic] = np.float32) -> ndarray:
-    """An uninitialised array that the caller owns, on pages that are already mapped if it can."""
+    """Return an uninitialised array, on pages that are already mapped if there are some."""
     count = shape[0] if len(shape) == 1 else math.prod(shape)
     if 4 * count < _LARGE:
         return np.empty(shape, dtype)
@@ -109,12 +110,12 @@ def empty(shape: tuple[int, ...], dtype: type[np.generic] = np.float32) -> ndarr
 
 
 def plain(array: ndarray, dtype: DTypeLike) -> ndarray:
-    """The array, or a copy, in the one form that kernels are compiled for."""
+    """Return the array, or a copy, in the one form that kernels are compiled for."""
     return np.require(array, dtype, ["C", "W", "A"])
 
 
 def copy(ids: ndarray) -> ndarray:
-    """Of an int64 vector."""
+    """Copy an int64 vector into memory from `empty`."""
     twin = empty(ids.shape, np.int64)
     twin[:] = ids
     return twin

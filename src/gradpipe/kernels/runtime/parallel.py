@@ -30,7 +30,9 @@ _stack_space = stack_words(_LINE * (MAX_THREADS + 1))
 def _drain(address: int) -> int:
     """Begin with one share of neighbouring tasks, and then help with the others."""
     shared = int64s(address, _LINE)
-    first, count, shares = atomic_add(address + 8 * _ARRIVALS, 1), shared[_COUNT], shared[_SHARES]
+    first = atomic_add(address + 8 * _ARRIVALS, 1)
+    count = shared[_COUNT]
+    shares = shared[_SHARES]
     for turn in range(shares):
         share = (first + turn) % shares
         while True:
@@ -42,12 +44,16 @@ def _drain(address: int) -> int:
 
 
 def _run(address: int, task: int, job: int, count: int, work: int) -> int:
-    team, at = int64s(address, _CREW + 1), _stack_space()
+    team = int64s(address, _CREW + 1)
+    at = _stack_space()
     threads = max(min(team[_THREADS], count, 1 + work // team[_WORTHWHILE]), 1)
     shared = int64s(at, _LINE * (threads + 1))
     for i in range(len(shared)):
         shared[i] = 0
-    shared[_TASK], shared[_JOB], shared[_COUNT], shared[_SHARES] = task, job, count, threads
+    shared[_TASK] = task
+    shared[_JOB] = job
+    shared[_COUNT] = count
+    shared[_SHARES] = threads
     if threads == 1:
         return call(team[_DRAIN], (at,))
     size = threads if team[_CREW] else team[_THREADS]  # OpenMP would end the threads left out.
@@ -60,13 +66,16 @@ def _runners() -> tuple[int, int]:
 
 
 def new_team(threads: int = 1, launch: int = 0, worthwhile: int = 1, crew: int = 0) -> ndarray:
-    """``launch`` is the address of a function like ``GOMP_parallel``, whose last argument is
-    ``crew``. ``worthwhile`` is the floats that tasks must move for each further thread."""
+    """Describe some threads to the kernels.
+
+    ``launch`` is the address of a function like ``GOMP_parallel``, whose last argument is ``crew``.
+    ``worthwhile`` is the floats that tasks must move for each further thread.
+    """
     return np.array([*_runners(), launch, threads, worthwhile, crew], np.int64)
 
 
 def spread(task: Callable[..., None]) -> Callable[..., None]:
-    """``run(team, job, count, work)``, which calls ``task(job, n)`` for each n below ``count``.
+    """Make ``run(team, job, count, work)``, which calls ``task(job, n)`` for n below ``count``.
 
     ``work`` is about how many floats the tasks move.
     """
@@ -95,7 +104,7 @@ def spread(task: Callable[..., None]) -> Callable[..., None]:
 
 
 def _entry_point(context: Any, builder: Builder, task: Any, job: Value) -> Value:
-    """A C function of the job's address and a number, which calls a compiled task."""
+    """Emit a C function of the job's address and a number, which calls a compiled task."""
     name = builder.module.get_unique_name(f"{builder.function.name}.task")
     entry = ir.Function(builder.module, ir.FunctionType(I32, [I64, I64]), name)
     entry.linkage = "internal"
@@ -109,9 +118,16 @@ def _entry_point(context: Any, builder: Builder, task: Any, job: Value) -> Value
 
 @inline
 def piece_of(firsts: ndarray, number: int) -> tuple[np.int64, np.int64]:
-    """The field that a task belongs to, and its number there. ``firsts`` has each field's first."""
-    low, high = np.int64(0), np.int64(len(firsts) - 1)
+    """Return the field that a task belongs to, and the task's number within that field.
+
+    ``firsts`` has each field's first task.
+    """
+    low = np.int64(0)
+    high = np.int64(len(firsts) - 1)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if firsts[middle] <= number else (low, middle)
+        if firsts[middle] <= number:
+            low = middle
+        else:
+            high = middle
     return low, number - firsts[low]

@@ -22,7 +22,8 @@ from .parallel import MAX_THREADS, new_team
 
 # The floats that tasks must move before another thread pays. OpenMP's threads spin between
 # regions, while the crew's must be woken.
-_OPENMP_WORTHWHILE, _CREW_WORTHWHILE = 30_000, 300_000
+_OPENMP_WORTHWHILE = 30_000
+_CREW_WORTHWHILE = 300_000
 
 # The crew's state: the lock functions, a lock on the whole, the present call, and two locks for
 # each helper, which are released to start it and when it is done.
@@ -42,7 +43,8 @@ def _launch(entry: int, arguments: int, threads: int, address: int) -> int:
     crew = int64s(address, _SIZE)
     if not call(crew[_ACQUIRE], (crew[_BUSY], 0)):  # It is working for another caller.
         return call(entry, (arguments,))
-    crew[_ENTRY], crew[_ARGUMENTS] = entry, arguments
+    crew[_ENTRY] = entry
+    crew[_ARGUMENTS] = arguments
     for helper in range(threads - 1):
         call(crew[_RELEASE], (crew[_HELPERS + 2 * helper],))
     call(entry, (arguments,))
@@ -120,7 +122,7 @@ class Threads:
         self._teams: dict[int, ndarray] = {}
 
     def team(self, work: int) -> ndarray:
-        """What kernels take (see `parallel`), for moving about ``work`` floats."""
+        """Return the team (see `parallel`) for a kernel that moves about ``work`` floats."""
         count = 1 if _process.forked or work < self._worthwhile else self._count()
         if count not in self._teams:
             self._teams[count] = self._assemble(min(count, MAX_THREADS))

@@ -77,7 +77,7 @@ def _by_count(builder: Builder, count: Value, access: Callable[[int], None]) -> 
 
 
 def _resized(builder: Builder, value: Value, size: int) -> Value:
-    """The first ``size`` lanes, with zeros for those that ``value`` lacks."""
+    """Return the first ``size`` lanes, with zeros for those that ``value`` lacks."""
     lanes = [min(lane, value.type.count) for lane in range(size)]
     order = ir.Constant(ir.VectorType(I32, size), lanes)
     return builder.shuffle_vector(value, ir.Constant(value.type, None), order)
@@ -116,14 +116,14 @@ store = instruction(types.void(types.int64, types.int64, _VECTOR))(_store)
 
 @instruction(_VECTOR(types.int64, types.int64))
 def load_half(builder: Builder, address: Value, count: Value) -> Value:
-    """From bfloat16, which is the upper half of a float32."""
+    """Load bfloat16 values, each of which is the upper half of a float32."""
     bits = builder.zext(_load(builder, address, count, _HALVES), _INTS)
     return builder.bitcast(builder.shl(bits, _ints(16)), _FLOATS)
 
 
 @instruction(types.void(types.int64, types.int64, _VECTOR))
 def store_half(builder: Builder, address: Value, count: Value, value: Value) -> None:
-    """As bfloat16. Round it first, by `nearest` or `at_random`."""
+    """Store values as bfloat16. Round them first, by `nearest` or `at_random`."""
     bits = builder.lshr(builder.bitcast(value, _INTS), _ints(16))
     _store(builder, address, count, builder.trunc(bits, _HALVES))
 
@@ -136,14 +136,14 @@ def _rounded(builder: Builder, value: Value, carry: Value) -> Value:
 
 @instruction(_VECTOR(_VECTOR))
 def nearest(builder: Builder, value: Value) -> Value:
-    """The nearest bfloat16; of two, the even one."""
+    """Round to the nearest bfloat16, and in a tie to the even one."""
     odd = builder.and_(builder.lshr(builder.bitcast(value, _INTS), _ints(16)), _ints(1))
     return _rounded(builder, value, builder.add(odd, _ints(0x7FFF)))
 
 
 @instruction(_VECTOR(_VECTOR, types.int64, types.int64))
 def at_random(builder: Builder, value: Value, key: Value, column: Value) -> Value:
-    """One of the two nearest bfloat16, whose mean over all ``key`` is the value."""
+    """Round to one of the two nearest bfloat16, so that the mean over all keys is the value."""
     columns = builder.add(_LANE_NUMBERS, _spread(builder, builder.trunc(column, I32)))
     start = _spread(builder, builder.trunc(key, I32))
     noise = builder.xor(builder.mul(columns, _ints(GOLDEN)), start)
@@ -169,7 +169,7 @@ def splat(builder: Builder, value: Value) -> Value:
 
 @instruction(_VECTOR(_VECTOR, types.boolean))
 def keep(builder: Builder, value: Value, condition: Value) -> Value:
-    """``value`` if ``condition``, or else zeros, without a branch."""
+    """Return ``value`` if ``condition`` holds, or else zeros, without a branch."""
     mask = _spread(builder, builder.sext(condition, I32))
     return builder.bitcast(builder.and_(builder.bitcast(value, _INTS), mask), _FLOATS)
 
@@ -181,7 +181,7 @@ def sqrt(builder: Builder, value: Value) -> Value:
 
 @instruction(_VECTOR(_VECTOR, _VECTOR))
 def maximum(builder: Builder, a: Value, b: Value) -> Value:
-    """The larger of each pair; ``b`` where either is NaN."""
+    """Return the larger of each pair, and ``b`` where either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
@@ -192,7 +192,7 @@ def copysign(builder: Builder, size: Value, sign: Value) -> Value:
 
 @instruction(types.float32(_VECTOR))
 def total(builder: Builder, value: Value) -> Value:
-    """The sum of the lanes, by halves."""
+    """Sum the lanes, by adding halves."""
     for half in (8, 4, 2, 1):
         swapped = ir.Constant(_INTS, [lane ^ half for lane in range(LANES)])
         value = builder.fadd(value, builder.shuffle_vector(value, value, swapped))
@@ -201,21 +201,21 @@ def total(builder: Builder, value: Value) -> Value:
 
 @instruction(_VECTOR(_VECTOR))
 def exponent(builder: Builder, value: Value) -> Value:
-    """``e`` of a positive ``value = m * 2**e``, with ``m`` in [1, 2)."""
+    """Return ``e`` of a positive ``value = m * 2**e``, with ``m`` in [1, 2)."""
     biased = builder.lshr(builder.bitcast(value, _INTS), _ints(23))
     return builder.sitofp(builder.sub(biased, _ints(127)), _FLOATS)
 
 
 @instruction(_VECTOR(_VECTOR))
 def mantissa(builder: Builder, value: Value) -> Value:
-    """``m`` of a positive ``value = m * 2**e``, with ``m`` in [1, 2)."""
+    """Return ``m`` of a positive ``value = m * 2**e``, with ``m`` in [1, 2)."""
     fraction = builder.and_(builder.bitcast(value, _INTS), _ints(0x007FFFFF))
     return builder.bitcast(builder.or_(fraction, _ints(0x3F800000)), _FLOATS)
 
 
 @instruction(_VECTOR(types.int64, types.int64))
 def uniform(builder: Builder, key: Value, column: Value) -> Value:
-    """Numbers in (-1, 1), never 0, that depend only on ``key`` and on each lane's column."""
+    """Return numbers in (-1, 1), never 0, that depend only on ``key`` and each lane's column."""
     bits = builder.add(_LANE_NUMBERS, _spread(builder, builder.trunc(column, I32)))
     bits = builder.mul(bits, _ints(GOLDEN))
     for word in (key, builder.lshr(key, key.type(32))):

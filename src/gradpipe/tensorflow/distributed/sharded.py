@@ -72,7 +72,7 @@ def _configured_workers() -> int:
 
 
 def whole_state(store: Store) -> Arrays:
-    """What a framework's file holds of any table."""
+    """Return what a framework's file holds of any table."""
     if not (isinstance(store, ShardedStore) and store.gathers):
         return store.snapshot()
     if not store.peers.meet(_PATIENCE):

@@ -1,93 +1,110 @@
-"""A layer call's tensors on their way through a callback, and the batch that they make there."""
+"""A part's tensors on their way through a callback, and the batch that they make there."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
-from gradpipe.ids.batch import Batch, batch_of, joined, joined_weights
+from gradpipe.ids.batch import Batch, even_columns
 from gradpipe.ids.column import Column, checked_offsets
-from gradpipe.ids.keys import Id, naming
-from gradpipe.ids.reading import checked
-from gradpipe.ids.space import IdSpace
+from gradpipe.ids.keys import naming
+from gradpipe.ids.reading import as_ids
 from gradpipe.ids.strings import MISSING, Strings
+from gradpipe.layers import live
+from gradpipe.layers.inputs import TensorIds
+from gradpipe.layers.layer import Part
+from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tensorflow.graph import Tensor
 
 
-class Request(NamedTuple):
-    """One field's flat ids, or a matrix with a column of integers for each field."""
+class _Form(NamedTuple):
+    """Which tensors one field has."""
 
-    ids: Tensor
-    present: Tensor = None
-    padding_id: Id | None = None
-    offsets: Tensor = None
-    weights: Tensor = None
-    combiner: str = "sum"
+    has_strings: bool
+    has_mask: bool
+    has_offsets: bool
+    has_weights: bool
 
 
-class Packing:
-    """All fields' strings go as one run of bytes, or each would become a Python object."""
+class Packing(NamedTuple):
+    """How a callback's arrays divide among a part's fields. It holds no tensor.
 
-    def __init__(self, requests: Sequence[Request], names: Sequence[str]) -> None:
-        self._names = names
-        self._paddings = [request.padding_id for request in requests]
-        self._combiners = [request.combiner for request in requests]
-        self.of_strings = [request.ids.dtype == tf.string for request in requests]
-        self._extras = [
-            [x is not None for x in (r.present, r.offsets, r.weights)] for r in requests
-        ]
-        only_ids = not any(self.of_strings) and not any(map(any, self._extras))
-        one_bag = self._extras == [[False, True, False]] and not any(self.of_strings)
-        self._alike = one_bag or (only_ids and len(set(self._paddings)) == 1)
+    Attributes:
+        forms: One for each field, or none if there is one matrix with a column for each.
+    """
 
-    @staticmethod
-    def tensors(requests: Sequence[Request]) -> list[Tensor]:
-        texts = [request.ids for request in requests if request.ids.dtype == tf.string]
-        tensors = []
-        if texts:
-            every = tf.concat(texts, 0)
-            tensors.append(tf.io.decode_raw(tf.strings.reduce_join(every), tf.uint8))
-            tensors += [tf.strings.length(every), tf.concat(tf.shape_n(texts), 0)]
-        for r in requests:
-            own = None if r.ids.dtype == tf.string else r.ids, r.present, r.offsets, r.weights
-            tensors += [tensor for tensor in own if tensor is not None]
-        return tensors
+    part: Part
+    forms: Sequence[_Form]
 
-    def batch(self, arrays: Sequence[ndarray], spaces: Sequence[IdSpace], training: bool) -> Batch:
-        names, weights = self._names, None
-        if self._alike:
-            offsets = arrays[-1] if self._extras[0][1] else None
-            ids = arrays[0].T if arrays[0].ndim == 2 else list(arrays[: len(names)])
-            batch = batch_of(spaces, ids, training, self._paddings[0], offsets, names)
-        else:
-            columns, given = zip(*self._columns(iter(arrays)), strict=True)
-            batch = joined(spaces, columns, training, self._paddings, names)
-            weights = joined_weights(columns, given)
-        batch.weigh(self._combiners, weights)
-        return batch
+    @property
+    def string_fields(self) -> list[int]:
+        return [place for place, form in enumerate(self.forms) if form.has_strings]
 
-    def _columns(self, arrays: Iterator[ndarray]) -> Iterator[tuple[Column, ndarray | None]]:
-        if any(self.of_strings):
-            every = Strings.from_lengths(next(arrays), next(arrays))
-            ends = np.cumsum(next(arrays)).tolist()
-            spans = map(slice, [0, *ends], ends)
-        for name, of_strings, extras in zip(
-            self._names, self.of_strings, self._extras, strict=True
-        ):
-            values = every[next(spans)] if of_strings else next(arrays)
-            present, offsets, weights = (next(arrays) if given else None for given in extras)
-            with naming(name):
-                if any(
-                    own is not None and own.shape != (len(values),) for own in (present, weights)
-                ):
-                    raise ValueError("its weights or mask do not fit its ids. Pass one for each.")
-                if present is not None and isinstance(values, Strings):
-                    values.lengths[~present] = MISSING
-                column = checked(Column.of(values, present))
-                if offsets is not None:
-                    column.offsets = checked_offsets(offsets, len(values))
-            yield column, weights
+    def batch(self, arrays: Sequence[ndarray], group: StoreGroup, training: bool) -> Batch:
+        if not self.forms:
+            by_field = even_columns(arrays[0].T, self.part.names)
+            return live.batch_for(self.part, group, by_field, {}, training)
+        unread = iter(arrays)
+        strings = self._strings(unread) if self.string_fields else iter(())
+        columns = []
+        weights = {}
+        for place, form in enumerate(self.forms):
+            values = next(strings) if form.has_strings else next(unread)
+            present = next(unread) if form.has_mask else None
+            offsets = next(unread) if form.has_offsets else None
+            if form.has_weights:
+                weights[place] = next(unread)
+            with naming(self.part.names[place]):
+                columns.append(_column(values, present, offsets, weights.get(place)))
+        return live.batch_for(self.part, group, columns, weights, training)
+
+    def _strings(self, unread: Iterator[ndarray]) -> Iterator[Strings]:
+        """Take the three arrays that hold all strings, and divide those by field."""
+        strings = Strings.from_lengths(next(unread), next(unread))
+        counts = next(unread).tolist()
+        ends = np.cumsum(counts).tolist()
+        return iter([strings[end - count : end] for count, end in zip(counts, ends, strict=True)])
+
+
+def _column(
+    values: ndarray | Strings,
+    present: ndarray | None,
+    offsets: ndarray | None,
+    weights: ndarray | None,
+) -> Column:
+    for vector in (present, weights):
+        if vector is not None and vector.shape != (len(values),):
+            raise ValueError("its weights or mask do not fit its ids. Pass one for each.")
+    if present is not None and isinstance(values, Strings):
+        values.lengths[~present] = MISSING
+    column = as_ids(Column.of(values, present))
+    if offsets is not None:
+        column.offsets = checked_offsets(offsets, len(values))
+    return column
+
+
+def pack(
+    part: Part, fields: Sequence[TensorIds], weights: Mapping[int, Tensor]
+) -> tuple[Packing, list[Tensor]]:
+    """List a callback's inputs. All strings go as one run of bytes, or each would be an object."""
+    tensors = []
+    texts = [ids.values for ids in fields if ids.values.dtype == tf.string]
+    if texts:
+        every_text = tf.concat(texts, 0)
+        tensors.append(tf.io.decode_raw(tf.strings.reduce_join(every_text), tf.uint8))
+        tensors.append(tf.strings.length(every_text))
+        tensors.append(tf.concat(tf.shape_n(texts), 0))
+    forms = []
+    for place, ids in enumerate(fields):
+        has_strings = ids.values.dtype == tf.string
+        offsets = None if ids.bags is None else ids.bags.offsets
+        others = ids.present, offsets, weights.get(place)
+        forms.append(_Form(has_strings, *(tensor is not None for tensor in others)))
+        if not has_strings:
+            tensors.append(ids.values)
+        tensors += [tensor for tensor in others if tensor is not None]
+    return Packing(part, forms), tensors

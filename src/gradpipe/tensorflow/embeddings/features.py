@@ -9,25 +9,20 @@ import keras
 import tensorflow as tf
 
 from gradpipe.common.saved import Json
+from gradpipe.ids.frames import check_matrix_shape, columns_by_name, named_columns
 from gradpipe.ids.keys import Id, naming
-from gradpipe.ids.reading import check_columns, column_of, named_columns, weights_of
-from gradpipe.layers.fields import (
-    Defaults,
-    Field,
-    columns_by_name,
-    fitted,
-    resolve_features,
-    resolve_fields,
-)
+from gradpipe.ids.reading import column_of, weights_of
+from gradpipe.layers.fields import Defaults, Field, resolve_collection, resolve_features
+from gradpipe.layers.inputs import TensorIds, fitted
+from gradpipe.layers.layer import LayerInput
 from gradpipe.tables.table import AnyTable, Table
 from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.saving.keras_files import table_for
 
-from . import pooling
-from .batches import Request
 from .field_layers import SETTINGS, FieldLayers
-from .inputs import Ids, check_symbolic
+from .inputs import GivenIds, check_symbolic, flat_weights
 from .layers import DynamicEmbedding, DynamicEmbeddingBag
+from .ops import in_shape
 from .table_layer import LayerOptions, TableLayer
 
 _MISSING = "{}.missing"
@@ -68,7 +63,7 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
         **table_options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(table_options)
-        resolved = resolve_fields(fields, dim, tables, table_options)
+        resolved = resolve_collection(fields, dim, tables, table_options)
         values = padding_id, max_norm, default_row, mask_padding
         shared: Json = dict(zip(SETTINGS, values, strict=True), trainable=self.trainable)
         with keras.name_scope(self.name):
@@ -81,42 +76,43 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
 
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Any:
-        layers, count = self.field_layers, len(self.field_layers)
-        together = all(layer.static_rows is None for layer in layers)
-        together &= len({layer.max_norm for layer in layers}) == 1
         with naming(self.name):
-            given = named_columns(ids, self.fields)
-        if given is not None:
-            columns = [f.ids_in(c, named=True) for f, c in zip(layers, given, strict=True)]
-            for number, name in enumerate(self.fields):
-                if columns[number].is_ragged:
-                    with naming(name):
-                        columns[number] = columns[number].single(name)
-            shape, static = tf.shape(columns[0].tensor), columns[0].tensor.shape
-            flat = [column.flat for column in columns]
-        else:
-            ids, present = layers[0].ids_in(ids)
+            columns = named_columns(ids, self.fields)
+        by_field: Any
+        if columns is None:
+            given = self.field_layers[0].ids_in(ids)
             with naming(self.name):
-                check_columns(ids.shape, self.fields)
-            shape, static = tf.shape(ids)[:-1], ids.shape[:-1]
-            flat = [Ids(matrix := tf.reshape(ids, [tf.reduce_prod(shape), count]))]
-            alike = len({layer.padding_id for layer in layers}) == 1
-            if not (together and alike and present is None and ids.dtype != tf.string):
-                masks = (
-                    [None] * count
-                    if present is None
-                    else tf.unstack(tf.reshape(present, [-1, count]), axis=1)
-                )
-                flat = list(map(Ids, tf.unstack(matrix, axis=1), masks))
-        if together:
-            requests = [Request(*c, f.padding_id) for f, c in zip(layers, flat, strict=False)]
-            rows = tf.reshape(self._read(layers, requests, training), [-1, self.dim])
-            rows = pooling.limit_norm(rows, layers[0].max_norm)
+                check_matrix_shape(given.tensor.shape, self.fields)
+            shape = tf.shape(given.tensor)[:-1]
+            known_shape = given.tensor.shape[:-1]
+            by_field = self._fields_of_matrix(given, tf.reduce_prod(shape))
         else:
-            rows = tf.concat(
-                [f.rows_for(c, training) for f, c in zip(layers, flat, strict=True)], 1
-            )
-        return self.shaped(rows, shape, static, count, self.dim)
+            singles = [
+                self._single_ids(*pair) for pair in zip(self.field_layers, columns, strict=True)
+            ]
+            shape = tf.shape(singles[0].tensor)
+            known_shape = singles[0].tensor.shape
+            by_field = [single.flat for single in singles]
+        rows = self._look_up(self.field_layers, "stack", LayerInput(by_field, {}, {}), training)
+        return in_shape(rows, shape, known_shape)
+
+    def _single_ids(self, layer: TableLayer, column: Any) -> GivenIds:
+        given = layer.ids_in(column, of_frame=True)
+        with naming(layer.name):
+            return given.single(layer.name) if given.is_ragged else given
+
+    def _fields_of_matrix(self, given: GivenIds, examples: Tensor) -> Tensor | list[TensorIds]:
+        """Split ``[..., fields]`` ids by field, unless live tables can take them as one tensor."""
+        count = len(self.field_layers)
+        matrix = tf.reshape(given.tensor, [examples, count])
+        if given.present is not None:
+            masks = tf.unstack(tf.reshape(given.present, [-1, count]), axis=1)
+            return [
+                TensorIds(*pair) for pair in zip(tf.unstack(matrix, axis=1), masks, strict=True)
+            ]
+        if matrix.dtype == tf.string or self.field_layers[0].static_rows is not None:
+            return [TensorIds(column) for column in tf.unstack(matrix, axis=1)]
+        return matrix
 
     def compute_mask(self, ids: Tensor, mask: Tensor = None) -> Any:
         first = self.field_layers[0]
@@ -129,10 +125,11 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
         if (columns := named_columns(ids, self.fields)) is not None:
             shape = columns[0].shape[: 1 if columns[0].ragged else None]
         else:
-            check_columns(ids.shape, self.fields)
-            columns, shape = [ids], ids.shape[:-1]
+            check_matrix_shape(ids.shape, self.fields)
+            columns = [ids]
+            shape = ids.shape[:-1]
         for column in columns:
-            check_symbolic(self.name, column.dtype, named=column is not ids)
+            check_symbolic(self.name, column.dtype, of_frame=column is not ids)
         return keras.KerasTensor((*shape, len(self.fields), self.dim), self.compute_dtype)
 
     def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
@@ -184,41 +181,55 @@ class DynamicFeatures(FieldLayers[Table]):
         **defaults: Unpack[FeatureOptions],
     ) -> None:
         super().__init__(defaults)
-        resolved, layers = resolve_features(fields, output, defaults), []
+        resolved = resolve_features(fields, output, defaults)
+        layers: list[TableLayer] = []
         with keras.name_scope(self.name):
-            for name, (table, combiner, _, options) in resolved.items():
-                own = {**options, "combiner": combiner} if combiner else options
-                kind: Any = DynamicEmbeddingBag if combiner else DynamicEmbedding
-                own |= {"name": name, "trainable": self.trainable, "dtype": self.dtype_policy}
-                if combiner or own.get("padding_id") is None:
-                    own.pop("mask_padding", None)  # A default is for the fields that it fits.
-                layers.append(kind(table.dim, table=table, **own))
+            for name, field in resolved.items():
+                options = {**field.layer_options, "table": field.table, "name": name}
+                options |= {"trainable": self.trainable, "dtype": self.dtype_policy}
+                if field.combiner or options.get("padding_id") is None:
+                    options.pop("mask_padding", None)  # A default is for the fields that it fits.
+                dim = field.table.dim
+                if field.combiner is None:
+                    layers.append(DynamicEmbedding(dim, **options))
+                else:
+                    layers.append(DynamicEmbeddingBag(dim, combiner=field.combiner, **options))
         self._hold(layers, order_matters=output != "dict")
-        self._as_dict, self.dim = output == "dict", sum(layer.dim for layer in layers)
+        self._as_dict = output == "dict"
+        self.dim = sum(layer.dim for layer in layers)
         self._weighted_by = tuple((name, f.weights) for name, f in resolved.items() if f.weights)
 
     def _columns(self, frame: Any) -> dict[str, Any]:
         with naming(self.name):
             return columns_by_name(frame, [*self.fields, *dict(self._weighted_by).values()])
 
-    def _inputs(self, frame: Any) -> list[tuple[Ids, Tensor]]:
-        """Each field's ids and weights."""
-        given, weighted_by, found = self._columns(frame), dict(self._weighted_by), []
+    def _inputs(self, frame: Any) -> list[tuple[GivenIds, Tensor]]:
+        """Return each field's ids, and its weights or None."""
+        columns = self._columns(frame)
+        weighted_by = dict(self._weighted_by)
+        found = []
         for layer in self.field_layers:
-            name, pooled = layer.name, isinstance(layer, DynamicEmbeddingBag)
-            ids, weights = given[name], given.get(weighted_by.get(name, ""))
-            with naming(name):
-                column = None if tf.is_tensor(ids) else column_of(ids, named=True, lists=True)
-                if not (weights is None or tf.is_tensor(weights)):
-                    weights = tf.constant(weights_of(weights, column))
-                ids = ids if column is None else fitted(column, pooled, self._as_dict)
-            ids = layer.ids_in(ids, named=True, lists=pooled or not self._as_dict)
-            if isinstance(frame, Mapping) and _MISSING.format(name) in frame:
-                missing = Ids(frame[_MISSING.format(name)]).flat.tensor
-                ids = ids._replace(present=~tf.cast(missing, tf.bool))
-            with naming(name):
-                found.append((ids if pooled or self._as_dict else ids.single(name), weights))
+            weights = columns[weighted_by[layer.name]] if layer.name in weighted_by else None
+            missing = frame.get(_MISSING.format(layer.name)) if isinstance(frame, Mapping) else None
+            found.append(self._field_input(layer, columns[layer.name], weights, missing))
         return found
+
+    def _field_input(
+        self, layer: TableLayer, ids: Any, weights: Any, missing: Tensor
+    ) -> tuple[GivenIds, Tensor]:
+        is_bag = layer.combiner is not None
+        with naming(layer.name):
+            column = None if tf.is_tensor(ids) else column_of(ids, of_frame=True, allow_lists=True)
+            if not (weights is None or tf.is_tensor(weights)):
+                weights = tf.constant(weights_of(weights, column))
+            if column is not None:
+                ids = fitted(column, layer.schema(), self._as_dict)
+        given = layer.ids_in(ids, of_frame=True, lists=is_bag or not self._as_dict)
+        if missing is not None:
+            given = given._replace(present=~tf.cast(GivenIds(missing).flat.values, tf.bool))
+        with naming(layer.name):
+            given = given if is_bag or self._as_dict else given.single(layer.name)
+            return given, None if weights is None else flat_weights(weights, given)
 
     def tensors(self, frame: Any) -> dict[str, Tensor]:
         """A frame's fields as a dict of tensors, for ``fit``, ``predict`` and ``tf.data``.
@@ -226,14 +237,15 @@ class DynamicFeatures(FieldLayers[Table]):
         Lists become ragged. No id is reserved for a missing value, so beside each field's ids
         there is a mask, ``"<field>.missing"``. `inputs` declares these to a functional model.
         """
-        tensors, weighted_by = {}, dict(self._weighted_by)
+        weighted_by = dict(self._weighted_by)
+        tensors = {}
         for layer, (ids, weights) in zip(self.field_layers, self._inputs(frame), strict=True):
-            missing = tf.zeros(tf.shape(ids.flat.tensor), tf.bool)
-            own = {_MISSING.format(layer.name): missing if ids.present is None else ~ids.present}
-            if weights is not None:
-                own[weighted_by[layer.name]] = pooling.flat_weights(weights, ids)
             tensors[layer.name] = ids.tensor
-            tensors |= {name: ids.shaped_like(flat) for name, flat in own.items()}
+            none_missing = tf.zeros(tf.shape(ids.flat.values), tf.bool)
+            missing = none_missing if ids.present is None else ~ids.present
+            tensors[_MISSING.format(layer.name)] = ids.shaped_like(missing)
+            if weights is not None:
+                tensors[weighted_by[layer.name]] = ids.shaped_like(weights)
         return tensors
 
     def inputs(self, frame: Any) -> dict[str, keras.KerasTensor]:
@@ -250,23 +262,24 @@ class DynamicFeatures(FieldLayers[Table]):
 
     @plain_python
     def call(self, frame: Any, training: bool | None = None) -> Any:
-        results, together = dict.fromkeys(self.fields), {}
-        for layer, (ids, weights) in zip(self.field_layers, self._inputs(frame), strict=True):
-            if isinstance(layer, DynamicEmbeddingBag) and ids.tensor.shape.rank == 1:
-                ids = ids._replace(tensor=ids.tensor[:, None])
-            if (request := layer.request(ids, weights)) is None:
-                results[layer.name] = layer.embed(ids, weights, training)
+        by_field = []
+        weighted = {}
+        sequences = {}
+        for number, (ids, weights) in enumerate(self._inputs(frame)):
+            layer = self.field_layers[number]
+            if layer.combiner is not None:
+                with naming(layer.name):
+                    by_field.append(_in_bags(ids))
             else:
-                together[layer] = request
-        if together:
-            rows = self._read(list(together), list(together.values()), training)
-            limits = [layer.max_norm for layer in together]
-            if not self._as_dict and len(together) == len(results) and not any(limits):
-                return tf.cast(rows, self.compute_dtype)
-            parts = tf.split(rows, [layer.dim for layer in together], 1)
-            for layer, part, limit in zip(together, parts, limits, strict=True):
-                results[layer.name] = tf.cast(pooling.limit_norm(part, limit), self.compute_dtype)
-        return results if self._as_dict else tf.concat(list(results.values()), 1)
+                by_field.append(ids.flat)
+                if ids.tensor.shape.rank != 1:
+                    sequences[number] = ids.tensor
+            if weights is not None:
+                weighted[number] = weights
+        given = LayerInput(by_field, weighted, sequences)
+        return self._look_up(
+            self.field_layers, "dict" if self._as_dict else "concat", given, training
+        )
 
     def compute_mask(self, frame: Any, mask: Tensor = None) -> Any:
         if not self._as_dict or not any(layer.mask_padding for layer in self.field_layers):
@@ -275,10 +288,12 @@ class DynamicFeatures(FieldLayers[Table]):
         return {layer.name: layer.compute_mask(given[layer.name]) for layer in self.field_layers}
 
     def compute_output_spec(self, frame: Any, training: bool | None = None) -> Any:
-        given, specs = self._columns(frame), {}
+        given = self._columns(frame)
+        specs = {}
         for layer in self.field_layers:
-            ids, one_row = given[layer.name], isinstance(layer, DynamicEmbeddingBag)
-            check_symbolic(layer.name, ids.dtype, named=True)
+            ids = given[layer.name]
+            one_row = layer.combiner is not None
+            check_symbolic(layer.name, ids.dtype, of_frame=True)
             shape = *ids.shape[: 1 if one_row else None], layer.dim
             ragged = ids.ragged and not one_row
             specs[layer.name] = keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
@@ -287,21 +302,31 @@ class DynamicFeatures(FieldLayers[Table]):
         return keras.KerasTensor((ids.shape[0], self.dim), self.compute_dtype)
 
     def get_config(self) -> Json:
-        fields, weighted_by = [], dict(self._weighted_by)
+        weighted_by = dict(self._weighted_by)
+        fields = []
         for layer, link in zip(self.field_layers, self._links(), strict=True):
-            own = {
-                k: v for k, v in layer.get_config().items() if k in ("name", "combiner", *SETTINGS)
-            }
-            fields.append({**own, "table": link, "weights": weighted_by.get(layer.name)})
+            config = layer.get_config()
+            field = {key: config[key] for key in ("name", "combiner", *SETTINGS) if key in config}
+            fields.append({**field, "table": link, "weights": weighted_by.get(layer.name)})
         output = "dict" if self._as_dict else "concat"
         return {**super().get_config(), "fields": fields, "output": output}
 
     @classmethod
     def from_config(cls, config: Json) -> Any:
         fields = {}
-        for own in map(dict, config["fields"]):
-            name = own.pop("name")
-            own["table"] = table_for(own["table"], f"{config['name']}.{name}")
-            own["padding_id"] = keras.saving.deserialize_keras_object(own["padding_id"])
-            fields[name] = Field(**own)
+        for saved in config["fields"]:
+            field = dict(saved)
+            name = field.pop("name")
+            field["table"] = table_for(field["table"], f"{config['name']}.{name}")
+            field["padding_id"] = keras.saving.deserialize_keras_object(field["padding_id"])
+            fields[name] = Field(**field)
         return cls(**{**config, "fields": fields})
+
+
+def _in_bags(ids: GivenIds) -> TensorIds:
+    """Take one bag for each example. A flat column has bags of one id."""
+    if ids.tensor.shape.rank == 1:
+        ids = ids._replace(tensor=ids.tensor[:, None])
+    if ids.tensor.shape.rank not in (2, None):
+        raise ValueError(f"ids have shape {ids.tensor.shape}. Pass [batch, n].")
+    return ids.in_bags()

@@ -16,8 +16,7 @@ from gradpipe.tables.table import AnyTable, Table
 from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.saving.keras_files import check_field_order
 
-from .batches import Request
-from .lookup import Reader
+from .lookup import LiveTables
 from .table_layer import STOCK_SETTINGS, IdLayer, TableLayer
 
 SETTINGS = "padding_id", "max_norm", "default_row", "mask_padding"
@@ -37,7 +36,8 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
 
     def _hold(self, layers: list[TableLayer], *, order_matters: bool) -> None:
         """Take the fields' layers. The order matters if the output has the fields side by side."""
-        self.field_layers, self._reader = layers, Reader(layers)
+        self.field_layers = layers
+        self.live_tables = LiveTables([layer.embeddings for layer in layers])
         self._order_matters = order_matters
         fields = self.fields
         for layer in layers:
@@ -46,10 +46,11 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
 
     @plain_python
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        """Keras would walk through each list in a dict, and refuse tensors beside other columns."""
-        if arguments and isinstance(given := arguments[0], dict):
-            tensors = (tf.is_tensor(c) or isinstance(c, keras.KerasTensor) for c in given.values())
-            arguments = given if all(tensors) else MappingProxyType(given), *arguments[1:]
+        """Hide a dict from Keras, which would walk through its lists and refuse a mix of types."""
+        if arguments and isinstance(arguments[0], dict):
+            columns = arguments[0].values()
+            if not all(tf.is_tensor(c) or isinstance(c, keras.KerasTensor) for c in columns):
+                arguments = MappingProxyType(arguments[0]), *arguments[1:]
         return super().__call__(*arguments, **options)
 
     @property
@@ -66,13 +67,6 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
         """`DynamicEmbedding.all_rows`, of one field."""
         ids, rows = {layer.name: layer for layer in self.field_layers}[field].all_rows()
         return ids, tf.cast(rows, self.compute_dtype)
-
-    def _read(
-        self, layers: Sequence[TableLayer], requests: Sequence[Request], training: bool | None
-    ) -> Tensor:
-        every = len(layers) == len(self.field_layers)
-        reader = self._reader if every else Reader(layers)
-        return reader.read(requests, training)
 
     def _links(self) -> list[Json]:
         return [f.embeddings.link.serialized(f"{self.name}.{f.name}") for f in self.field_layers]
@@ -92,7 +86,7 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
             check_field_order([saved], [self.fields])
 
     def load_own_variables(self, store: Any) -> None:
-        """Keras goes on to load the fields by position, so each is told whose rows it will get.
+        """Tell each field whose rows it will get, since Keras goes on to load them by position.
 
         It does so after an error too. Then it tries this layer under its other paths, where the
         file has nothing, and forgets the error unless it is raised again.
@@ -119,7 +113,7 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
             layer.loads_into = target.load_now
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: object) -> Any:
-        """``tf.train.Checkpoint`` does not look into a Keras layer's lists."""
+        """Show the fields to ``tf.train.Checkpoint``, which does not look into a layer's lists."""
         children = super()._trackable_children(save_type, **kwargs)
         if save_type != "savedmodel":
             children |= {f"field_{layer.name}": layer for layer in self.field_layers}

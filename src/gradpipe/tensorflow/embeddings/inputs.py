@@ -11,10 +11,13 @@ import tensorflow as tf
 from gradpipe.common.saved import Json
 from gradpipe.ids.column import Column
 from gradpipe.ids.keys import Id, objects, refusal
-from gradpipe.ids.reading import column_of, padding_key
-from gradpipe.layers.fields import not_one_id
+from gradpipe.ids.reading import column_of
+from gradpipe.layers.inputs import TensorIds, not_one_id
+from gradpipe.layers.ops import Bags
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import Tensor
+
+from .ops import TensorFlowOps
 
 _FLOAT_REMEDY = (
     "In fit(), Keras makes float32 of a frame's float64 columns: pass layer.tensors(frame) instead."
@@ -22,11 +25,13 @@ _FLOAT_REMEDY = (
 
 
 class FloatIds(TypeError, NotImplementedError):
-    """The second base makes a ``Sequential`` with no ``Input``, which guesses float32, give up
-    building a graph of its layers and call them in turn on its real input."""
+    """Ids are floats, as a ``Sequential`` with no ``Input`` guesses.
+
+    The second base makes it give up building a graph, and call its layers on its real input.
+    """
 
 
-class Ids(NamedTuple):
+class GivenIds(NamedTuple):
     """Dense or ragged ids and, if any may be missing, a vector that says which are not."""
 
     tensor: Tensor
@@ -37,28 +42,46 @@ class Ids(NamedTuple):
         return isinstance(self.tensor, tf.RaggedTensor)
 
     @property
-    def flat(self) -> Ids:
+    def flat(self) -> TensorIds:
         values = self.tensor.flat_values if self.is_ragged else self.tensor
-        return Ids(values if values.shape.rank == 1 else tf.reshape(values, [-1]), self.present)
+        return TensorIds(
+            values if values.shape.rank == 1 else tf.reshape(values, [-1]), self.present
+        )
+
+    def in_bags(self) -> TensorIds:
+        """Take the last axis of dense ids for the bags, or the rows of ragged ones."""
+        ids = self.tensor
+        if self.is_ragged:
+            if ids.shape.rank != 2:
+                raise ValueError(f"ragged ids have rank {ids.shape.rank}. Pass [bags, (n)].")
+            return self.flat._replace(bags=Bags(tf.cast(ids.row_splits, tf.int64)))
+        if ids.shape.rank is not None and ids.shape.rank < 2:
+            raise ValueError(f"ids have shape {ids.shape}. Pass [bags, n], or a ragged tensor.")
+        count = tf.reduce_prod(tf.shape(ids)[:-1])
+        size = tf.shape(ids)[-1]
+        offsets = tf.cast(tf.range(count + 1) * size, tf.int64)
+        return self.flat._replace(bags=Bags(offsets, [count, size]))
 
     def shaped_like(self, flat: Tensor) -> Tensor:
-        """A value for each id, in the ids' structure."""
+        """Put a value for each id in the ids' structure."""
         if self.is_ragged:
             return self.tensor.with_flat_values(flat)
         return tf.reshape(flat, tf.shape(self.tensor))
 
-    def single(self, name: str) -> Ids:
-        """One id for each example, missing where its list is empty."""
+    def single(self, name: str) -> GivenIds:
+        """Return one id for each example, missing where its list is empty."""
         tensor = self.tensor
         if not self.is_ragged:
             if tensor.shape.rank is not None and tensor.shape[1:] not in ([], [1], [None]):
                 raise not_one_id(f"shape {tensor.shape}")
-            return Ids(tf.reshape(tensor, tf.shape(tensor)[:1]), self.present)
-        sizes, (values, present) = tensor.row_lengths(), self.flat
+            return GivenIds(tf.reshape(tensor, tf.shape(tensor)[:1]), self.present)
+        sizes = tensor.row_lengths()
+        values, present, _ = self.flat
         with _checked(name, sizes <= 1, not_one_id("lists")):
             places = tf.where(sizes > 0, tensor.row_starts() + 1, 0)
         present = sizes > 0 if present is None else tf.gather(tf.pad(present, [[1, 0]]), places)
-        return Ids(tf.gather(tf.concat([tf.zeros(1, values.dtype), values], 0), places), present)
+        after_a_blank = tf.concat([tf.zeros(1, values.dtype), values], 0)
+        return GivenIds(tf.gather(after_a_blank, places), present)
 
 
 def _checked(name: str, condition: Tensor, error: Exception) -> Any:
@@ -76,90 +99,100 @@ def _are_ids(dtype: Any) -> bool:
     return tf.as_dtype(dtype).is_integer or dtype == "string"
 
 
-def check_symbolic(name: str, dtype: str, *, named: bool = False) -> None:
-    if not (_are_ids(dtype) or (named and dtype == "float64")):
+def check_symbolic(name: str, dtype: str, *, of_frame: bool = False) -> None:
+    if not (_are_ids(dtype) or (of_frame and dtype == "float64")):
         remedy = "Start the model with keras.Input(shape, dtype='int64'), or 'string'."
         quirks.track_layers_of_sequentials()
         raise FloatIds(f"{name}: {refusal(dtype)} {remedy}")
 
 
 def _stand_in(name: str, floats: Tensor, strings: bool) -> Tensor:
-    """To load or export a subclassed model, Keras traces it on float32 and throws the graph away.
-    That trace must succeed, and could never run."""
+    """Make ids for a trace that must succeed, though it could never run.
+
+    To load or export a subclassed model, Keras traces it on float32 and throws the graph away.
+    """
     with _checked(name, tf.constant(False), refusal(floats.dtype.name)):
         return tf.as_string(floats) if strings else tf.cast(floats, tf.int64)
 
 
-def from_column(column: Column, strings: bool) -> Ids:
-    """``strings`` are what a column with no ids is taken for."""
-    kind, values = column.kind or ("string" if strings else "int64"), column.values
+def from_column(column: Column, strings: bool) -> GivenIds:
+    """Turn a column into tensors. One with no ids is taken for ``strings``, or else for int64."""
+    kind = column.kind or ("string" if strings else "int64")
+    values = column.values.view(np.uint64) if kind == "uint64" else column.values
     if kind == "string":
         values = objects([b""] * len(values))
         values[column.mask] = column.keys()
-    tensor = tf.constant(
-        (values.view(kind) if kind == "uint64" else values).reshape(column.shape), kind
-    )
+    tensor = tf.constant(values.reshape(column.shape), kind)
     if column.offsets is not None:
         tensor = tf.RaggedTensor.from_row_splits(tensor, column.offsets, validate=False)
-    return Ids(tensor, None if column.present is None else tf.constant(column.present))
+    return GivenIds(tensor, None if column.present is None else tf.constant(column.present))
 
 
 def as_ids(
-    name: str, given: Any, strings: bool, *, named: bool = False, lists: bool = False
-) -> Ids:
-    """Without loss. A sparse tensor's rows are ``lists``, or else its gaps are missing values.
+    name: str, given: Any, strings: bool, *, of_frame: bool = False, lists: bool = False
+) -> GivenIds:
+    """Convert any container of ids to tensors, without loss.
 
-    ``strings`` are what is expected. A ``named`` column is a frame's, which may be float64.
+    Args:
+        strings: Whether strings are expected.
+        of_frame: Whether it is a frame's column, which may be float64.
+        lists: Whether a sparse tensor's rows are lists. Otherwise its gaps are missing values.
     """
-    if isinstance(given, Ids):
+    if isinstance(given, GivenIds):
         return given
     if not tf.is_tensor(given):
-        return from_column(column_of(given, named=named, lists=lists), strings)
+        return from_column(column_of(given, of_frame=of_frame, allow_lists=lists), strings)
     if isinstance(given, tf.SparseTensor) and lists and given.shape.rank != 1:
         given = rows_of(given)
     if isinstance(given, tf.SparseTensor):
-        values, present = as_ids(name, given.values, strings, named=named)
+        values, present = as_ids(name, given.values, strings, of_frame=of_frame)
         present = tf.ones(tf.shape(values), tf.bool) if present is None else present
-        ids, present = (
-            tf.sparse.to_dense(given.with_values(own), validate_indices=False)
-            for own in (values, present)
-        )
+        ids = tf.sparse.to_dense(given.with_values(values), validate_indices=False)
+        present = tf.sparse.to_dense(given.with_values(present), validate_indices=False)
         ids.set_shape(given.shape)
-        return Ids(ids, tf.reshape(present, [-1]))
+        return GivenIds(ids, tf.reshape(present, [-1]))
     if _are_ids(given.dtype):
-        return Ids(given)
+        return GivenIds(given)
     if isinstance(given, tf.RaggedTensor):
-        values, present = as_ids(name, given.flat_values, strings, named=named)
-        return Ids(given.with_flat_values(values), present)
-    if named and given.dtype == tf.float64:
+        values, present = as_ids(name, given.flat_values, strings, of_frame=of_frame)
+        return GivenIds(given.with_flat_values(values), present)
+    if of_frame and given.dtype == tf.float64:
         present = ~tf.math.is_nan(given)
         values = tf.where(present, given, 0)
         error = ValueError("ids are float64, but not all are whole and below 2**53. Use strings.")
         with _checked(name, (tf.abs(values) < 2.0**53) & tf.equal(values, tf.floor(values)), error):
-            return Ids(tf.cast(values, tf.int64), tf.reshape(present, [-1]))
+            return GivenIds(tf.cast(values, tf.int64), tf.reshape(present, [-1]))
     graph = getattr(tf.compat.v1.get_default_graph(), "name", "")
     if graph.startswith(("serving_default", "scratch_graph")):
-        return Ids(_stand_in(name, given, strings))
-    raise TypeError(f"{refusal(given.dtype.name)} {_FLOAT_REMEDY * named}".rstrip())
+        return GivenIds(_stand_in(name, given, strings))
+    refused = refusal(given.dtype.name)
+    raise TypeError(f"{refused} {_FLOAT_REMEDY}") if of_frame else refused
 
 
 def rows_of(tensor: tf.SparseTensor) -> tf.RaggedTensor:
     if tensor.shape.rank != 2:
         raise ValueError(f"sparse input has rank {tensor.shape.rank}. Pass [bags, n].")
     order = tf.argsort(tensor.indices[:, 0], stable=True)
-    values, rows = tf.gather(tensor.values, order), tf.gather(tensor.indices[:, 0], order)
+    values = tf.gather(tensor.values, order)
+    rows = tf.gather(tensor.indices[:, 0], order)
     return tf.RaggedTensor.from_value_rowids(values, rows, tensor.dense_shape[0])
 
 
-def is_padding(ids: Tensor, padding_id: Id) -> Tensor:
-    kind = ids.dtype.name if ids.dtype in (tf.string, tf.uint64) else "int64"
-    key = padding_key(padding_id, kind)
-    key = key.view(np.uint64) if kind == "uint64" else key
-    return tf.equal(ids if kind == "string" else tf.cast(ids, kind), tf.constant(key, kind)[0])
+def flat_weights(weights: Tensor, ids: GivenIds) -> Tensor:
+    """Return a float32 vector, from a tensor with the ids' structure."""
+    if isinstance(weights, tf.SparseTensor):
+        weights = rows_of(weights)
+    vector = tf.cast(GivenIds(weights).flat.values, tf.float32)
+    values = ids.flat.values
+    if not vector.shape.is_compatible_with(values.shape):
+        raise ValueError(
+            f"there are {vector.shape[0]} weights for {values.shape[0]} ids. Pass one for each."
+        )
+    return tf.reshape(vector, tf.shape(values))  # This checks the same when a graph runs.
 
 
 def plain(padding_id: Id | None) -> Id | None:
-    """For a config."""
+    """Return a padding id as a config can hold it."""
     return padding_id.item() if isinstance(padding_id, np.generic) else padding_id
 
 
@@ -172,7 +205,7 @@ class PaddingMask(keras.layers.Layer):
         self.padding_id = padding_id
 
     def call(self, ids: Tensor) -> Tensor:
-        return ~is_padding(ids, self.padding_id)
+        return ~TensorFlowOps().is_padding(ids, self.padding_id)
 
     def compute_output_spec(self, ids: Tensor) -> Any:
         return keras.KerasTensor(ids.shape, "bool")

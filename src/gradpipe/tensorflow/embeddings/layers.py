@@ -13,14 +13,12 @@ from gradpipe.ids.column import Column
 from gradpipe.ids.keys import Id, naming
 from gradpipe.ids.reading import column_of, weights_of
 from gradpipe.layers.fields import check_combiner
+from gradpipe.layers.layer import LayerInput
 from gradpipe.tables.table import AnyTable
-from gradpipe.tensorflow.export import onnx
 from gradpipe.tensorflow.graph import Tensor, plain_python
 
-from . import pooling
-from .batches import Request
-from .inputs import Ids, PaddingMask, check_symbolic
-from .lookup import could_be_learned
+from .inputs import PaddingMask, check_symbolic, flat_weights
+from .ops import TensorFlowOps, in_shape
 from .table_layer import LayerOptions, TableLayer
 
 
@@ -53,29 +51,20 @@ class DynamicEmbedding(TableLayer[AnyTable]):
 
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Any:
-        return self.embed(self.ids_in(ids), None, training)
-
-    def request(self, ids: Ids, weights: Tensor) -> Request | None:
-        usable = self.static_rows is None and ids.tensor.shape.rank == 1
-        return Request(*ids, self.padding_id) if usable else None
-
-    def embed(self, ids: Ids, weights: Tensor, training: bool | None) -> Tensor:
-        values = ids.tensor.flat_values if ids.is_ragged else ids.tensor
-        rows = self.shaped(
-            self.rows_for(ids.flat, training), tf.shape(values), values.shape, self.dim
-        )
-        return ids.tensor.with_flat_values(rows) if ids.is_ragged else rows
+        given = self.ids_in(ids)
+        flat = LayerInput([given.flat], {}, {0: given.tensor})
+        return self._look_up([self], "concat", flat, training)
 
     def compute_mask(self, ids: Tensor, mask: Tensor = None) -> Any:
         if not self.mask_padding or self.padding_id is None:
             return None
         if isinstance(ids, keras.KerasTensor):
             return None if ids.ragged else PaddingMask(self.padding_id)(ids)
-        own = self.ids_in(ids, named=True, lists=not tf.is_tensor(ids))
-        if own.is_ragged:
+        given = self.ids_in(ids, of_frame=True, lists=not tf.is_tensor(ids))
+        if given.is_ragged:
             return None
-        mask = ~onnx.is_padding(own.tensor, self.padding_id)
-        return mask if own.present is None else mask & own.shaped_like(own.present)
+        mask = ~TensorFlowOps().is_padding(given.tensor, self.padding_id)
+        return mask if given.present is None else mask & given.shaped_like(given.present)
 
     def compute_output_shape(self, ids_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*ids_shape, self.dim)
@@ -130,50 +119,20 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         """``weights`` has the structure of ``ids``."""
         with naming(self.name):
             if not tf.is_tensor(ids):
-                ids = column_of(ids, lists=True)
+                ids = column_of(ids, allow_lists=True)
                 if ids.kind is None and len(ids.shape) == 1 and ids.offsets is None:
                     ids.shape = (*ids.shape, 1)  # Lists that are all missing.
             if not (weights is None or tf.is_tensor(weights)):
                 weights = tf.constant(weights_of(weights, ids if isinstance(ids, Column) else None))
-        return self.embed(self.ids_in(ids, lists=True), weights, training)
-
-    def _as_request(self, ids: Ids, weights: Tensor) -> tuple[Request, Tensor]:
-        """And the shape of the bags."""
+        given = self.ids_in(ids, lists=True)
         with naming(self.name):
-            offsets, shape = pooling.as_bags(ids.tensor)
-            weights = None if weights is None else pooling.flat_weights(weights, ids)
-        return Request(*ids.flat, self.padding_id, offsets, weights, self.combiner), shape
-
-    def _fits_kernels(self, weights: Tensor) -> bool:
-        """The kernels give weights no gradient."""
-        plain = self.static_rows is None and self.max_norm is None and self.default_row is None
-        return plain and (weights is None or not could_be_learned(weights))
-
-    def request(self, ids: Ids, weights: Tensor) -> Request | None:
-        if ids.tensor.shape.rank not in (2, None):
-            raise ValueError(f"{self.name}: ids have shape {ids.tensor.shape}. Pass [batch, n].")
-        return self._as_request(ids, weights)[0] if self._fits_kernels(weights) else None
-
-    def embed(self, ids: Ids, weights: Tensor, training: bool | None) -> Tensor:
-        request, shape = self._as_request(ids, weights)
-        if self._fits_kernels(weights):
-            rows = self.reader.read([request], training)
-        else:
-            flat = ids.flat
-            shares = tf.ones(tf.shape(flat.tensor)) if weights is None else request.weights
-            if self.padding_id is not None:
-                padded = onnx.is_padding(flat.tensor, self.padding_id)
-                shares = tf.where(
-                    padded if flat.present is None else padded & flat.present, 0.0, shares
-                )
-            if flat.present is not None and self.default_row is None:
-                shares = tf.where(flat.present, shares, 0.0)
-            rows = self.rows_for(flat, training)
-            if self.static_rows is None or ids.is_ragged:
-                rows = onnx.pool(rows, request.offsets, shares, self.combiner)
-            else:
-                rows = pooling.pool_evenly(rows, tf.shape(ids.tensor), shares, self.combiner)
-        return self.shaped(rows, shape, ids.tensor.shape[:-1], self.dim)
+            bags = given.in_bags()
+            weighted = {} if weights is None else {0: flat_weights(weights, given)}
+        rows = self._look_up([self], "concat", LayerInput([bags], weighted, {}), training)
+        if given.is_ragged:
+            rows.set_shape([given.tensor.shape[0], self.dim])
+            return rows
+        return in_shape(rows, tf.shape(given.tensor)[:-1], given.tensor.shape[:-1])
 
     def compute_output_shape(self, ids_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*ids_shape[:-1], self.dim)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self, Unpack, cast
 
@@ -13,8 +12,10 @@ from numpy.typing import ArrayLike
 from gradpipe.common.saved import Json
 from gradpipe.ids import keys
 from gradpipe.ids.keys import Id, naming
-from gradpipe.layers import static
-from gradpipe.layers.fields import check_layer, pretrained, resolve
+from gradpipe.layers import frozen
+from gradpipe.layers.fields import check_layer, pretrained, resolve_table
+from gradpipe.layers.layer import FieldSchema, Layer, LayerInput, Output, Source
+from gradpipe.layers.static import StaticSource
 from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow.distributed.peers import StrategyPeers
@@ -22,10 +23,10 @@ from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.saving.keras_files import table_for
 from gradpipe.tensorflow.weights.anchor import Anchor, draw_seed
 
-from . import inputs, pooling
-from .batches import Request
-from .inputs import Ids
-from .lookup import Reader, no_export
+from . import inputs
+from .inputs import GivenIds
+from .lookup import LiveSource, LiveTables, no_export
+from .ops import TensorFlowOps, limit_norm
 
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable", "activity_regularizer", "autocast")
 STOCK_SETTINGS = (
@@ -49,9 +50,10 @@ class IdLayer(keras.layers.Layer):
     """A layer that takes ids as they come, and has nothing to build."""
 
     _no_settings: tuple[str, ...] = STOCK_SETTINGS
+    live_tables: LiveTables
 
     def __init__(self, options: LayerOptions) -> None:
-        """Takes Keras's own arguments out of ``options``."""
+        """Take Keras's own arguments out of ``options``."""
         given = cast(dict[str, object], options)
         super().__init__(**{name: given.pop(name) for name in _LAYER_ARGUMENTS if name in given})
         self.supports_jit = False
@@ -74,25 +76,38 @@ class IdLayer(keras.layers.Layer):
         return object.__getattribute__(self, "dim" if name == "output_dim" else name)
 
     def count_params(self) -> int:
-        """Of the rows that its tables have now."""
+        """Count the parameters, with the rows that its tables have now."""
         tables = [w.store for w in self.weights if isinstance(w, Anchor)]
         return super().count_params() + sum(store.count() * store.dim for store in tables)
 
     def get_config(self) -> Json:
-        """Keras's own settings, without the constructor's arguments that it would add."""
+        """Return Keras's own settings, without the constructor's arguments that it would add."""
         dtype = keras.dtype_policies.serialize(self.dtype_policy)
         config = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
         if self.activity_regularizer is not None:
             config["activity_regularizer"] = keras.regularizers.serialize(self.activity_regularizer)
         return config
 
-    def shaped(self, rows: Tensor, leading: Tensor, static: Any, *trailing: int) -> Tensor:
-        rows = tf.reshape(rows, tf.concat([leading, trailing], 0))
-        rows.set_shape(tf.TensorShape(static).concatenate(trailing))
-        return tf.cast(rows, self.compute_dtype)
+    def _look_up(
+        self, fields: Sequence[TableLayer], output: Output, given: LayerInput, training: bool | None
+    ) -> Any:
+        """Run the one layer on the tables of these ``fields``, or on their static copies."""
+        ops = TensorFlowOps()
+        default_rows = [field.default_row for field in fields]
+        source: Source
+        if fields[0].static_rows is None:
+            source = LiveSource(self.live_tables, default_rows, training)
+        else:
+            source = StaticSource([field.static_rows for field in fields], default_rows, ops)
+        result = Layer([field.schema() for field in fields], output).look_up(given, source, ops)
+        if output == "dict":
+            return {name: tf.cast(rows, self.compute_dtype) for name, rows in result.items()}
+        return tf.cast(result, self.compute_dtype)
 
 
 class TableLayer(IdLayer, Generic[AnyTable]):
+    combiner: str | None = None
+
     def __init__(
         self,
         dim: int,
@@ -108,22 +123,26 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         check_layer(padding_id, max_norm, default_row)
         if mask_padding and padding_id is None:
             raise ValueError("mask_padding has no padding_id to mask. Pass one, such as 0 or ''.")
-        own = resolve(dim, table, table_options)
-        if not isinstance(own.store.peers, StrategyPeers | None):
+        resolved = resolve_table(dim, table, table_options)
+        if not isinstance(resolved.store.peers, StrategyPeers | None):
             raise TypeError("That ShardedTable is PyTorch's. Use gradpipe.tensorflow.ShardedTable.")
-        if own.store.options.storage == "device":
+        if resolved.store.options.storage == "device":
             raise ValueError(
                 "storage='device' is for PyTorch. In Keras, rows are on the 'host' or gp.OnDisk."
             )
-        own.store.ensure_seed(draw_seed)
-        self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
+        resolved.store.ensure_seed(draw_seed)
+        self.dim = resolved.dim
+        self.padding_id = padding_id
+        self.max_norm = max_norm
         with keras.name_scope(self.name):
-            anchor = Anchor.of(own)
-        trainable, anchor.trainable = anchor.trainable, True  # Or Keras could never unfreeze it.
+            anchor = Anchor.of(resolved)
+        trainable = anchor.trainable
+        anchor.trainable = True  # Keras could never unfreeze a weight that it was given frozen.
         self.embeddings = anchor
         anchor.trainable = trainable and self.trainable
         self.table_state = anchor.link.state
-        self.mask_padding, row = bool(mask_padding), None
+        self.mask_padding = bool(mask_padding)
+        row = None
         if default_row:
             row = self.add_weight(
                 shape=(dim,),
@@ -134,7 +153,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             )
         self.default_row = row
         self.loads_into: Callable[[Any], None] | None = None  # Set by its parent, for one load.
-        self.reader = Reader([self])
+        self.live_tables = LiveTables([anchor])
         self.static_rows: Any = None  # Set by to_static.
 
     @property
@@ -165,34 +184,26 @@ class TableLayer(IdLayer, Generic[AnyTable]):
                 "good. Call it outside, and pass the result in."
             )
         else:
-            listed, matrix = static.all_rows(self.embeddings.store, self.padding_id)
-            ids, rows = self.ids_in(listed).tensor, tf.constant(matrix)
-        return ids, tf.cast(pooling.limit_norm(rows, self.max_norm), self.compute_dtype)
+            listed, matrix = frozen.all_rows(self.embeddings.store, self.padding_id)
+            ids = self.ids_in(listed).tensor
+            rows = tf.constant(matrix)
+        return ids, tf.cast(limit_norm(rows, self.max_norm), self.compute_dtype)
 
     # For the layers that have this one as a field
 
-    def ids_in(self, given: Any, *, named: bool = False, lists: bool = False) -> Ids:
-        strings = self.embeddings.store.space.kind == "string" or isinstance(
-            self.padding_id, str | bytes
-        )
+    def schema(self) -> FieldSchema:
+        options = self.combiner, self.padding_id, self.max_norm
+        return FieldSchema(self.name, self.dim, *options, self.default_row is not None)
+
+    def ids_in(self, given: Any, *, of_frame: bool = False, lists: bool = False) -> GivenIds:
+        """Convert a container of this table's ids: see `inputs.as_ids`.
+
+        :meta private:
+        """
+        has_strings = self.embeddings.store.space.kind == "string"
+        strings = has_strings or isinstance(self.padding_id, str | bytes)
         with naming(self.name):
-            return inputs.as_ids(self.name, given, strings, named=named, lists=lists)
-
-    def rows_for(self, ids: Ids, training: bool | None) -> Tensor:
-        """float32 ``[n, dim]`` for flat ids."""
-        if self.static_rows is None:
-            rows = self.reader.read([Request(*ids, self.padding_id)], training)
-        else:
-            rows = self.static_rows.read(ids, self.padding_id, self.default_row)
-        return pooling.limit_norm(rows, self.max_norm)
-
-    @abstractmethod
-    def request(self, ids: Ids, weights: Tensor) -> Request | None:
-        """What the kernels need to make one row for each example, if they can."""
-
-    @abstractmethod
-    def embed(self, ids: Ids, weights: Tensor, training: bool | None) -> Tensor:
-        """The layer's output."""
+            return inputs.as_ids(self.name, given, strings, of_frame=of_frame, lists=lists)
 
     # Keras's own
 
@@ -218,9 +229,10 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         return cls(**{**config, "table": table, "padding_id": load(config["padding_id"])})
 
     def _added_weights(self) -> dict[str, keras.Variable]:
-        """A subclass's."""
-        own = [*self._trainable_variables, *self._non_trainable_variables]
-        return {str(n): v for n, v in enumerate(v for v in own if v is not self.embeddings)}
+        """Return the default row and a subclass's weights, by the names that Keras would use."""
+        variables = [*self._trainable_variables, *self._non_trainable_variables]
+        added = [variable for variable in variables if variable is not self.embeddings]
+        return {str(number): variable for number, variable in enumerate(added)}
 
     def save_own_variables(self, store: Any) -> None:
         self.embeddings.link.save(store)
@@ -228,7 +240,8 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             store[name] = variable
 
     def load_own_variables(self, store: Any) -> None:
-        load, self.loads_into = self.loads_into or self.load_now, None
+        load = self.loads_into or self.load_now
+        self.loads_into = None
         load(store)
 
     def load_now(self, store: Any) -> None:
@@ -254,5 +267,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             return super()._trackable_children(save_type, **kwargs)
         if self.static_rows is None:
             raise no_export(self.name)
-        own = {"static_rows": self.static_rows}
-        return own if self.default_row is None else {**own, "default_row": self.default_row}
+        children = {"static_rows": self.static_rows}
+        if self.default_row is not None:
+            children["default_row"] = self.default_row
+        return children

@@ -21,14 +21,16 @@ _DROPPED = "train_function", "test_function", "predict_function", "history"
 
 def _is_of_keras(thing: object) -> bool:
     kinds = () if isinstance(thing, type | enum.Enum) else type(thing).__mro__
-    own = any(kind.__module__.startswith("keras.") for kind in kinds)
-    return hasattr(thing, "__dict__") and (own or isinstance(thing, types.SimpleNamespace))
+    is_keras_class = any(kind.__module__.startswith("keras.") for kind in kinds)
+    return hasattr(thing, "__dict__") and (
+        is_keras_class or isinstance(thing, types.SimpleNamespace)
+    )
 
 
 class Copier:
-    """Copies Keras's objects, variables, containers and closures. All else is shared: tensors and
-    lookup tables do not change, and the rest cannot be copied.
+    """Copies Keras's objects, variables, containers and closures.
 
+    All else is shared: tensors and lookup tables do not change, and the rest cannot be copied.
     An object is made first and filled later, since a deep graph would overflow the stack.
     """
 
@@ -42,14 +44,14 @@ class Copier:
         self._copies[id(original)] = original, substitute
 
     def copy(self, root: object) -> Any:
-        result = self._of(root)
+        result = self._copy_of(root)
         while self._unfilled:
             self._unfilled.pop()()
         while self._sets:  # Keras knows what a layer tracks by id().
-            own = self._sets.pop()
-            for address in [x for x in own if type(x) is int and x in self._copies]:
-                set.remove(own, address)
-                set.add(own, id(self._copies[address][1]))
+            tracked = self._sets.pop()
+            for address in [x for x in tracked if type(x) is int and x in self._copies]:
+                set.remove(tracked, address)
+                set.add(tracked, id(self._copies[address][1]))
         while self._layers:
             layer, children = self._layers.pop()
             for name, value in list(vars(layer).items()):
@@ -59,14 +61,15 @@ class Copier:
                         layer._track_trackable(child, name, overwrite=True)
         return result
 
-    def _of(self, thing: Any) -> Any:
+    def _copy_of(self, thing: Any) -> Any:
         if id(thing) not in self._copies:
             self.replace(thing, self._start(thing))
         return self._copies[id(thing)][1]
 
     def _start(self, thing: Any) -> Any:
         twin: Any
-        kind, of = type(thing), self._of
+        kind = type(thing)
+        copy_of = self._copy_of
         if isinstance(thing, keras.optimizers.Optimizer):
             return None
         if isinstance(thing, np.ndarray):
@@ -74,20 +77,23 @@ class Copier:
         if isinstance(thing, tf.Variable):
             return tf.Variable(thing.read_value(), thing.trainable, name=thing.name.split(":")[0])
         if isinstance(thing, tuple) and (kind is tuple or isinstance(thing, _Trackable)):
-            return tuple(map(of, thing))
+            return tuple(map(copy_of, thing))
         if isinstance(thing, tuple) and hasattr(kind, "_make"):
-            return kind._make(map(of, thing))
+            return kind._make(map(copy_of, thing))
         if isinstance(thing, types.MethodType):
-            return types.MethodType(thing.__func__, of(thing.__self__))
+            return types.MethodType(thing.__func__, copy_of(thing.__self__))
         if isinstance(thing, functools.partial):
-            options = {name: of(value) for name, value in thing.keywords.items()}
-            return functools.partial(of(thing.func), *map(of, thing.args), **options)
+            options = {name: copy_of(value) for name, value in thing.keywords.items()}
+            return functools.partial(copy_of(thing.func), *map(copy_of, thing.args), **options)
         if isinstance(thing, tf.types.experimental.PolymorphicFunction):
-            return tf.function(of(thing.python_function), input_signature=thing.input_signature)
+            return tf.function(
+                copy_of(thing.python_function), input_signature=thing.input_signature
+            )
         if isinstance(thing, types.FunctionType) and thing.__closure__:
-            cells = tuple(map(of, thing.__closure__))
+            cells = tuple(map(copy_of, thing.__closure__))
             twin = types.FunctionType(thing.__code__, thing.__globals__, None, None, cells)
-            twin.__defaults__, twin.__kwdefaults__ = thing.__defaults__, thing.__kwdefaults__
+            twin.__defaults__ = thing.__defaults__
+            twin.__kwdefaults__ = thing.__kwdefaults__
             return functools.update_wrapper(twin, thing)
         if isinstance(thing, types.CellType):
             twin = types.CellType()
@@ -104,26 +110,26 @@ class Copier:
         return twin
 
     def _key(self, key: object) -> object:
-        return self._of(key) if isinstance(key, keras.Operation) else key
+        return self._copy_of(key) if isinstance(key, keras.Operation) else key
 
     def _fill(self, thing: Any, twin: Any) -> None:
-        of = self._of
+        copy_of = self._copy_of
         if isinstance(thing, types.CellType):
             if thing != types.CellType():
-                twin.cell_contents = of(thing.cell_contents)
+                twin.cell_contents = copy_of(thing.cell_contents)
         elif isinstance(thing, dict):
             base = collections.OrderedDict if isinstance(twin, collections.OrderedDict) else dict
             for key, value in thing.items():
-                base.__setitem__(twin, self._key(key), of(value))
+                base.__setitem__(twin, self._key(key), copy_of(value))
         elif isinstance(thing, list):
-            list.extend(twin, map(of, thing))
+            list.extend(twin, map(copy_of, thing))
         elif isinstance(thing, set):
             set.update(twin, map(self._key, thing))
             self._sets.append(twin)
         for name, value in vars(thing).items() if _is_of_keras(twin) else ():
             if not name.startswith("_self_"):  # TensorFlow's record of children is made anew.
                 dropped = name in _DROPPED and isinstance(thing, keras.Model)
-                vars(twin)[name] = None if dropped else of(value)
+                vars(twin)[name] = None if dropped else copy_of(value)
         if isinstance(twin, keras.Layer):
             children = {name for name, x in vars(thing).items() if isinstance(x, _Trackable)}
             self._layers.append((twin, children))

@@ -9,84 +9,67 @@ import numpy as np
 import tensorflow as tf
 
 from gradpipe.ids.keys import NO_IDS, Id
-from gradpipe.layers import static
+from gradpipe.layers import frozen, static
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.tables.table import Table
 from gradpipe.tensorflow import quirks
-from gradpipe.tensorflow.embeddings.inputs import Ids, PaddingMask
-from gradpipe.tensorflow.embeddings.lookup import Reader
-from gradpipe.tensorflow.embeddings.table_layer import TableLayer
+from gradpipe.tensorflow.embeddings.ops import TensorFlowOps
+from gradpipe.tensorflow.embeddings.table_layer import IdLayer, TableLayer
 from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.weights.anchor import Anchor
 
-from . import onnx
 from .copying import Copier
 
 
 class StaticRows(tf.Module):
-    """Sorted ids and their rows, with a last row of zeros for all other ids."""
+    """A `gradpipe.layers.static.StaticTable`. Strings are found by a stock lookup table."""
 
     def __init__(self, store: Store, row_dtype: str | None = None) -> None:
         super().__init__()
-        keys, rows, scales = static.frozen(store, row_dtype)
-        self.kind, self.count = store.space.kind, len(keys)
+        keys, rows, scales = frozen.freeze(store, row_dtype)
+        self.kind = store.space.kind
+        self.count = len(keys)
         self.rows = tf.Variable(rows, trainable=False, name="rows")
         self.scales = None if scales is None else tf.Variable(scales, False, name="scales")
         if self.count and self.kind == "string":
             pairs = tf.lookup.KeyValueTensorInitializer(tf.constant(keys), np.arange(self.count))
             self.strings = tf.lookup.StaticHashTable(pairs, self.count)
         elif self.count:
-            self.ids = tf.Variable(np.append(keys, 2**63 - 1), trainable=False, name="ids")
+            self.ids = tf.Variable(np.append(keys, static.LAST_ID), trainable=False, name="ids")
+
+    def find(self, ids: Tensor, ops: TensorFlowOps) -> Tensor:
+        if not self.count:
+            return tf.zeros(tf.shape(ids), tf.int64)
+        if (self.kind == "string") != (ids.dtype == tf.string):
+            raise TypeError(f"ids are {ids.dtype.name}, but the table has {self.kind} ids.")
+        if self.kind != "string":
+            sorted_ids = tf.convert_to_tensor(self.ids)
+            return static.find_integers(ops, sorted_ids, self.count, ops.as_int64(ids))
+        if ops.for_onnx and not quirks.onnx_takes_lookup_tables():
+            raise ValueError(
+                "This way to ONNX would leave out the vocabulary of a table of strings. Call "
+                "tf2onnx.convert.from_keras(static, input_signature, output_path=path) instead."
+            )
+        return tf.reshape(self.strings.lookup(ids), [-1])  # tf2onnx cannot infer a lookup's rank.
+
+    def rows_at(self, positions: Tensor, ops: TensorFlowOps) -> Tensor:
+        return tf.cast(static.gather_rows(ops, self.rows, self.scales, positions), tf.float32)
 
     def all_rows(self, padding_id: Id | None) -> tuple[Tensor, Tensor]:
-        order = static.public_order(keys := self._keys(), self.kind, padding_id)
+        keys = self._keys()
+        order = frozen.listed_order(keys, self.kind, padding_id)
         ids = keys[order].view(np.uint64) if self.kind == "uint64" else keys[order]
-        return tf.constant(ids, self.kind), self._rows_at(order)
-
-    def _rows_at(self, positions: Tensor) -> Tensor:
-        """Rows are widened after they are gathered, so that no exporter stores them wide."""
-        rows = tf.cast(tf.gather(self.rows, positions), tf.float32)
-        return rows if self.scales is None else rows * tf.gather(self.scales, positions)
+        return tf.constant(ids, self.kind), self.rows_at(order, TensorFlowOps())
 
     def _keys(self) -> np.ndarray:
         with tf.init_scope():
             if self.count and self.kind == "string":
-                texts, places = self.strings.export()
-                return texts.numpy()[np.argsort(places)]
+                texts, positions = self.strings.export()
+                return texts.numpy()[np.argsort(positions)]
             return self.ids.numpy()[:-1] if self.count else NO_IDS
 
-    def read(self, ids: Ids, padding_id: Id | None, default_row: Tensor) -> Tensor:
-        """For flat ids."""
-        positions = self._positions(ids.tensor)
-        padded: Tensor = False if padding_id is None else onnx.is_padding(ids.tensor, padding_id)
-        if ids.present is not None:
-            positions, padded = tf.where(ids.present, positions, self.count), ids.present & padded
-        rows = self._rows_at(positions)
-        if default_row is not None:
-            rows = tf.where(tf.equal(positions, self.count)[:, None], default_row, rows)
-        return rows if padding_id is None else tf.where(padded[:, None], 0.0, rows)
 
-    def _positions(self, ids: Tensor) -> Tensor:
-        if not self.count:
-            positions = tf.zeros(tf.shape(ids), tf.int64)
-        elif (self.kind == "string") != (ids.dtype == tf.string):
-            raise TypeError(f"ids are {ids.dtype.name}, but the table has {self.kind} ids.")
-        elif self.kind == "string":
-            onnx.check_strings_convert()
-            positions = self.strings.lookup(ids)
-        elif quirks.is_converting_to_onnx():
-            ids = tf.cast(ids, tf.int64)
-            found = onnx.search(self.ids, self.count, ids)
-            positions = tf.where(tf.gather(self.ids, found) == ids, found, self.count)
-        else:
-            ids = tf.bitcast(ids, tf.int64) if ids.dtype == tf.uint64 else tf.cast(ids, tf.int64)
-            known = tf.convert_to_tensor(self.ids)
-            found = tf.searchsorted(known, ids, out_type=tf.int64)
-            positions = tf.where(tf.gather(known, found) == ids, found, self.count)
-        return positions
-
-
-def to_static(model: keras.Model, *, row_dtype: static.RowDtype | None = None) -> Any:
+def to_static(model: keras.Model, *, row_dtype: frozen.RowDtype | None = None) -> Any:
     """A copy of a built ``model``, whose tables are frozen into stock tensors.
 
     Its ``export()`` writes a SavedModel or an ONNX file that runs without gradpipe. Unknown ids
@@ -103,26 +86,24 @@ def to_static(model: keras.Model, *, row_dtype: static.RowDtype | None = None) -
         >>> static(np.array([2**60, 5])).numpy().tolist()  # static.export(path) writes it.
         [[2.0], [0.0]]
     """
-    copier, frozen = Copier(), {}
-    layers = [layer for layer in model._flatten_layers() if isinstance(layer, TableLayer)]
-    static.check_row_dtype(row_dtype, already_static=any(layer.static_rows for layer in layers))
+    id_layers = [layer for layer in model._flatten_layers() if isinstance(layer, IdLayer)]
+    layers = [layer for layer in id_layers if isinstance(layer, TableLayer)]
+    frozen.check_row_dtype(row_dtype, already_static=any(layer.static_rows for layer in layers))
+    copier = Copier()
+    static_rows = {}  # By the id of a table's anchor.
     for anchor in {id(layer.embeddings): layer.embeddings for layer in layers}.values():
-        frozen[id(anchor)] = StaticRows(anchor.store, row_dtype)
+        static_rows[id(anchor)] = StaticRows(anchor.store, row_dtype)
         empty = Anchor.of(Table(anchor.store.dim, seed=0))
-        empty.store.space.kind, empty.trainable = anchor.store.space.kind, False
+        empty.store.space.kind = anchor.store.space.kind
+        empty.trainable = False
         empty.link.is_static = True
         copier.replace(anchor, empty)
         copier.replace(anchor.link.state, empty.link.state)
-    for layer in model._flatten_layers():
-        for held in vars(layer).values():
-            if isinstance(held, Reader):
-                copier.replace(held, None)
+    for id_layer in id_layers:
+        copier.replace(id_layer.live_tables, None)
     copy = copier.copy(model)
     for layer in layers:
-        copier.copy(layer).static_rows = layer.static_rows or frozen[id(layer.embeddings)]
-    for layer in copy._flatten_layers():
-        if type(layer) is PaddingMask:
-            layer.__class__ = onnx.StaticPaddingMask
+        copier.copy(layer).static_rows = layer.static_rows or static_rows[id(layer.embeddings)]
     if isinstance(copy, keras.Model):
         copy.compiled = False
     if isinstance(copy, keras.Sequential):

@@ -30,8 +30,11 @@ from gradpipe.tensorflow.weights.anchor import Anchor
 
 
 def _layers(layer: keras.Layer, path: str, seen: set[int]) -> Iterator[tuple[str, keras.Layer]]:
-    """Each by its attribute or its given name. Keras's own names differ from build to build, so
-    a layer that has neither goes by its place among its kind."""
+    """Go through a layer and all inside it, with paths that are the same in every build.
+
+    A layer goes by its attribute or its given name. Keras's own names differ from build to build,
+    so one that has neither goes by its place among its kind.
+    """
     yield path, layer
     attributes = {id(value): name for name, value in vars(layer).items() if name[0] != "_"}
     counts: collections.Counter[str] = collections.Counter()
@@ -43,22 +46,34 @@ def _layers(layer: keras.Layer, path: str, seen: set[int]) -> Iterator[tuple[str
         counts[name] += 1
         if id(child) not in seen:
             seen.add(id(child))
-            own = f"{name} {counts[name]}" if counts[name] > 1 else name
-            yield from _layers(child, f"{path}/{own}".lstrip("/"), seen)
+            unique_name = f"{name} {counts[name]}" if counts[name] > 1 else name
+            yield from _layers(child, f"{path}/{unique_name}".lstrip("/"), seen)
+
+
+def _saved_by(layer: keras.Layer) -> Arrays:
+    """Return what a layer saves itself, but for a table's rows. A `RedisTable` says which it is."""
+    saved: dict[str, Any] = {}
+    if not isinstance(layer, IdLayer):
+        layer.save_own_variables(saved)
+    elif isinstance(layer, TableLayer) and layer.embeddings.store.local is None:
+        saved = layer.embeddings.store.snapshot()
+    return saved
 
 
 def _by_hand(layer: keras.Layer) -> dict[str, keras.Variable]:
-    """The variables that a layer's own saving leaves out, or would save with its table."""
-    own = {f"seed {n}": seeds.state for n, seeds in enumerate(layer._seed_generators)}
+    """Return the variables that a layer's own saving leaves out, or would save with its table."""
+    variables = {f"seed {n}": seeds.state for n, seeds in enumerate(layer._seed_generators)}
     if isinstance(layer, TableLayer):
-        own |= {str(n): v for n, v in enumerate(layer.weights) if not isinstance(v, Anchor)}
-        for child in layer._flatten_layers(include_self=False):
-            own = {n: v for n, v in own.items() if not any(v is w for w in child.weights)}
-    return own
+        children = layer._flatten_layers(include_self=False)
+        of_children = {id(weight) for child in children for weight in child.weights}
+        for number, weight in enumerate(layer.weights):
+            if not isinstance(weight, Anchor) and id(weight) not in of_children:
+                variables[str(number)] = weight
+    return variables
 
 
 def _assets(layer: keras.Layer) -> Arrays:
-    """The files that a layer saves, such as an adapted vocabulary."""
+    """Return the files that a layer saves, such as an adapted vocabulary."""
     if not hasattr(layer, "save_assets"):
         return {}
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +85,8 @@ def _assets(layer: keras.Layer) -> Arrays:
 def _load_assets(layer: keras.Layer, files: Arrays) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
-            (file := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            file = Path(folder, name)
+            file.parent.mkdir(parents=True, exist_ok=True)
             data.tofile(file)
         layer.load_assets(folder)
 
@@ -115,7 +131,8 @@ class Checkpoints(BaseCheckpoints):
             raise TypeError(f"model is a {type(model).__name__}. Pass the Keras model itself.")
         if not (optimizer is None or isinstance(optimizer, keras.optimizers.Optimizer)):
             raise TypeError(f"optimizer is a {type(optimizer).__name__}. Pass model.optimizer.")
-        self._model, self._optimizer = model, optimizer
+        self._model = model
+        self._optimizer = optimizer
         sections = [MODEL] if optimizer is None else [MODEL, OPTIMIZER]
         super().__init__(path, model, keep, overwrite, storage_options, sections)
 
@@ -127,9 +144,11 @@ class Checkpoints(BaseCheckpoints):
         return dict(_layers(self._model, "", set()))
 
     def _stores(self) -> dict[str, Store]:
-        layers = _layers(self._model, "", set())
-        stores = {n: own.embeddings.store for n, own in layers if isinstance(own, TableLayer)}
-        return {name or "table": s for name, s in stores.items() if s.local is not None}
+        stores = {}
+        for path, layer in _layers(self._model, "", set()):
+            if isinstance(layer, TableLayer) and layer.embeddings.store.local is not None:
+                stores[path or "table"] = layer.embeddings.store
+        return stores
 
     def _layers_of_fields(self) -> dict[str, Any]:
         return {
@@ -159,15 +178,6 @@ class Checkpoints(BaseCheckpoints):
     def _holding(self) -> bool:
         return isinstance(self._optimizer, Optimizer) and self._optimizer.is_holding
 
-    def _own(self, layer: keras.Layer) -> Arrays:
-        """What the layer saves itself. A `RedisTable` saves which one it is."""
-        own: dict[str, Any] = {}
-        if not isinstance(layer, IdLayer):
-            layer.save_own_variables(own)
-        elif isinstance(layer, TableLayer) and layer.embeddings.store.local is None:
-            own = layer.embeddings.store.snapshot()
-        return own
-
     def _state(self, section: str) -> Arrays:
         if not tf.executing_eagerly():
             raise RuntimeError("Checkpoints was called in a graph. Call it outside tf.function.")
@@ -175,14 +185,16 @@ class Checkpoints(BaseCheckpoints):
             return {
                 f"{path}:{name}": _as_array(value)
                 for path, layer in self._layers().items()
-                for name, value in (self._own(layer) | _by_hand(layer) | _assets(layer)).items()
+                for name, value in (_saved_by(layer) | _by_hand(layer) | _assets(layer)).items()
             }
         if isinstance(self._optimizer, Optimizer):
-            return {n: np.array(own) for n, own in self._optimizer.saved_state.save().items()}
+            return {
+                name: np.array(value) for name, value in self._optimizer.saved_state.save().items()
+            }
         return {name: _as_array(variable) for name, variable in self._stock_variables().items()}
 
     def _retrace(self) -> None:
-        """A model's graphs hold the vocabularies that it had."""
+        """Drop a model's graphs, which hold the vocabularies that it had."""
         for name in ("train_function", "test_function", "predict_function"):
             if getattr(self._model, name, None) is not None:
                 setattr(self._model, name, None)
@@ -195,7 +207,8 @@ class Checkpoints(BaseCheckpoints):
         return {str(number): variable for number, variable in enumerate(optimizer.variables)}
 
     def _staged(self, section: str, arrays: Arrays) -> Change:
-        optimizer, shapes = self._optimizer, {name: a.shape for name, a in arrays.items()}
+        optimizer = self._optimizer
+        shapes = {name: array.shape for name, array in arrays.items()}
         if section == OPTIMIZER and isinstance(optimizer, Optimizer):
             if "version" not in arrays:
                 raise ValueError(
@@ -206,30 +219,40 @@ class Checkpoints(BaseCheckpoints):
             variables = self._stock_variables()
             check_fit(shapes, {name: v.shape for name, v in variables.items()}, True)
             return lambda: _assign(variables, arrays)
-        layers = {path: (layer, self._own(layer)) for path, layer in self._layers().items()}
-        by_hand = {
-            f"{p}:{n}": v for p, (own, _) in layers.items() for n, v in _by_hand(own).items()
-        }
-        wanted = {name: variable.shape for name, variable in by_hand.items()}
-        for path, (layer, own) in layers.items():
-            fixed = not isinstance(layer, IdLayer)
-            wanted |= {f"{path}:{n}": _shape(value) if fixed else None for n, value in own.items()}
-        assets = {path: _assets(layer) for path, (layer, _) in layers.items()}
-        wanted |= {f"{path}:{name}": None for path, own in assets.items() for name in own}
-        check_fit(shapes, wanted, optimizer is not None)
+        wanted = {}
+        for path, layer in self._layers().items():
+            for name, shape in _shapes_in(layer).items():
+                wanted[f"{path}:{name}"] = shape
+        check_fit(shapes, wanted, whole=optimizer is not None)
 
         def load() -> None:
-            _assign(by_hand, arrays)
-            for path, (layer, own) in layers.items():
-                if saved := {name: arrays[f"{path}:{name}"] for name in own}:
-                    table = isinstance(layer, TableLayer)
-                    (layer.embeddings.store.restore if table else layer.load_own_variables)(saved)
-                files = {name: arrays[f"{path}:{name}"] for name in assets[path]}
-                if not all(np.array_equal(files[name], assets[path][name]) for name in files):
-                    _load_assets(layer, files)
-                    self._retrace()
+            for path, layer in self._layers().items():
+                self._load_layer(layer, f"{path}:", arrays)
 
         return load
+
+    def _load_layer(self, layer: keras.Layer, prefix: str, arrays: Arrays) -> None:
+        for name, variable in _by_hand(layer).items():
+            variable.assign(arrays[prefix + name])
+        if values := {name: arrays[prefix + name] for name in _saved_by(layer)}:
+            if isinstance(layer, TableLayer):
+                layer.embeddings.store.restore(values)
+            else:
+                layer.load_own_variables(values)
+        assets = _assets(layer)
+        if not all(np.array_equal(arrays[prefix + name], data) for name, data in assets.items()):
+            _load_assets(layer, {name: arrays[prefix + name] for name in assets})
+            self._retrace()
+
+
+def _shapes_in(layer: keras.Layer) -> dict[str, tuple[int, ...] | None]:
+    """Return the shape that each of a layer's saved arrays must have, or None if any will do."""
+    shapes: dict[str, tuple[int, ...] | None] = dict.fromkeys(_assets(layer))
+    for name, variable in _by_hand(layer).items():
+        shapes[name] = variable.shape
+    for name, value in _saved_by(layer).items():
+        shapes[name] = None if isinstance(layer, IdLayer) else _shape(value)
+    return shapes
 
 
 def _shape(value: Any) -> tuple[int, ...]:
@@ -279,7 +302,8 @@ class CheckpointCallback(keras.callbacks.Callback):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._schedule, self._first = Schedule(every, resume, wait), 0
+        self._schedule = Schedule(every, resume, wait)
+        self._first = 0
         self._path = path
         self._options: Any = {
             "keep": keep,
@@ -297,7 +321,7 @@ class CheckpointCallback(keras.callbacks.Callback):
         self._first = batch
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        """With ``steps_per_execution``, several have passed."""
+        """Count the batches, of which ``steps_per_execution`` runs several at once."""
         self._schedule.after_batches(max(batch - self._first + 1, 1))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -31,7 +31,8 @@ _FIELD_ORDERS = "field_orders"
 
 def check_field_order(saved: Iterable[Sequence[str]], present: Iterable[Sequence[str]]) -> None:
     """Refuse weights if both sides have layers of fields, and no two list the same in one order."""
-    saved_lists, present_lists = list(map(list, saved)), list(map(list, present))
+    saved_lists = [list(fields) for fields in saved]
+    present_lists = [list(fields) for fields in present]
     if saved_lists and present_lists and not any(f in present_lists for f in saved_lists):
         raise ValueError(
             f"These weights are for the fields {saved_lists[0]}, but this layer has "
@@ -41,7 +42,7 @@ def check_field_order(saved: Iterable[Sequence[str]], present: Iterable[Sequence
 
 
 def supplied(argument: str) -> Any:
-    """What the user passes in ``custom_objects`` for something that is never saved."""
+    """Return what the user passes in ``custom_objects`` for something that is never saved."""
     found = keras.saving.get_registered_object(argument)
     if found is None:
         raise ValueError(
@@ -61,7 +62,8 @@ class Saved(tf.train.experimental.PythonState):
     """Carries named arrays through ``tf.train.Checkpoint``."""
 
     def __init__(self, save: Callable[[], Arrays], load: Callable[[Arrays], None]) -> None:
-        self.save, self.load = save, load
+        self.save = save
+        self.load = load
 
     def serialize(self) -> bytes:
         return pack({name: np.asarray(value) for name, value in self.save().items()}).tobytes()
@@ -85,7 +87,8 @@ class TableLink:
     """
 
     def __init__(self, table: BaseTable) -> None:
-        self.table, self.store = table, table.store
+        self.table = table
+        self.store = table.store
         self.state = Saved(self._checkpoint, self._restore_checkpoint)
         self.field_orders: dict[tuple[str, ...], bool] = {}
         self.token = secrets.randbits(53)
@@ -111,7 +114,7 @@ class TableLink:
         return TableCopy(self.store.dim, self.store.snapshot(), self.field_orders)
 
     def restore(self, copy: TableCopy) -> None:
-        """``set_weights`` goes by position, so the fields' order counts for any output."""
+        """Take a copy back. That goes by position, so the fields' order counts for any output."""
         check_field_order(copy.field_orders, self.field_orders)
         self.store.restore(copy.arrays)
 
@@ -163,10 +166,10 @@ class TableLink:
         return cls(RedisTable(**settings) if "url" in settings else Table(**settings))
 
     def save(self, file: Any) -> None:
-        """Into a layer's entry of a weights file. Later layers get the place of the first."""
+        """Write to a layer's entry in a weights file. Later layers get the first one's path."""
         self.check_live()
-        known, place = self._place
-        if place is not None and id(known()) == id(file):
+        last_file, place = self._place
+        if place is not None and id(last_file()) == id(file):
             file["header"] = encode_json({"version": VERSION, "at": place})
             return
         for name, array in sharded.whole_state(self.store).items():

@@ -139,7 +139,8 @@ class SparseAdam(keras.optimizers.Adam):
         ids = None
         if isinstance(gradient, tf.IndexedSlices):
             if known_distinct(gradient):
-                ids, gradient = gradient.indices, gradient.values
+                ids = gradient.indices
+                gradient = gradient.values
             else:
                 ids, gradient, _ = merge_natively(gradient.indices, gradient.values)
         gradient = tf.cast(gradient, dtype)

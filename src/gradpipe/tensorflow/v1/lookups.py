@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from gradpipe.layers.fields import check_combiner
-from gradpipe.tensorflow.embeddings import pooling
+from gradpipe.tensorflow.embeddings.ops import limit_norm
 from gradpipe.tensorflow.graph import Tensor, in_session_graph, plain_python
 
 from .variable import Variable
@@ -109,8 +109,8 @@ def embedding_lookup(
         if get_model_mode() == ModelMode.INFERENCE:
             rows = tf.stop_gradient(table.lookup(ids))
         else:
-            rows = table.layer.embed(table.layer.ids_in(ids), None, True)
-        return _result(pooling.limit_norm(rows, max_norm), table, return_trainable)
+            rows = table.layer.call(ids, training=True)
+        return _result(limit_norm(rows, max_norm), table, return_trainable)
 
 
 embedding_lookup_unique = embedding_lookup  # Repeated ids are always merged.

@@ -248,7 +248,7 @@ class Variable(_Readable):
             eviction="lfu" if restrict_policy is FrequencyRestrictPolicy else "lru",
         )
         # In TFRA an absent id has one value, its first, whether or not the table is trained.
-        self.layer.reader.zeros_if_frozen = False
+        self.layer.live_tables.zeros_if_frozen = False
         self.table = self.layer.table
         anchor = self.layer.embeddings
         anchor.store.space.kind = _ID_KINDS[self.key_dtype]

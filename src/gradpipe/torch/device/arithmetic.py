@@ -14,7 +14,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from gradpipe.kernels import history, rules
-from gradpipe.kernels.rules import Rule, Settings
+from gradpipe.kernels.rules import RowRule, Settings
 from gradpipe.kernels.runtime.vector import GOLDEN
 from gradpipe.optim.formulas import Formula
 
@@ -72,7 +72,7 @@ def _ftrl(step: _Step, settings: Settings) -> None:
     step.weights.copy_(0 - excess.copysign(linear) / curvature)
 
 
-_RULES: dict[Rule, Callable[[_Step, Settings], None]] = {
+_RULES: dict[RowRule, Callable[[_Step, Settings], None]] = {
     rules.sgd: _sgd,
     rules.momentum: _momentum,
     rules.adagrad: _adagrad,

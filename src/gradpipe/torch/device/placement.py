@@ -33,7 +33,12 @@ class TorchDevice(Device):
         return GatheredRecords(request)
 
 
+def device_for(device: torch.device) -> TorchDevice | None:
+    """Return the place for a table's records. The CPU is the host, which needs none."""
+    return None if device.type == "cpu" else TorchDevice(device)
+
+
 def follow(store: Store, device: torch.device) -> None:
-    """Move the records of a table whose ``storage`` is the device. The CPU is the host."""
+    """Move the records of a table whose ``storage`` is the device."""
     if store.options.storage == "device" and store.local is not None:
-        store.local.move_to(None if device.type == "cpu" else TorchDevice(device))
+        store.local.move_to(device_for(device))

@@ -1,37 +1,184 @@
-"""PyTorch's and TorchRec's containers of ids, in the terms of `gradpipe.ids`."""
+"""The arguments of each public layer's call, as the `LayerInput` of the one layer."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
+from gradpipe.ids import frames
+from gradpipe.ids.batch import check_examples, even_columns
 from gradpipe.ids.column import Column, checked_offsets, offsets_for
 from gradpipe.ids.keys import naming, refusal
 from gradpipe.ids.reading import column_of, weights_of
-from gradpipe.layers.fields import fitted
+from gradpipe.layers.inputs import fitted
+from gradpipe.layers.layer import FieldSchema, LayerInput
 from gradpipe.torch.training.backend import OPS, as_numpy, dtype_name, on_host
 
-_FORM = operator.attrgetter("dtype", "shape", "device")
-_NESTED = operator.attrgetter("is_nested")
+
+def for_embedding(given: Any) -> LayerInput:
+    """Read ids of any shape, or lists of them."""
+    ids = ids_of(given)
+    if type(ids) is ndarray and ids.dtype.kind == "i":
+        return LayerInput(ids[None], {}, {})
+    column = column_of(ids)
+    if column.offsets is None:
+        return LayerInput([column], {}, {})
+    return LayerInput([column.flat()], {}, {0: _jagged_offsets(column, given)})
+
+
+def for_bag(given: Any, offsets: Any, weights: Any, include_last_offset: bool) -> LayerInput:
+    """Read the arguments of ``nn.EmbeddingBag``, or lists."""
+    column = column_of(ids_of(given), allow_lists=True)
+    bags = _in_bags(column, offsets, include_last_offset)
+    if weights is None and _is_torchrecs(given):
+        weights = given.weights_or_none()
+    return LayerInput([bags], {} if weights is None else {0: _weights_for(weights, column)}, {})
+
+
+def _in_bags(column: Column, offsets: Any, include_last_offset: bool) -> Column:
+    rank = len(column.shape)
+    if offsets is not None and column.offsets is None and rank == 1:
+        bounds = on_host(offsets) if len(offsets) else np.empty(0, np.int64)
+        if not include_last_offset and bounds.ndim == 1:
+            bounds = np.append(bounds, len(column.values))
+        return column.in_bags(checked_offsets(bounds, len(column.values)))
+    if offsets is None and column.offsets is not None:
+        return column
+    all_lists_are_missing = rank == 1 and column.kind is None
+    if offsets is None and (rank == 2 or all_lists_are_missing):
+        return column.rows_as_bags()
+    raise ValueError(
+        f"ids have shape {column.shape}. Pass [bags, n] or lists without offsets; flat ids need "
+        "offsets."
+    )
+
+
+def for_collection(given: Any, names: Sequence[str], layer_name: str) -> LayerInput:
+    """Read ``[..., fields]`` ids, or a column of one shape for each field."""
+    with naming(layer_name):
+        named = named_columns(given, names)
+        if named is None:
+            columns: Any = frames.fields_first(ids_of(given), names)
+    if named is not None:
+        columns = _stacked(named, names)
+    return LayerInput(even_columns(columns, names, of_frame=named is not None), {}, {})
+
+
+def named_columns(given: Any, names: Sequence[str]) -> list[Any] | None:
+    """Find a collection's columns, unless it was given a matrix."""
+    if type(given) is Tensor:
+        return None
+    return frames.named_columns(_keyed_columns(given) if _is_keyed(given) else given, names)
+
+
+def _stacked(columns: list[Any], names: Sequence[str]) -> list[Any] | ndarray:
+    """Turn the fields' tensors into NumPy: all at once, with one wait for a device, if they can."""
+    if all(type(column) is Tensor and not column.is_nested for column in columns):
+        forms = {(column.dtype, column.shape, column.device) for column in columns}
+        if len(forms) == 1:
+            return ids_of(torch.stack(columns))
+    converted = []
+    for name, column in zip(names, columns, strict=True):
+        with naming(name):
+            converted.append(ids_of(column))
+    return converted
+
+
+class FieldInput(NamedTuple):
+    """One field of a frame.
+
+    Attributes:
+        is_sequence: Whether it gives a row for each of an example's ids.
+        offsets: Those of a sequence that is jagged.
+    """
+
+    ids: Column
+    weights: Tensor | None
+    examples: int
+    is_sequence: bool = False
+    offsets: Tensor | None = None
+
+
+def for_features(
+    columns: Mapping[str, Any],
+    fields: Sequence[FieldSchema],
+    weighted_by: Mapping[str, str],
+    as_dict: bool,
+) -> LayerInput:
+    """Read what `frame_columns` has found."""
+    inputs = []
+    for field in fields:
+        weights = columns[weighted_by[field.name]] if field.name in weighted_by else None
+        with naming(field.name):
+            inputs.append(field_input(columns[field.name], weights, field, as_dict))
+    check_examples([field.name for field in fields], [found.examples for found in inputs])
+    return LayerInput(
+        [found.ids for found in inputs],
+        {n: found.weights for n, found in enumerate(inputs) if found.weights is not None},
+        {n: found.offsets for n, found in enumerate(inputs) if found.is_sequence},
+    )
+
+
+def frame_columns(
+    frame: Any, fields: Sequence[FieldSchema], weighted_by: Mapping[str, str], layer_name: str
+) -> dict[str, Any]:
+    """Find the columns of the fields and of their weights."""
+    if _is_keyed(frame):
+        frame = _keyed_columns(frame, bags={field.name for field in fields if field.combiner})
+    with naming(layer_name):
+        names = [field.name for field in fields]
+        return frames.columns_by_name(frame, [*names, *weighted_by.values()])
+
+
+def field_input(given: Any, weights: Any, field: FieldSchema, as_dict: bool) -> FieldInput:
+    column = column_of(ids_of(given), of_frame=True, allow_lists=True)
+    if weights is None and field.combiner and _is_torchrecs(given):
+        weights = given.weights_or_none()
+    if weights is not None:
+        weights = _weights_for(weights, column)
+    column = fitted(column, field, as_dict)
+    examples = column.examples
+    if field.combiner is not None:
+        bags = column.rows_as_bags() if column.offsets is None else column
+        return FieldInput(bags, weights, examples)
+    if column.offsets is None:
+        return FieldInput(column, None, examples, is_sequence=len(column.shape) > 1)
+    return FieldInput(column.flat(), None, examples, True, _jagged_offsets(column, given))
+
+
+def _jagged_offsets(column: Column, given: Any) -> Tensor:
+    """Return the offsets for the rows of lists. They share a given tensor's ragged dimension."""
+    return given.offsets() if hasattr(given, "is_nested") else torch.from_numpy(column.offsets)
+
+
+# PyTorch's and TorchRec's containers
 
 
 def _is_torchrecs(given: object) -> bool:
     return hasattr(given, "weights_or_none")
 
 
-def is_keyed(given: object) -> bool:
-    """Whether it is a ``KeyedJaggedTensor``."""
+def _is_keyed(given: object) -> bool:
+    """Say whether it is a ``KeyedJaggedTensor``."""
     return _is_torchrecs(given) and hasattr(given, "to_dict")
 
 
+def _keyed_columns(batch: Any, bags: Container[str] = ()) -> dict[str, Any]:
+    """Take a ``KeyedJaggedTensor`` apart. Lists of at most one id become ids, but for ``bags``."""
+    columns = {}
+    for name, lists in batch.to_dict().items():
+        single_ids = None if name in bags else ids_of(lists).single()
+        columns[name] = lists if single_ids is None else single_ids
+    return columns
+
+
 def ids_of(given: Any) -> Any:
-    """Tensors as NumPy, jagged ones as a `Column`, and anything else as it is."""
+    """Return tensors as NumPy, jagged ones as a `Column`, and anything else as it is."""
     if isinstance(given, Tensor):
         if given.is_floating_point():
             raise refusal(dtype_name(given.dtype))
@@ -41,7 +188,7 @@ def ids_of(given: Any) -> Any:
             raise ValueError("a nested tensor must be contiguous. Use layout=torch.jagged.")
         offsets = on_host(given.offsets())  # type: ignore[attr-defined]
     elif _is_torchrecs(given):
-        if is_keyed(given):
+        if _is_keyed(given):
             raise TypeError("a KeyedJaggedTensor has several fields. Pass one, as batch[name].")
         offsets = offsets_for(on_host(given.lengths()))
     elif isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
@@ -55,53 +202,8 @@ def ids_of(given: Any) -> Any:
     return column
 
 
-def stacked(given: list[Any], names: tuple[str, ...]) -> list[Any] | ndarray:
-    """Fields' ids, as one array if they can be."""
-    plain = set(map(type, given)) == {Tensor} and not any(map(_NESTED, given))
-    if plain and len(set(map(_FORM, given))) == 1:
-        return ids_of(torch.stack(given))
-    columns = []
-    for name, own in zip(names, given, strict=True):
-        with naming(name):
-            columns.append(ids_of(own))
-    return columns
-
-
-def singles(batch: Any, but: Container[str] = ()) -> dict[str, Any]:
-    """A ``KeyedJaggedTensor``'s fields. Those with at most one id in each example are no lists."""
-    fields = batch.to_dict().items()
-    return {name: own if name in but else ids_of(own).single() or own for name, own in fields}
-
-
-def as_bags(
-    given: Any, offsets: Any, weights: Any, closed: bool
-) -> tuple[Column | ndarray, ndarray, Tensor | None]:
-    """Ids, each bag's start followed by the last one's end, and a weight for each id."""
-    ids = ids_of(given)
-    ids = ids if type(ids) is ndarray and ids.dtype.kind == "i" else column_of(ids, lists=True)
-    lists, shape = getattr(ids, "offsets", None), ids.shape
-    blank = isinstance(ids, Column) and ids.kind is None
-    if offsets is not None and lists is None and len(shape) == 1:
-        bounds = on_host(offsets) if len(offsets) else np.empty(0, np.int64)
-        bounds = bounds if closed or bounds.ndim != 1 else np.append(bounds, shape[0])
-    elif offsets is None and lists is not None:
-        bounds = lists
-    elif offsets is None and len(shape) == 2:
-        bounds = np.arange(shape[0] + 1) * shape[1]
-    elif offsets is None and len(shape) == 1 and (isinstance(given, Column) or blank):
-        bounds = np.arange(shape[0] + 1)  # A field's single ids, or lists that are all missing.
-    else:
-        raise ValueError(
-            f"ids have shape {shape}. Pass [bags, n] or lists without offsets; flat ids need "
-            "offsets."
-        )
-    if weights is None and _is_torchrecs(given):
-        weights = given.weights_or_none()
-    return ids, bounds, None if weights is None else weights_for(weights, column_of(ids))
-
-
-def weights_for(given: Any, ids: Column) -> Tensor:
-    """A vector, which keeps the gradient of any tensors that it comes from."""
+def _weights_for(given: Any, ids: Column) -> Tensor:
+    """Return a vector of weights, which keeps the gradient of any tensors that it comes from."""
     if _is_torchrecs(given) or (isinstance(given, Tensor) and given.is_nested):
         given = given.values()
     elif isinstance(given, list | tuple) and any(isinstance(bag, Tensor) for bag in given):
@@ -117,23 +219,3 @@ def weights_for(given: Any, ids: Column) -> Tensor:
             "Pass one weight for each id."
         )
     return given.reshape(-1)
-
-
-def field_input(
-    inputs: Mapping[str, Any], name: str, pooled: bool, weighted_by: str | None, sequences: bool
-) -> tuple[Column, Tensor | None]:
-    """One field of `DynamicFeatures`: its ids, and the weights of its bags if it has any."""
-    given = inputs[name]
-    column, weights = column_of(ids_of(given), named=True, lists=True), None
-    if weighted_by is not None:
-        weights = weights_for(inputs[weighted_by], column)
-    elif pooled and _is_torchrecs(given) and given.weights_or_none() is not None:
-        weights = weights_for(given.weights_or_none(), column)
-    return fitted(column, pooled, sequences), weights
-
-
-def jagged(rows: Tensor, column: Column, given: Any) -> Tensor:
-    """A row for each element of the lists. It shares a given tensor's ragged dimension."""
-    assert column.offsets is not None
-    offsets = given.offsets() if hasattr(given, "is_nested") else torch.from_numpy(column.offsets)
-    return torch.nested.nested_tensor_from_jagged(rows, offsets.to(rows.device))

@@ -4,41 +4,20 @@ from __future__ import annotations
 
 from typing import Unpack
 
-import numpy as np
-import torch
-from numpy import ndarray
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from gradpipe.ids.batch import Batch, batch_of
-from gradpipe.ids.column import checked_offsets
 from gradpipe.ids.keys import Id, Ids, naming
-from gradpipe.ids.reading import column_of
 from gradpipe.layers.fields import check_combiner
 from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.table import AnyTable
-from gradpipe.torch.device import transfer
 from gradpipe.torch.older import uncompiled
-from gradpipe.torch.weights.anchors import Anchors
 
-from . import inputs, pooling
-from .lookup import look_up, look_up_bags
-from .table_layer import TableLayer, default_rows
+from . import inputs
+from .table_layer import TableLayer
 
 
-class _TableLayer(TableLayer[AnyTable]):
-    def _batch(self, ids: object, offsets: ndarray | None = None) -> tuple[Anchors, Batch]:
-        anchors, names = self._anchors((self,)), (type(self).__name__,)
-        spaces = anchors.group.spaces
-        return anchors, batch_of(spaces, [ids], self.training, self.padding_id, offsets, names)
-
-    def _each(self, ids: object) -> tuple[Tensor, Batch]:
-        anchors, batch = self._batch(ids)
-        shape, defaults = (*batch.shape, self.dim), default_rows((self,))
-        return pooling.limit_norm(look_up(anchors, batch, shape, defaults), self.max_norm), batch
-
-
-class DynamicEmbedding(_TableLayer[AnyTable]):
+class DynamicEmbedding(TableLayer[AnyTable]):
     """Maps ids of any shape to ``[..., dim]``, with no vocabulary size.
 
     Ids are integers or strings, in a tensor, a list, or a column of NumPy, pandas, polars or Arrow.
@@ -69,17 +48,14 @@ class DynamicEmbedding(_TableLayer[AnyTable]):
 
     @uncompiled
     def forward(self, ids: Ids) -> Tensor:
-        self._check_live(ids)
-        with naming(type(self).__name__):
-            column = inputs.ids_of(ids)
-            if type(column) is not ndarray or column.dtype.kind != "i":
-                column = column_of(column)
-        if type(column) is ndarray or column.offsets is None:
-            return self._each(column)[0]
-        return inputs.jagged(self._each(column.flat())[0], column, ids)
+        name = type(self).__name__
+        wiring = self._wired(ids, [name], [self], "concat")
+        with naming(name):
+            given = inputs.for_embedding(ids)
+        return wiring.look_up(given)
 
 
-class DynamicEmbeddingBag(_TableLayer[AnyTable]):
+class DynamicEmbeddingBag(TableLayer[AnyTable]):
     """Pools bags of ids into ``[bags, dim]``, and is called like ``nn.EmbeddingBag``.
 
     Padding and missing values are not counted, and an empty bag gives zeros. The other arguments
@@ -118,7 +94,8 @@ class DynamicEmbeddingBag(_TableLayer[AnyTable]):
             default_row=default_row,
             **options,
         )
-        self.combiner, self.include_last_offset = combiner, include_last_offset
+        self.combiner = combiner
+        self.include_last_offset = include_last_offset
 
     @uncompiled
     def forward(
@@ -128,20 +105,8 @@ class DynamicEmbeddingBag(_TableLayer[AnyTable]):
         per_sample_weights: ArrayLike | None = None,
     ) -> Tensor:
         """``input`` is ``[bags, n]``, flat with ``offsets``, jagged, or a column of lists."""
-        self._check_live(input)
-        with naming(type(self).__name__):
-            ids, bounds, weights = inputs.as_bags(
-                input, offsets, per_sample_weights, self.include_last_offset
-            )
-        if not default_rows((self,)):
-            anchors, batch = self._batch(ids, bounds)
-            return look_up_bags(anchors, batch, self.combiner, weights, self.max_norm)
-        with naming(type(self).__name__):
-            column = column_of(ids).flat()
-            offsets = checked_offsets(bounds, len(column.values))
-        rows, batch = self._each(column)
-        counted = np.ones(len(rows), bool) if batch.kept is None else batch.kept | ~column.mask
-        shares, starts = transfer.send(rows.device, counted.astype(np.float32), offsets[:-1])
-        shares = shares if weights is None else shares * weights.to(rows)
-        index = torch.arange(len(rows), dtype=starts.dtype, device=rows.device)
-        return pooling.pool(rows, index, starts, shares, self.combiner)
+        name = type(self).__name__
+        wiring = self._wired(input, [name], [self], "concat")
+        with naming(name):
+            given = inputs.for_bag(input, offsets, per_sample_weights, self.include_last_offset)
+        return wiring.look_up(given)

@@ -1,49 +1,47 @@
-"""Reading tables from a forward pass, with a gradient for each table's parameter."""
+"""The source of a live layer's rows: its tables, with a gradient for each table's parameter."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradpipe.ids.batch import Batch, renumbered
+from gradpipe.engine.plan import Plan
+from gradpipe.ids.batch import Batch, Columns, DistinctIds, renumbered
 from gradpipe.ids.keys import NO_IDS
-from gradpipe.tables.stores.group import Plan, grouped
-from gradpipe.torch.device import lookup as on_device
+from gradpipe.ids.reading import column_of
+from gradpipe.layers import live
+from gradpipe.layers.layer import LayerInput, Part, Route, Rows
+from gradpipe.layers.ops import Bags
+from gradpipe.torch.device import gradients as device_gradients
 from gradpipe.torch.device import transfer
 from gradpipe.torch.training.backend import THREADS, on_host
 from gradpipe.torch.weights.anchors import Anchors
 from gradpipe.torch.weights.stand_in import unobserved
 
-from . import pooling
+from .ops import OPS
 
 
 class _Read(NamedTuple):
-    """What a lookup's backward pass needs.
-
-    Attributes:
-        shape: That of the kernels' output. With None, the rows are read on a device.
-        defaults: The fields that have default rows.
-    """
+    """What a lookup's backward pass needs."""
 
     anchors: Anchors
     plan: Plan
-    shape: Sequence[int] | None
-    defaults: Container[int]
+    defaulted: Sequence[int]
+    on_device: bool
 
 
 class _Lookup(torch.autograd.Function):
-    """Its rows are the kernels', or on a device those of the plan's distinct ids."""
+    """Passes on rows that have been read, and hands their gradient to the tables' parameters."""
 
     @staticmethod
-    def forward(ctx: Any, read: _Read, rows: list[Tensor], *_: Tensor) -> Tensor:
+    def forward(ctx: Any, read: _Read, rows: list[Tensor], *parameters: Tensor) -> Tensor:
         ctx.read = read
-        return rows[0] if rows else _gather(read)
+        return rows[0]  # It comes in a list, or autograd would take it for an input.
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -53,140 +51,160 @@ class _Lookup(torch.autograd.Function):
                 "term would leave its rows out. Take create_graph=True with respect to the layer's "
                 "output instead."
             )
-        anchors, plan, shape, defaults = ctx.read
-        group, needed = anchors.group, ctx.needs_input_grad[2:]
-        fields = None if all(needed) else tuple(itertools.compress(itertools.count(), needed))
-        if shape is None:
-            gradients = on_device.gradients(group, plan, grads[0].detach(), fields)
+        anchors, plan, defaulted, on_device = ctx.read
+        group = anchors.group
+        needed = ctx.needs_input_grad[2:]
+        fields = None if all(needed) else tuple(np.flatnonzero(needed).tolist())
+        if on_device:
+            gradients = device_gradients.by_field(group, plan, grads[0].detach(), fields)
             untaught = group.untaught(plan, None, fields)
         else:
-            output_gradient = on_host(grads[0])
-            gradients = group.gradients(plan, output_gradient, THREADS, fields)
-            untaught = group.untaught(plan, output_gradient, fields, defaults)
+            upstream = on_host(grads[0])
+            gradients = group.gradients(plan, upstream, THREADS, fields)
+            untaught = group.untaught(plan, upstream, fields, defaulted)
         return None, None, *anchors.deliver(gradients, fields, untaught)
 
 
-# Without the Python around it, which goes through every argument for `torch.func`'s sake.
+# This lacks the Python around `apply`, which goes through every argument for `torch.func`'s sake.
 _apply = super(torch.autograd.Function, _Lookup).apply
 
 
-def _gather(read: _Read) -> Tensor:
-    group = read.anchors.group
-    assert read.shape is not None
-    return torch.from_numpy(group.gather(read.plan, THREADS).reshape(read.shape))
-
-
 def _read(
-    anchors: Anchors,
-    plan: Plan,
-    shape: Sequence[int] | None,
-    defaults: Container[int] = (),
-    rows: Sequence[Tensor] = (),
-) -> Tensor:
-    """float32: from the kernels in this shape, or with none, from the device."""
-    read, frozen = _Read(anchors, plan, shape, defaults), anchors.frozen_fields()
-    if frozen:
-        plan.batch.frozen = sorted({*plan.batch.frozen, *frozen})
-    if not torch.is_grad_enabled() or len(frozen) == len(anchors.parameters):
-        return rows[0] if rows else _gather(read)
-    anchors.note_ddp()
-    apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply
-    return apply(read, list(rows), *anchors.parameters)
+    anchors: Anchors, batch: Batch, shape: Sequence[int] | None, defaulted: Sequence[int]
+) -> tuple[Tensor, Plan]:
+    """Read float32 sums in this shape by the kernels, or with None each id's row on its device."""
+    frozen = anchors.frozen_fields()
+    batch.frozen = frozen
+    group = anchors.group
+    if shape is None:
+        plan, rows = group.read_on_device(batch, THREADS)
+    else:
+        plan = group.plan(batch, THREADS)
+        rows = torch.from_numpy(group.gather(plan, THREADS).reshape(shape))
+    if torch.is_grad_enabled() and len(frozen) < len(anchors.parameters):
+        anchors.note_ddp()
+        apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply
+        rows = apply(_Read(anchors, plan, defaulted, shape is None), [rows], *anchors.parameters)
+    return rows, plan
 
 
-def _distinct_rows(anchors: Anchors, batch: Batch) -> tuple[Tensor, ndarray, Plan]:
-    """Those of tables on a device or of one table, which of them each id has, and their plan."""
-    group, (distinct, inverse) = anchors.group, batch.distinct(THREADS)
-    if group.device_layouts() is None:
-        plan = group.plan(distinct, THREADS)
-        return _read(anchors, plan, (distinct.bags, group.widths.total)), inverse, plan
-    distinct.frozen = sorted({*distinct.frozen, *anchors.frozen_fields()})
-    plan, rows = group.read_on_device(distinct, THREADS)
-    return _read(anchors, plan, None, rows=[rows]), inverse, plan
+def _read_distinct(
+    anchors: Anchors, batch: Batch, defaulted: Sequence[int]
+) -> tuple[Tensor, Plan, DistinctIds]:
+    """Read a row for each distinct id: of one table, or of several that are on a device."""
+    distinct = batch.distinct_ids(THREADS)
+    on_host_shape = len(distinct.ids), anchors.group.widths.total
+    shape = None if anchors.group.device_layouts() else on_host_shape
+    rows, plan = _read(anchors, batch.of_distinct(distinct), shape, defaulted)
+    return rows, plan, distinct
 
 
-def _on_device(anchors: Anchors, batch: Batch) -> tuple[Tensor, Plan]:
-    """What the kernels would gather. Stock operations spread the rows, and sum their gradient."""
-    rows, inverse, plan = _distinct_rows(anchors, batch)
+def _gather_on_device(anchors: Anchors, batch: Batch) -> tuple[Tensor, Plan]:
+    """Do what the kernels would. Stock operations spread the rows, and sum their gradient."""
+    rows, plan, distinct = _read_distinct(anchors, batch, ())
+    places = distinct.places
     if len(batch.offsets):
         index, starts, shares = transfer.send(
-            rows.device, inverse, batch.offsets[:-1], batch.factors
+            rows.device, places, batch.offsets[:-1], batch.factors
         )
-        bags = pooling.pool(rows, index, starts, shares if len(shares) else None, "sum")
-        rows = bags.reshape(batch.fields, batch.bags, rows.shape[1]).transpose(0, 1)
+        sums = OPS.sum_bags(rows, Bags(starts, None, shares if len(shares) else None, index))
+        rows = sums.reshape(batch.fields, batch.bags, rows.shape[1]).transpose(0, 1)
     else:
-        by_example = inverse.reshape(batch.fields, batch.bags).T
-        rows = nn.functional.embedding(transfer.send(rows.device, by_example)[0], rows)
-    shape = batch.bags, anchors.group.widths.total
-    return rows.reshape(shape), Plan(batch, plan.positions[inverse], plan.epochs)
+        (by_example,) = transfer.send(rows.device, places.reshape(batch.fields, batch.bags).T)
+        rows = OPS.take(rows, by_example)
+    return rows, Plan(batch, plan.positions[places], plan.epochs)
 
 
-def _in_parts(
-    anchors: Anchors, batch: Batch, defaults: Mapping[int, Tensor], parts: Iterable[tuple[int, ...]]
-) -> Tensor:
-    columns: dict[int, Tensor] = {}
-    for fields in parts:
-        subset, own = anchors.subset(fields), renumbered(defaults, fields)
-        rows = look_up(subset, batch.select(fields), (batch.bags, subset.group.widths.total), own)
-        columns.update(zip(fields, transfer.split(rows, subset.group.widths.dims, 1), strict=True))
-    return torch.cat([columns[number] for number in range(batch.fields)], 1)
+class LiveSource:
+    """A `gradpipe.layers.layer.Source` that takes `Columns`, and reads the fields' tables.
 
-
-def look_up(
-    anchors: Anchors, batch: Batch, shape: Sequence[int], defaults: Mapping[int, Tensor]
-) -> Tensor:
-    """``[bags, sum of widths]`` in ``shape``, on the anchors' device and of their type.
-
-    The fields that have ``defaults``, their default rows, have single ids.
+    Rows come on the device of the tables' parameters, and of their type.
     """
-    group, like, layouts = anchors.group, anchors.parameters[0], anchors.group.device_layouts()
-    kinds = layouts and grouped(layouts)
+
+    has_kernels = True
+
+    def __init__(
+        self, anchors: Anchors, default_rows: Sequence[Tensor | None], training: Sequence[bool]
+    ) -> None:
+        self._anchors = anchors
+        self._default_rows = default_rows
+        self._training = training
+        self._modes_differ = len(set(training)) > 1
+
+    def conditions(self) -> tuple[Hashable, ...] | None:
+        layouts = self._anchors.group.device_layouts()
+        if layouts is None:
+            return tuple(self._training) if self._modes_differ else None
+        return tuple(zip(self._training, layouts, strict=True))
+
+    def kernels_take(self, weights: Tensor) -> bool:
+        return weights.is_cpu and not (weights.requires_grad and torch.is_grad_enabled())
+
+    def default_row(self, number: int) -> Tensor | None:
+        return self._default_rows[number]
+
+    def read(self, part: Part, given: LayerInput) -> Rows:
+        anchors = self._anchors
+        columns: Columns = given.ids
+        if not part.has_all_fields:
+            anchors = anchors.subset(part.numbers)
+            columns = [column_of(columns[number]) for number in part.numbers]
+        weights = renumbered(given.weights, part.numbers) if given.weights else {}
+        training = self._training[part.numbers[0]]
+        if part.route is Route.STOCK:
+            batch = live.batch_for(part, anchors.group, columns, {}, training)
+            return _for_stock_pooling(part, anchors, batch, columns, weights.get(0))
+        on_the_host = {place: on_host(vector) for place, vector in weights.items()}
+        batch = live.batch_for(part, anchors.group, columns, on_the_host, training)
+        return _by_kernels(part, anchors, batch)
+
+
+def _by_kernels(part: Part, anchors: Anchors, batch: Batch) -> Rows:
+    group = anchors.group
+    examples = (batch.bags,) if part.pools_in_kernels else batch.shape
+    shape = *examples, *part.row_shape
     with unobserved():
-        if not kinds:
-            plan = group.plan(batch, THREADS)
-            rows = _read(anchors, plan, shape, defaults)
-            if like.is_cpu and not defaults:
-                return rows if like.dtype == torch.float32 else rows.to(like.dtype)
-        elif len(kinds) == 1:
-            rows, plan = _on_device(anchors, batch)
+        if group.device_layouts() is None:
+            rows, plan = _read(anchors, batch, shape, part.defaulted)
         else:
-            return _in_parts(anchors, batch, defaults, kinds.values()).reshape(shape)
-        device, dtype, dims = like.device, like.dtype, group.widths.dims
-    if not defaults:
-        return transfer.along(rows, device)[0].to(dtype).reshape(shape)
-    masks = group.unmatched(plan, defaults), group.widths.fields.repeat(dims)
-    rows, unmatched, fields = transfer.along(rows, device, *masks)
-    rows, zeros = rows.to(dtype).reshape(batch.bags, len(fields)), rows.new_zeros(len(fields))
-    each = [defaults.get(number, own) for number, own in enumerate(transfer.split(zeros, dims))]
-    chosen = unmatched.bool().index_select(1, fields)
-    return torch.where(chosen, torch.cat(each).to(rows), rows).reshape(shape)
+            rows, plan = _gather_on_device(anchors, batch)
+            rows = rows.reshape(shape)
+        parameter = anchors.parameters[0]
+        dtype = parameter.dtype
+        if parameter.is_cpu and not part.defaulted:
+            return Rows(rows if dtype == torch.float32 else rows.to(dtype))
+        device = parameter.device
+    if not part.defaulted:
+        return Rows(transfer.along(rows, device)[0].to(dtype))
+    # Only a flag for each field crosses to a device, where it is spread over the field's columns.
+    flags = group.unmatched(plan, part.defaulted)
+    field_of_each_column = group.widths.fields.repeat(group.widths.dims)
+    rows, unmatched, fields = transfer.along(rows, device, flags, field_of_each_column)
+    unmatched = unmatched.bool().index_select(1, fields)
+    return Rows(rows.to(dtype), unmatched.reshape(shape))
 
 
-def needs_stock_pooling(weights: Tensor | None, max_norm: float | None) -> bool:
-    """Kernels do not limit norms, and have weights on the host and without a gradient."""
-    if weights is None or max_norm is not None:
-        return max_norm is not None
-    return not weights.is_cpu or (weights.requires_grad and torch.is_grad_enabled())
-
-
-def look_up_bags(
-    anchors: Anchors, batch: Batch, combiner: str, weights: Tensor | None, max_norm: float | None
-) -> Tensor:
-    """``[bags, dim]``, of one field."""
-    if not needs_stock_pooling(weights, max_norm):
-        if combiner != "sum" or weights is not None:
-            batch.weigh([combiner], None if weights is None else on_host(weights))
-        return look_up(anchors, batch, (batch.bags, anchors.group.widths.total), {})
-    like, kept = anchors.parameters[0].element(), NO_IDS
-    if weights is not None and batch.kept is not None:
-        kept = np.flatnonzero(batch.kept)
+def _for_stock_pooling(
+    part: Part, anchors: Anchors, batch: Batch, columns: Columns, weights: Tensor | None
+) -> Rows:
+    """Read the rows of one field's distinct ids, with the bags that say how to pool them."""
     with unobserved():
-        rows, inverse, _ = _distinct_rows(anchors, batch)
-    rows, index, starts, places = transfer.along(
-        rows, like.device, inverse, batch.offsets[:-1], kept
-    )
+        rows, plan, distinct = _read_distinct(anchors, batch, part.defaulted)
+    bags = live.distinct_bags(part, column_of(columns[0]), batch, distinct)
+    flags: ndarray = NO_IDS
+    if part.defaulted:  # One more row, which is unmatched too, stands for the missing values.
+        flags = np.append(anchors.group.unmatched(plan, part.defaulted), True)
+    counted = NO_IDS if weights is None or bags.counted is None else bags.counted
+    template = anchors.parameters[0].element()
+    arrays = bags.row_numbers, bags.offsets[:-1], counted, flags
+    rows, index, starts, counted_there, unmatched = transfer.along(rows, template.device, *arrays)
+    rows = rows.to(template.dtype)
     if weights is not None:
-        weights = weights.to(like.device)
-        weights = weights if batch.kept is None else weights.index_select(0, places)
-    rows = pooling.limit_norm(rows.to(like.dtype), max_norm)
-    return pooling.pool(rows, index, starts, weights, combiner)
+        weights = weights.to(template.device)
+        if bags.counted is not None:
+            weights = weights.index_select(0, counted_there)
+    pooling = Bags(starts, None, weights, index)
+    if not part.defaulted:
+        return Rows(rows, None, pooling)
+    rows = torch.cat([rows, rows.new_zeros((1, rows.shape[1]))])
+    return Rows(rows, unmatched.bool()[:, None], pooling)

@@ -22,7 +22,7 @@ from gradpipe.tables.stores.protocol import Store
 from gradpipe.torch.training.backend import several_ranks
 from gradpipe.torch.training.parameters import Parameters
 
-from .pooling import limit_norm
+from .ops import limit_norm
 
 _MAX_NORM = operator.attrgetter("max_norm")
 _SAVED = "max_norm/"  # Among the optimizer's saved values, before a table's number and a limit.
@@ -30,13 +30,13 @@ _SAVED = "max_norm/"  # Among the optimizer's saved values, before a table's num
 Noted = dict[float, ndarray]  # For each limit, the handles of the ids that were read with it.
 
 
-def limits_of(known: Parameters) -> dict[Store, NormLimits]:
+def limits_of(parameters: Parameters) -> dict[Store, NormLimits]:
     """Find the limits of each table that a layer with ``max_norm`` reads."""
     limits: dict[Store, NormLimits] = {}
-    any_limit = any(map(_MAX_NORM, known.view.table_layers))
-    for parameter in known.tables if any_limit else known.unnamed_tables:
+    any_limit = any(map(_MAX_NORM, parameters.view.table_layers))
+    for parameter in parameters.tables if any_limit else parameters.unnamed_tables:
         anchor = parameter.native
-        settings = set(map(_MAX_NORM, known.view.layers_of.get(id(anchor), ())))
+        settings = set(map(_MAX_NORM, parameters.view.layers_of.get(id(anchor), ())))
         anchor.notes_limits = len(settings) != 1
         if settings == {None} or not (settings or anchor.limited_ids):
             continue
@@ -64,24 +64,24 @@ def _as_noted(noted: Noted, handles: ndarray) -> ndarray:
     return limits
 
 
-def limit_default_rows(known: Parameters, entries: Sequence[Entry]) -> None:
+def limit_default_rows(parameters: Parameters, entries: Sequence[Entry]) -> None:
     """Scale those that are about to be stepped, as the table's own rows are."""
     trained = {id(entry.parameter.native) for entry in entries}
-    for layer in known.view.table_layers:
+    for layer in parameters.view.table_layers:
         if layer.max_norm and id(layer.default_row) in trained:
             layer.default_row.copy_(limit_norm(layer.default_row.detach(), layer.max_norm))
 
 
-def forget_noted(known: Parameters) -> None:
-    for parameter in known.tables:
+def forget_noted(parameters: Parameters) -> None:
+    for parameter in parameters.tables:
         parameter.native.limited_ids = {}
 
 
-def noted_values(known: Parameters) -> dict[str, ndarray]:
+def noted_values(parameters: Parameters) -> dict[str, ndarray]:
     """Give the noted ids as values to save, since a partly filled window still needs them."""
     return {
         f"{_SAVED}{number}/{limit!r}": handles
-        for number, parameter in enumerate(known.tables)
+        for number, parameter in enumerate(parameters.tables)
         for limit, handles in parameter.native.limited_ids.items()
     }
 
@@ -96,6 +96,6 @@ def take_noted(values: dict[str, Any], tables: int) -> list[Noted]:
     return noted
 
 
-def set_noted(known: Parameters, noted: Sequence[Mapping[float, ndarray]]) -> None:
-    for parameter, by_limit in zip(known.tables, noted, strict=True):
+def set_noted(parameters: Parameters, noted: Sequence[Mapping[float, ndarray]]) -> None:
+    for parameter, by_limit in zip(parameters.tables, noted, strict=True):
         parameter.native.limited_ids = dict(by_limit)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, Self, Unpack, cast
 
 import torch
@@ -12,120 +11,33 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from gradpipe.engine.snapshots import snapshot
 from gradpipe.ids.keys import Id, Ids
-from gradpipe.layers import static
-from gradpipe.layers.fields import check_layer, pretrained, resolve
-from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting
+from gradpipe.layers import frozen
+from gradpipe.layers.fields import check_layer, pretrained, resolve_table
+from gradpipe.saving.older import states as older_states
+from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.table import AnyTable
 from gradpipe.torch import quirks
-from gradpipe.torch.older import is_exporting
 from gradpipe.torch.saving import table_state
 from gradpipe.torch.saving.table_state import EXTRA
 from gradpipe.torch.training.backend import on_host, several_ranks
 from gradpipe.torch.weights.anchor import TableParameter
-from gradpipe.torch.weights.anchors import Anchors
 from gradpipe.torch.weights.stand_in import StandIn
 
-from . import pooling
+from .id_layer import IdLayer, anchor_of, weight_was_replaced
+from .ops import limit_norm
 
-_PARAMETERS, _WEIGHT = operator.attrgetter("_parameters"), operator.itemgetter("weight")
-_STOCK_SETTINGS = (
-    "num_embeddings",
-    "padding_idx",
-    "norm_type",
-    "scale_grad_by_freq",
-    "sparse",
-    "mode",
-)
-_MAX_NORM = operator.attrgetter("max_norm")
-_LOADED = object()
-_DEFAULT_ROW = operator.methodcaller("get", "default_row")
-
-
-def default_rows(layers: Sequence[nn.Module]) -> dict[int, Tensor]:
-    """Those that the layers have, by their numbers."""
-    rows = list(map(_DEFAULT_ROW, map(_PARAMETERS, layers)))
-    if set(map(type, rows)) == {type(None)}:
-        return {}
-    return {number: row for number, row in enumerate(rows) if row is not None}
+_LOADED = object()  # In a state, it stands for an entry that has been taken already.
 
 
 def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def refuse_tracing(layer: nn.Module) -> RuntimeError:
-    return RuntimeError(
-        f"A {type(layer).__name__} reads its table through Python, so a traced, scripted or "
-        "exported model would ignore its ids. Give that tool gradpipe.torch.to_static(model)."
-    )
-
-
-class IdLayer(nn.Module):
-    _known: Anchors | None = None
-    _no_settings: tuple[str, ...] = _STOCK_SETTINGS
-
-    def _anchors(self, layers: Sequence[nn.Module]) -> Anchors:
-        """The parameters that these layers have now."""
-        weights = list(map(_WEIGHT, map(_PARAMETERS, layers)))
-        if self._known is None or not self._known.are(weights):
-            self._known = Anchors(list(map(_anchor_of, layers)))
-        max_norms = list(map(_MAX_NORM, layers))
-        self._known.max_norms = max_norms if any(max_norms) else ()
-        return self._known
-
-    def _check_live(self, ids: object) -> None:
-        traced = torch._C._get_tracing_state() or is_exporting()
-        if traced or type(ids).__name__ in ("Proxy", "Attribute", "FakeTensor", "FunctionalTensor"):
-            raise refuse_tracing(self)
-
-    def __prepare_scriptable__(self) -> None:
-        raise refuse_tracing(self)
-
-    def _replicate_for_data_parallel(self) -> Self:
-        raise RuntimeError(
-            f"nn.DataParallel cannot copy a {type(self).__name__}'s table to other devices. Run a "
-            "process for each device and list gp.AllReduce(), or keep the layer outside of it."
-        )
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_known"}
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not isinstance(value, Tensor | nn.Module):
-            check_setting(self, name, self._no_settings)
-        super().__setattr__(name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "embedding_dim":
-                return self.dim
-            if name in _STOCK_SETTINGS:
-                raise no_such_setting(self, name) from None
-            raise
-
-
-def _anchor_of(layer: nn.Module) -> TableParameter:
-    anchor = _PARAMETERS(layer).get("weight")
-    if not isinstance(anchor, TableParameter):
-        raise _replaced(layer)
-    return anchor
-
-
-def _replaced(layer: nn.Module) -> RuntimeError:
-    return RuntimeError(
-        f"The weight of a {type(layer).__name__} was replaced, which cuts it off from its table. "
-        "To set rows, use layer.table.upsert(). Leave the layer out of parametrizations, pruning "
-        "and functional_call, and give FSDP ignored_params={layer.weight}."
-    )
-
-
 class TableLayer(IdLayer, Generic[AnyTable]):
     weight: TableParameter
     default_row: nn.Parameter | None
+    combiner: str | None = None
     _drawn = False  # Whether the layer drew its table's seed.
     # In a layer that joins its fields: the number of each one that uses this table.
     field_places: Mapping[str, int] | None = None
@@ -144,11 +56,13 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     ) -> None:
         super().__init__()
         check_layer(padding_id, max_norm, default_row)
-        own = resolve(dim, table, table_options)
-        self._drawn = own.store.seed is None
-        own.store.ensure_seed(draw_seed)
-        self.dim, self.padding_id, self.max_norm = own.dim, padding_id, max_norm
-        self._parameters["weight"] = TableParameter.of(own)
+        resolved = resolve_table(dim, table, table_options)
+        self._drawn = resolved.store.seed is None
+        resolved.store.ensure_seed(draw_seed)
+        self.dim = resolved.dim
+        self.padding_id = padding_id
+        self.max_norm = max_norm
+        self._parameters["weight"] = TableParameter.of(resolved)
         self._parameters["default_row"] = nn.Parameter(torch.zeros(dim)) if default_row else None
 
     @classmethod
@@ -165,46 +79,47 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     @property
     def table(self) -> AnyTable:
         """The store of rows: a `Table`, `ShardedTable` or `RedisTable`."""
-        return cast(AnyTable, _anchor_of(self).table)
+        return cast(AnyTable, anchor_of(self).table)
 
     def all_rows(self) -> tuple[Tensor | ndarray, Tensor]:
         """``table.keys()``, and a copy of what the layer reads for them, to score every item.
 
         The rows have no gradient. The ids are a tensor too, but for strings, a NumPy array.
         """
-        anchor = _anchor_of(self)
-        ids, rows = static.all_rows(anchor.store, self.padding_id)
-        like = anchor.element()
-        limited = pooling.limit_norm(torch.from_numpy(rows).to(like), self.max_norm)
-        return ids if ids.dtype == object else torch.from_numpy(ids).to(like.device), limited
+        anchor = anchor_of(self)
+        ids, rows = frozen.all_rows(anchor.store, self.padding_id)
+        template = anchor.element()
+        limited = limit_norm(torch.from_numpy(rows).to(template), self.max_norm)
+        return ids if ids.dtype == object else torch.from_numpy(ids).to(template.device), limited
 
     def reset_parameters(self) -> None:
         """Empty the table. Unless it was given a seed, its first values are drawn anew."""
-        anchor = _anchor_of(self)
+        anchor = anchor_of(self)
         anchor.store.reset(draw_seed() if self._drawn and not several_ranks() else None)
         anchor.grad = None
-        for row in default_rows([self]).values():
-            nn.init.zeros_(row)
+        default_row = self._parameters.get("default_row")
+        if default_row is not None:
+            nn.init.zeros_(default_row)
 
     def extra_repr(self) -> str:
-        options = {
-            name: getattr(self, name, None) for name in ("combiner", "padding_id", "max_norm")
-        }
-        return ", ".join(
-            [repr(self.table), *(f"{k}={v!r}" for k, v in options.items() if v is not None)]
-        )
+        parts = [repr(self.table)]
+        for name in ("combiner", "padding_id", "max_norm"):
+            if getattr(self, name) is not None:
+                parts.append(f"{name}={getattr(self, name)!r}")
+        return ", ".join(parts)
 
     # Moving and replacing the parameter
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        anchor = _anchor_of(self)
-        like = fn(anchor.element().new_zeros(1))
-        if like.is_cpu and like.is_shared() and anchor.requires_grad and anchor.store.local:
+        anchor = anchor_of(self)
+        template = fn(anchor.element().new_zeros(1))
+        if template.is_cpu and template.is_shared() and anchor.requires_grad and anchor.store.local:
             raise RuntimeError(
                 "share_memory() cannot reach a table's rows, so what one process trains would be "
                 "lost to the others. Use a gp.RedisTable or gp.AllReduce, or freeze the layer."
             )
-        moved, self._parameters["weight"] = anchor.moved(like), None
+        moved = anchor.moved(template)
+        self._parameters["weight"] = None  # Or the stock method would convert it as a matrix.
         try:
             super()._apply(fn, recurse)
         finally:
@@ -213,9 +128,9 @@ class TableLayer(IdLayer, Generic[AnyTable]):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and not isinstance(param, TableParameter):
-            anchor = _anchor_of(self)
+            anchor = anchor_of(self)
             if param is None or isinstance(param, StandIn) or hasattr(param, "device_mesh"):
-                raise _replaced(self)
+                raise weight_was_replaced(self)
             if getattr(param, "_is_hf_initialized", False) and anchor.loaded_stamp is None:
                 raise RuntimeError(
                     f"The files have a table's weight, but not its {EXTRA}. If an earlier gradpipe "
@@ -223,21 +138,21 @@ class TableLayer(IdLayer, Generic[AnyTable]):
                 )
             # Loaders assign a saved stamp, or for a missing one an empty tensor like the weight.
             if param.shape != (0, self.dim) and not table_state.is_loaded_stamp(anchor, param):
-                raise _replaced(self)
+                raise weight_was_replaced(self)
             param = anchor.moved(param)
         elif name == "weight" and isinstance(param, TableParameter):
-            resolve(self.dim, param.table, {})
+            resolve_table(self.dim, param.table, {})
         super().register_parameter(name, param)
 
     # Saving
 
     def get_extra_state(self) -> Any:
-        """The table, as bytes."""
-        return table_state.entries(_anchor_of(self), EXTRA, {})[0]
+        """Return the table as bytes."""
+        return table_state.entries(anchor_of(self), EXTRA, {})[0]
 
     def set_extra_state(self, state: Any) -> None:
         if state is not _LOADED:
-            table_state.load(_anchor_of(self), state)
+            table_state.load(anchor_of(self), state)
 
     def _has_own_extra_state(self) -> bool:
         return type(self).get_extra_state is not TableLayer.get_extra_state
@@ -247,33 +162,36 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         return "table" if self._has_own_extra_state() else EXTRA
 
     def saved_places(self, state: Mapping[str, Any], prefix: str, load: object) -> dict[str, int]:
-        """Find the `field_places` in a state, unless this ``load`` has taken the table already."""
+        """Find the `field_places` in a state, unless this ``load`` has taken the table already.
+
+        :meta private:
+        """
         entry = state.get(prefix + self._table_entry())
-        taken = _anchor_of(self).loaded_by[0] is load
+        taken = anchor_of(self).loaded_by[0] is load
         return {} if entry is None or taken else table_state.places_in(entry)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        anchor = _anchor_of(self)
-        own: dict[str, Any]
-        if table_state.is_left_out(anchor):
-            own = {EXTRA: self.get_extra_state()} if self._has_own_extra_state() else {}
-        else:
+        anchor = anchor_of(self)
+        entries: dict[str, Any] = {}
+        if not table_state.is_left_out(anchor):
             name = self._table_entry()
-            entries = table_state.entries(anchor, prefix + name, destination, self.field_places)
-            own = dict(zip((name, "weight"), entries, strict=True))
-            own |= {EXTRA: self.get_extra_state()} if self._has_own_extra_state() else {}
-        own |= {"weight": anchor} if keep_vars else {}
-        lasting = {
-            k: v for k, v in self._buffers.items() if k not in self._non_persistent_buffers_set
-        }
-        for name, tensor in (self._parameters | lasting).items():  # A subclass's.
-            if tensor is not None and name != "weight":
-                own[name] = tensor if keep_vars else tensor.detach()
-        destination.update((prefix + name, entry) for name, entry in own.items())
+            made = table_state.entries(anchor, prefix + name, destination, self.field_places)
+            entries[name], entries["weight"] = made
+        if self._has_own_extra_state():
+            entries[EXTRA] = self.get_extra_state()
+        if keep_vars:
+            entries["weight"] = anchor
+        for name, tensor in (self._parameters | self._buffers).items():  # A subclass may have more.
+            is_saved = name != "weight" and name not in self._non_persistent_buffers_set
+            if tensor is not None and is_saved:
+                entries[name] = tensor if keep_vars else tensor.detach()
+        for name, entry in entries.items():
+            destination[prefix + name] = entry
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         metadata, _, missing_keys, _, errors = rest
-        anchor, hooks = _anchor_of(self), self._load_state_dict_pre_hooks
+        anchor = anchor_of(self)
+        hooks = self._load_state_dict_pre_hooks
         for hook in hooks.values():
             hook(state_dict, prefix, *rest)
         weight = state_dict.pop(prefix + "weight", None)
@@ -281,10 +199,9 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             self._load_table(state_dict, prefix, weight, missing_keys)
         except ValueError as error:
             errors.append(f"{prefix}table: {error}")
-        self._parameters["weight"], self._load_state_dict_pre_hooks = (
-            None,
-            collections.OrderedDict(),
-        )
+        # The stock method loads all else. It must not see the weight, nor run the hooks again.
+        self._parameters["weight"] = None
+        self._load_state_dict_pre_hooks = collections.OrderedDict()
         try:
             super()._load_from_state_dict(state_dict, prefix, *rest)
         finally:
@@ -295,19 +212,17 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     def _load_table(
         self, state: dict[str, Any], prefix: str, weight: Tensor | None, missing: list[str]
     ) -> None:
-        """Takes the table's entries out of ``state``. ``missing`` is the same for a whole load."""
-        anchor, key = _anchor_of(self), prefix + EXTRA
+        """Take the table's entries out of ``state``. ``missing`` is the same for a whole load."""
+        anchor = anchor_of(self)
+        key = prefix + EXTRA
         if table_state.is_left_out(anchor):
             state.setdefault(key, _LOADED)
             return
-        keys = {name: f"{prefix}table.{name}" for name in snapshot.NAMES}
-        arrays = {name: on_host(state.pop(key)) for name, key in keys.items() if key in state}
+        older_entries = older_states.take_separate_entries(state, prefix)
+        arrays = {name: on_host(tensor) for name, tensor in older_entries.items()}
         entry = state.pop(prefix + "table", None) if self._has_own_extra_state() else state.get(key)
         # safetensors saved a shared table's weight once, and expects its other keys to be missing.
-        tied = weight is None and (
-            entry is None and (not arrays or quirks.safetensors_is_loading())
-        )
-        if tied:
+        if weight is None and entry is None and (not arrays or quirks.safetensors_is_loading()):
             missing.append(prefix + "weight")
         elif not self._has_own_extra_state() and (arrays or entry is not None):
             state[key] = _LOADED
@@ -319,11 +234,9 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         if arrays:
             anchor.store.restore(arrays)
         elif entry is not None:
-            call, address = anchor.loaded_by
-            again = (
-                call is missing and isinstance(entry, Tensor) and entry.data_ptr() in (address, 0)
-            )
-            if not again:
+            last_load, last_address = anchor.loaded_by
+            is_same_entry = isinstance(entry, Tensor) and entry.data_ptr() in (last_address, 0)
+            if not (last_load is missing and is_same_entry):  # A shared table is loaded once.
                 table_state.load(anchor, entry, weight)
                 anchor.loaded_by = missing, entry.data_ptr()
         elif weight is not None:

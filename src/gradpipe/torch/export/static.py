@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradpipe.layers.static import RowDtype, check_row_dtype
+from gradpipe.layers.frozen import RowDtype, check_row_dtype
 from gradpipe.torch.embeddings.features import (
     DynamicEmbeddingCollection,
     DynamicFeatures,
@@ -42,11 +42,16 @@ class _Delegate:
     """Comes after a user's subclass and before the layer's class, so ``super()`` finds it."""
 
     frozen: Any
-    __setattr__, __getattr__ = nn.Module.__setattr__, nn.Module.__getattr__
-    _apply, register_parameter = nn.Module._apply, nn.Module.register_parameter
-    _save_to_state_dict, extra_repr = nn.Module._save_to_state_dict, nn.Module.extra_repr
+    # These undo all that a live layer does for its table.
+    __setattr__ = nn.Module.__setattr__
+    __getattr__ = nn.Module.__getattr__
+    _apply = nn.Module._apply
+    register_parameter = nn.Module.register_parameter
+    extra_repr = nn.Module.extra_repr
+    _save_to_state_dict = nn.Module._save_to_state_dict
     _load_from_state_dict = nn.Module._load_from_state_dict
-    get_extra_state, set_extra_state = nn.Module.get_extra_state, nn.Module.set_extra_state
+    get_extra_state = nn.Module.get_extra_state
+    set_extra_state = nn.Module.set_extra_state
 
     def forward(self, *arguments: object, **options: object) -> Tensor:
         return self.frozen(*arguments, **options)
@@ -54,11 +59,12 @@ class _Delegate:
     def all_rows(self, *field: str) -> Any:
         return self.frozen.all_rows(*field)
 
-    vocabulary, vocabularies = _of_frozen("vocabulary"), _of_frozen("vocabularies")
+    vocabulary = _of_frozen("vocabulary")
+    vocabularies = _of_frozen("vocabularies")
 
 
 def _of_the_same_class(layer: nn.Module, frozen: nn.Module) -> nn.Module:
-    """A copy of a layer whose class a user has extended. Its attributes are not copied yet."""
+    """Copy a layer whose class a user has extended, so far without its attributes."""
     base = next(kind for kind in _LAYERS if isinstance(layer, kind))
     delegate = type(base.__name__, (_Delegate, base), {})
     twin: nn.Module = object.__new__(
@@ -88,30 +94,43 @@ def to_static(model: M, *, row_dtype: RowDtype | None = None) -> M:
     """
     already_static = any(isinstance(module, StaticRows) for module in model.modules())
     check_row_dtype(row_dtype, already_static=already_static)
-    tables: dict[int, StaticRows] = {}
-    memo: dict[int, Any] = {}
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, _LAYERS)]
-    for layer in sorted(layers, key=lambda layer: isinstance(layer, FieldLayers)):
-        kind = next(frozen for base, frozen in _FROZEN.items() if isinstance(layer, base))
+    memo = _frozen_layers(layers, row_dtype)  # What deepcopy puts in the place of each object.
+    for module in model.modules():
+        for attribute in vars(module).values():
+            if isinstance(attribute, Tensor) and not attribute.is_leaf:  # deepcopy refuses it.
+                memo[id(attribute)] = attribute.detach().clone()
+            elif isinstance(attribute, torch.optim.Optimizer):
+                memo[id(attribute)] = None
+    for layer in layers:
+        _copy_attributes(layer, memo)
+    return copy.deepcopy(model, memo).eval()
+
+
+def _frozen_layers(layers: list[Any], row_dtype: str | None) -> dict[int, Any]:
+    """Make each layer's static copy, by the layer's id. Tables and their weights map to None."""
+    copies: dict[int, Any] = {}
+    tables: dict[int, StaticRows] = {}
+    for layer in sorted(layers, key=lambda layer: isinstance(layer, FieldLayers)):  # Fields first.
+        kind = next(static for live, static in _FROZEN.items() if isinstance(layer, live))
         if isinstance(layer, FieldLayers):
-            frozen = kind(layer, {n: memo[id(layer._modules[n])] for n in layer.fields})
+            frozen = kind(layer, {name: copies[id(layer._modules[name])] for name in layer.fields})
         else:
             if id(layer.table) not in tables:
                 tables[id(layer.table)] = StaticRows(layer, row_dtype)
             frozen = kind(layer, tables[id(layer.table)])
-            memo[id(layer.weight)] = memo[id(layer.table)] = None
-        memo[id(layer)] = frozen if type(layer) in _LAYERS else _of_the_same_class(layer, frozen)
-    for module in model.modules():  # What deepcopy refuses, or would copy for nothing.
-        for held in vars(module).values():
-            if isinstance(held, Tensor) and not held.is_leaf:
-                memo[id(held)] = held.detach().clone()
-            elif isinstance(held, torch.optim.Optimizer):
-                memo[id(held)] = None
-    for layer in layers:
-        twin, own = memo[id(layer)], layer.__getstate__()
-        if type(layer) in _LAYERS:
-            own = {name: hooks for name, hooks in own.items() if name.startswith("_forward_")}
-        added = vars(twin)["_modules"]
-        vars(twin).update(copy.deepcopy(own, memo))
-        vars(twin)["_modules"] |= added
-    return copy.deepcopy(model, memo).eval()
+            copies[id(layer.weight)] = None
+            copies[id(layer.table)] = None
+        copies[id(layer)] = frozen if type(layer) in _LAYERS else _of_the_same_class(layer, frozen)
+    return copies
+
+
+def _copy_attributes(layer: nn.Module, memo: dict[int, Any]) -> None:
+    """Give a layer's static copy its hooks, or for a user's subclass all its attributes."""
+    attributes = layer.__getstate__()
+    if type(layer) in _LAYERS:
+        attributes = {name: v for name, v in attributes.items() if name.startswith("_forward_")}
+    twin = vars(memo[id(layer)])
+    static_modules = twin["_modules"]
+    twin.update(copy.deepcopy(attributes, memo))
+    twin["_modules"] |= static_modules

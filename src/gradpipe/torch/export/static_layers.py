@@ -1,9 +1,13 @@
-"""Layers whose tables are frozen into stock tensors."""
+"""The static copies of the public layers: the one layer, on rows that are stock tensors.
+
+Plain tensors of ids stay tensors, so that exporters can follow them. Other inputs are read as a
+live layer reads them, and then become tensors.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,50 +15,79 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from gradpipe.ids import frames
 from gradpipe.ids.column import Column
 from gradpipe.ids.keys import Id, naming, objects, refusal
-from gradpipe.ids.reading import column_of, columns_of, named_columns, parse
-from gradpipe.layers import static
-from gradpipe.layers.fields import not_one_id
-from gradpipe.torch.embeddings import features, inputs, pooling
+from gradpipe.ids.reading import column_of, parse
+from gradpipe.layers import frozen
+from gradpipe.layers.inputs import TensorIds, check_dense_shape
+from gradpipe.layers.layer import FieldSchema, Layer, LayerInput, Output
+from gradpipe.layers.ops import Bags
+from gradpipe.layers.static import StaticSource
+from gradpipe.torch.embeddings import inputs
+from gradpipe.torch.embeddings.features import DynamicFeatures
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
-from gradpipe.torch.embeddings.table_layer import default_rows
+from gradpipe.torch.embeddings.ops import OPS, TorchOps, limit_norm
 from gradpipe.torch.quirks import is_onnx_export
 from gradpipe.torch.training.backend import dtype_name
 
 from .static_rows import StaticRows, json_tensor
 
 _PADDING = "padding_string"
+_UNKNOWN_STRING = -1
+_PADDING_STRING = -2
 
 
 def _is_plain(ids: object) -> bool:
     return isinstance(ids, Tensor) and not ids.is_nested
 
 
-def _text(key: bytes) -> str | None:
-    with contextlib.suppress(UnicodeDecodeError):
-        return key.decode()
-    return None
+def _as_int64(ids: Tensor) -> Tensor:
+    if ids.is_floating_point():
+        raise refusal(dtype_name(ids.dtype))
+    if ids.dtype == torch.uint64 and not is_onnx_export():
+        return ids.view(torch.int64)
+    return ids.long()
+
+
+def _rows_as_bags(ids: Tensor) -> TensorIds:
+    return TensorIds(_as_int64(ids).reshape(-1), None, Bags(None, ids.shape))
+
+
+def _look_up(
+    schemas: Sequence[FieldSchema], fields: Sequence[Any], output: Output, given: LayerInput
+) -> Any:
+    ops = TorchOps(is_onnx_export())
+    tables = [field.table for field in fields]
+    default_rows = [field._buffers.get("default_row") for field in fields]
+    return Layer(schemas, output).look_up(given, StaticSource(tables, default_rows, ops), ops)
 
 
 class StaticEmbedding(nn.Module):
-    """A `DynamicEmbedding` in evaluation, frozen."""
+    """A `DynamicEmbedding` in evaluation, frozen.
 
+    Attributes:
+        padding: The int64 that stands for ``padding_id`` among ids that are tensors.
+    """
+
+    combiner: str | None = None
     padding_id: Id | None = None
     _padded: tuple[object, dict[Any, int]] | None = None  # The table's vocabulary, and this one.
 
     def __init__(self, layer: DynamicEmbedding | DynamicEmbeddingBag, table: StaticRows) -> None:
         super().__init__()
-        self.table, self.max_norm = table, layer.max_norm
+        self.table = table
+        self.max_norm = layer.max_norm
         self.dim = self.embedding_dim = layer.dim
         self.padding_id = layer.padding_id
         self.padding: int | None = None
         if isinstance(layer.padding_id, str | bytes):
-            self.padding = -2
+            self.padding = _PADDING_STRING
         elif layer.padding_id is not None:
-            self.padding = int(parse(layer.padding_id)[0][0])
-        for row in default_rows([layer]).values():
-            self.register_buffer("default_row", row.detach().clone())
+            self.padding = int(parse(layer.padding_id).keys[0])
+        default_row = layer._parameters.get("default_row")
+        if default_row is not None:
+            self.register_buffer("default_row", default_row.detach().clone())
         self._record_padding()
 
     def _record_padding(self) -> None:
@@ -68,88 +101,85 @@ class StaticEmbedding(nn.Module):
         For export, look strings up in it first, with -1 for an unknown one. The padding string
         is -2.
         """
-        known = self.table.vocabulary
+        of_table = self.table.vocabulary
         if not isinstance(self.padding_id, str | bytes):
-            return known
-        if self._padded is None or self._padded[0] is not known:
-            self._padded = known, {**(known or {}), self.padding_id: -2}
+            return of_table
+        if self._padded is None or self._padded[0] is not of_table:
+            self._padded = of_table, {**(of_table or {}), self.padding_id: _PADDING_STRING}
         return self._padded[1]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_padded": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Earlier pickles have a vocabulary of their own, and the first have no padding_id."""
+        """Take a pickle. Earlier ones have a vocabulary here, and the first have no padding_id."""
         earlier = state.pop("vocabulary", None) or {}
         super().__setstate__(state)
-        if earlier:
-            self.padding_id = next((s for s, n in earlier.items() if n == -2), self.padding_id)
-            self._record_padding()
+        for text, number in earlier.items():
+            if number == _PADDING_STRING:
+                self.padding_id = text
+                self._record_padding()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """The padding is a setting. It is saved only for those who serve without gradpipe."""
+        """Keep the padding, which is a setting. It is saved only for serving without gradpipe."""
         if _PADDING in self._buffers:
             state[prefix + _PADDING] = self._buffers[_PADDING]
         super()._load_from_state_dict(state, prefix, *rest)
 
     def all_rows(self) -> tuple[Tensor | ndarray, Tensor]:
         """As `DynamicEmbedding.all_rows`."""
-        table, kind = self.table, self.table.kind
+        table = self.table
+        ids: Tensor | ndarray
         if table.vocabulary is not None:
             ids = objects(text for text in table.vocabulary if self._number(text) != self.padding)
-            places = torch.tensor([table.vocabulary[text] for text in ids], dtype=torch.int64)
-            return ids, self._limited(places)
-        order = static.public_order(table.ids[:-1].numpy(force=True), kind, self.padding_id)
-        places = torch.from_numpy(order)
-        numbers = table.ids[places].view(torch.uint64 if kind == "uint64" else torch.int64)
-        return numbers, self._limited(places)
-
-    def _limited(self, places: Tensor) -> Tensor:
-        return pooling.limit_norm(self.table.read(places.to(self.table.ids.device)), self.max_norm)
+            positions = torch.tensor([table.vocabulary[text] for text in ids], dtype=torch.int64)
+        else:
+            keys = table.ids[:-1].numpy(force=True)
+            positions = torch.from_numpy(frozen.listed_order(keys, table.kind, self.padding_id))
+            ids = table.ids[positions].view(torch.uint64 if table.kind == "uint64" else torch.int64)
+        return ids, limit_norm(table.rows_at(positions.to(table.ids.device), OPS), self.max_norm)
 
     def _number(self, text: str | bytes) -> int:
-        key, known = text.encode() if isinstance(text, str) else text, self.vocabulary or {}
-        return known.get(key, known.get(_text(key), -1))
+        """Find a string's number. The vocabulary has it as text, or as bytes if it was given so."""
+        vocabulary = self.vocabulary or {}
+        key = text.encode() if isinstance(text, str) else text
+        if key in vocabulary:
+            return vocabulary[key]
+        with contextlib.suppress(UnicodeDecodeError):
+            return vocabulary.get(key.decode(), _UNKNOWN_STRING)
+        return _UNKNOWN_STRING
 
-    def _integers(self, ids: Any) -> tuple[Tensor, Tensor | None]:
-        """int64 ids, and which are present if any is not."""
-        if isinstance(ids, Tensor):
-            if ids.is_floating_point():
-                raise refusal(dtype_name(ids.dtype))
-            viewed = ids.dtype == torch.uint64 and not is_onnx_export()
-            return ids.view(torch.int64) if viewed else ids.long(), None
-        column, device = column_of(ids), self.table.ids.device
+    def schema(self, name: str) -> FieldSchema:
+        has_default_row = "default_row" in self._buffers
+        return FieldSchema(
+            name, self.dim, self.combiner, self.padding, self.max_norm, has_default_row
+        )
+
+    def as_tensors(self, column: Column) -> TensorIds:
+        """Turn what a live layer would take into tensors, with numbers for strings."""
+        device = self.table.ids.device
         values = column.values
         if column.strings is not None:
             values = np.zeros_like(values)
-            values[column.mask] = list(map(self._number, column.keys()))
-        numbers = torch.tensor(values, device=device).reshape(column.shape)
-        if column.present is None:
-            return numbers, None
-        return numbers, torch.tensor(column.present, device=device).reshape(column.shape)
+            values[column.mask] = [self._number(key) for key in column.keys()]  # noqa: SIM118
+        ids = torch.tensor(values, device=device).reshape(column.shape)
+        present = None
+        if column.present is not None:
+            present = torch.tensor(column.present, device=device).reshape(column.shape)
+        if column.offsets is None:
+            return TensorIds(ids, present)
+        return TensorIds(ids, present, Bags(torch.tensor(column.offsets[:-1], device=device)))
 
-    def _rows(self, ids: Tensor, present: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Each id's row, and which count in a bag if any may not."""
-        positions, last = self.table.positions(ids), len(self.table.ids) - 1
-        counted = None if self.padding is None else ids != self.padding
-        if present is not None:
-            positions = torch.where(present, positions, last)
-            counted = None if counted is None else counted | ~present
-        unmatched = positions == last
-        if counted is not None:
-            positions, unmatched = torch.where(counted, positions, last), unmatched & counted
-        rows = self.table.read(positions)
-        if (default := self._buffers.get("default_row")) is not None:
-            rows = torch.where(unmatched[..., None], default, rows)
-        elif present is not None:
-            counted = present if counted is None else counted & present
-        return pooling.limit_norm(rows, self.max_norm), counted
+    def _look_up(self, given: LayerInput) -> Tensor:
+        return _look_up([self.schema(type(self).__name__)], [self], "concat", given)
+
+    def _look_up_columns(self, given: LayerInput) -> Tensor:
+        return self._look_up(given._replace(ids=[self.as_tensors(column_of(given.ids[0]))]))
 
     def forward(self, ids: Tensor) -> Tensor:
-        given: Any = ids if _is_plain(ids) else column_of(inputs.ids_of(ids))
-        if isinstance(given, Column) and given.offsets is not None:
-            return inputs.jagged(self._rows(*self._integers(given.flat()))[0], given, ids)
-        return self._rows(*self._integers(given))[0]
+        if _is_plain(ids):
+            return self._look_up(LayerInput([TensorIds(_as_int64(ids))], {}, {}))
+        return self._look_up_columns(inputs.for_embedding(ids))
 
 
 class StaticEmbeddingBag(StaticEmbedding):
@@ -157,39 +187,29 @@ class StaticEmbeddingBag(StaticEmbedding):
 
     def __init__(self, layer: DynamicEmbeddingBag, table: StaticRows) -> None:
         super().__init__(layer, table)
-        self.combiner, self.include_last_offset = layer.combiner, layer.include_last_offset
+        self.combiner = layer.combiner
+        self.include_last_offset = layer.include_last_offset
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        given: Any = input
-        weights, closed = per_sample_weights, self.include_last_offset
         if not _is_plain(input):
-            given, bounds, weights = inputs.as_bags(input, offsets, weights, closed)
-            offsets, closed = torch.tensor(bounds, device=self.table.ids.device), True
-        ids, present = self._integers(given)
-        rows, counted = self._rows(
-            ids.reshape(-1), None if present is None else present.reshape(-1)
-        )
-        weights = None if weights is None else weights.reshape(-1).to(rows)
-        if counted is not None:
-            weights = counted * (1.0 if weights is None else weights)
-        if offsets is not None:
-            starts = (offsets[:-1] if closed else offsets).long()
-        elif is_onnx_export():
-            return pooling.pool_evenly(rows, ids.shape, weights, self.combiner)
+            given = inputs.for_bag(input, offsets, per_sample_weights, self.include_last_offset)
+            return self._look_up_columns(given)
+        if offsets is None:
+            ids = _rows_as_bags(input)
         else:
-            starts = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
-        if is_onnx_export():
-            return pooling.pool_by_scatter(rows, starts, weights, self.combiner)
-        index = torch.arange(rows.shape[0], device=ids.device)
-        return pooling.pool(rows, index, starts, weights, self.combiner)
+            starts = offsets[:-1] if self.include_last_offset else offsets
+            ids = TensorIds(_as_int64(input).reshape(-1), None, Bags(starts.long()))
+        weights = {} if per_sample_weights is None else {0: per_sample_weights.reshape(-1)}
+        return self._look_up(LayerInput([ids], weights, {}))
 
 
 class _StaticFields(nn.Module):
     def __init__(self, layer: Any, layers: dict[str, Any]) -> None:
         super().__init__()
-        self.fields, self.layers = tuple(layers), nn.ModuleList(layers.values())
+        self.fields = tuple(layers)
+        self.layers = nn.ModuleList(layers.values())
         self.dim = self.embedding_dim = layer.dim
 
     def __getattr__(self, name: str) -> Any:
@@ -205,6 +225,9 @@ class _StaticFields(nn.Module):
     def _by_name(self) -> dict[str, Any]:
         return dict(zip(self.fields, self.layers, strict=True))
 
+    def _schemas(self) -> list[FieldSchema]:
+        return [layer.schema(name) for name, layer in self._by_name().items()]
+
     def all_rows(self, field: str) -> tuple[Tensor | ndarray, Tensor]:
         return self._by_name()[field].all_rows()
 
@@ -213,40 +236,61 @@ class StaticEmbeddingCollection(_StaticFields):
     """A `DynamicEmbeddingCollection` in evaluation, frozen."""
 
     def forward(self, ids: Tensor | Mapping[str, Tensor]) -> Tensor:
-        given = inputs.singles(ids) if inputs.is_keyed(ids) else ids
-        if isinstance(given, Tensor):
-            columns: Any = given.unbind(-1)
-        elif (columns := named_columns(given, self.fields)) is None:
-            columns = columns_of(given, self.fields)
-        else:
-            columns = [c if _is_plain(c) else column_of(c, named=True) for c in columns]
-        return torch.stack([layer(c) for layer, c in zip(self.layers, columns, strict=True)], -2)
+        layers: list[Any] = list(self.layers)
+        named = None if isinstance(ids, Tensor) else inputs.named_columns(ids, self.fields)
+        columns: Any = named
+        if isinstance(ids, Tensor):
+            frames.check_matrix_shape(ids.shape, self.fields)
+            columns = ids.unbind(-1)
+        elif named is None:
+            columns = frames.fields_first(ids, self.fields)
+        by_field = []
+        for layer, column in zip(layers, columns, strict=True):
+            if _is_plain(column):
+                by_field.append(TensorIds(_as_int64(column)))
+            else:
+                by_field.append(layer.as_tensors(column_of(column, of_frame=named is not None)))
+        return _look_up(self._schemas(), layers, "stack", LayerInput(by_field, {}, {}))
 
 
 class StaticFeatures(_StaticFields):
     """A `DynamicFeatures` in evaluation, frozen. For export, it takes a dict of tensors."""
 
-    def __init__(self, layer: features.DynamicFeatures, layers: dict[str, Any]) -> None:
+    def __init__(self, layer: DynamicFeatures, layers: dict[str, Any]) -> None:
         super().__init__(layer, layers)
-        self.output, self.weighted_by = layer.output, dict(layer.weighted_by)
+        self.output = layer.output
+        self.weighted_by = dict(layer.weighted_by)
 
     def forward(self, frame: Any) -> Any:
-        layers, results = self._by_name(), {}
-        given = features.columns_for(self, layers, frame)
-        for name, layer in layers.items():
-            pooled, ids = hasattr(layer, "combiner"), given[name]
-            weighted_by, sequences = self.weighted_by.get(name), self.output == "dict"
-            with naming(name):
-                if not _is_plain(ids):
-                    own = inputs.field_input(given, name, pooled, weighted_by, sequences)
-                    results[name] = features.read_alone(layer, *own, ids)
-                elif pooled:
-                    weights = None if weighted_by is None else torch.as_tensor(given[weighted_by])
-                    results[name] = layer(ids[:, None] if ids.dim() == 1 else ids, None, weights)
-                elif sequences or ids.dim() == 1:
-                    results[name] = layer(ids)
-                elif ids.shape[1:] == (1,):
-                    results[name] = layer(ids[:, 0])
+        layers: list[Any] = list(self.layers)
+        schemas = self._schemas()
+        as_dict = self.output == "dict"
+        columns = inputs.frame_columns(frame, schemas, self.weighted_by, type(self).__name__)
+        ids = []
+        weights_by_field = {}
+        sequences = {}
+        for number, field in enumerate(schemas):
+            column = columns[field.name]
+            weights = (
+                columns[self.weighted_by[field.name]] if field.name in self.weighted_by else None
+            )
+            with naming(field.name):
+                if _is_plain(column):
+                    ids.append(_fitted_tensor(column, field, as_dict))
+                    weights = None if weights is None else torch.as_tensor(weights).reshape(-1)
                 else:
-                    raise not_one_id(f"shape {tuple(ids.shape)}")
-        return features.assembled(results, self.output)
+                    found = inputs.field_input(column, weights, field, as_dict)
+                    ids.append(layers[number].as_tensors(found.ids))
+                    weights = found.weights
+                    sequences[number] = found.offsets
+            if weights is not None:
+                weights_by_field[number] = weights
+        return _look_up(schemas, layers, self.output, LayerInput(ids, weights_by_field, sequences))
+
+
+def _fitted_tensor(ids: Tensor, field: FieldSchema, as_dict: bool) -> TensorIds:
+    """Do to a tensor what `gradpipe.layers.inputs.fitted` does to a column."""
+    check_dense_shape(ids.shape, field, as_dict)
+    if field.combiner is not None:
+        return _rows_as_bags(ids[:, None] if ids.dim() == 1 else ids)
+    return TensorIds(_as_int64(ids if as_dict or ids.dim() == 1 else ids[:, 0]))

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradpipe.layers import static
+from gradpipe.layers import frozen, static
+from gradpipe.layers.ops import TensorOps
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
-from gradpipe.torch.quirks import is_onnx_export
 
 _KINDS = {"strings": "string", "unsigned": "uint64"}  # The buffers that record them.
 
 
 def json_tensor(value: object) -> Tensor:
-    """JSON as uint8, since ``torch.export`` saves tensors alone. Bytes that are not UTF-8 are
-    written as Python's ``surrogateescape`` reads them."""
+    """Encode JSON as uint8, since ``torch.export`` saves tensors alone.
+
+    Bytes that are not UTF-8 are written as Python's ``surrogateescape`` reads them.
+    """
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_escaped)
     return torch.from_numpy(np.frombuffer(text.encode(errors="backslashreplace"), np.uint8).copy())
 
@@ -54,20 +56,23 @@ class StaticRows(nn.Module):
         self, layer: DynamicEmbedding | DynamicEmbeddingBag, row_dtype: str | None = None
     ) -> None:
         super().__init__()
-        store, like = layer.table.store, layer.weight
-        keys, rows, scales = static.frozen(store, row_dtype)
-        self.kind, self.row_dtype = store.space.kind, row_dtype
+        store = layer.table.store
+        device = layer.weight.device
+        dtype = layer.weight.dtype
+        keys, rows, scales = frozen.freeze(store, row_dtype)
+        self.kind = store.space.kind
+        self.row_dtype = row_dtype
         self.vocabulary: dict[Any, int] | None = None
         if keys.dtype == object:
             self.vocabulary = {s: i for i, s in enumerate(store.space.public(keys))}
             keys = np.arange(len(keys))
-        stored = torch.from_numpy(rows).to(like.device, None if row_dtype else like.dtype)
-        self.register_buffer("ids", torch.from_numpy(np.append(keys, 2**63 - 1)).to(like.device))
+        stored = torch.from_numpy(rows).to(device, None if row_dtype else dtype)
+        self.register_buffer("ids", torch.from_numpy(np.append(keys, static.LAST_ID)).to(device))
         self.register_buffer("rows", stored)
         if scales is not None:
-            self.register_buffer("scales", torch.from_numpy(scales).to(like.device))
+            self.register_buffer("scales", torch.from_numpy(scales).to(device))
         if row_dtype:
-            self.register_buffer("like_output", stored.new_empty(0, dtype=like.dtype))
+            self.register_buffer("like_output", stored.new_empty(0, dtype=dtype))
         self._record_kind()
 
     def _record_kind(self) -> None:
@@ -76,24 +81,15 @@ class StaticRows(nn.Module):
         if self.kind == "uint64":
             self.register_buffer("unsigned", self.ids.new_ones((), dtype=torch.bool))
 
-    def positions(self, ids: Tensor) -> Tensor:
-        last = len(self.ids) - 1
-        if is_onnx_export():  # ONNX has no searchsorted.
-            flat = ids.reshape(-1)
-            found = torch.zeros_like(flat)
-            for stride in static.strides(last):
-                further = found + stride
-                found = torch.where(flat < self.ids.index_select(0, further), found, further)
-            found = torch.where(self.ids.index_select(0, found) == flat, found, last)
-            return found.reshape(ids.shape)
-        found = torch.searchsorted(self.ids, ids.contiguous())
-        return torch.where(self.ids[found] == ids, found, last)
+    @property
+    def count(self) -> int:
+        return len(self.ids) - 1
 
-    def read(self, positions: Tensor) -> Tensor:
-        """Rows are widened after they are gathered, so that no exporter stores them wide."""
-        rows = nn.functional.embedding(positions, self.rows)
-        if self.row_dtype == "int8":
-            rows = rows.to(self.scales.dtype) * nn.functional.embedding(positions, self.scales)
+    def find(self, ids: Tensor, ops: TensorOps) -> Tensor:
+        return static.find_integers(ops, self.ids, self.count, ids.reshape(-1)).reshape(ids.shape)
+
+    def rows_at(self, positions: Tensor, ops: TensorOps) -> Tensor:
+        rows = static.gather_rows(ops, self.rows, self._buffers.get("scales"), positions)
         return rows.to(self.like_output.dtype) if self.row_dtype else rows
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -101,7 +97,7 @@ class StaticRows(nn.Module):
         self._record_kind()  # Earlier pickles have the vocabulary alone.
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes on the saved table's size and kind of id."""
+        """Take on the saved table's size and kind of id."""
         saved = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
         if "ids" in saved and "rows" in saved:
             metadata, *_, errors = rest
@@ -116,12 +112,15 @@ class StaticRows(nn.Module):
             else:
                 self._take_kind(saved)
             for name in {"ids", "rows", "scales"} & set(saved) & set(self._buffers):
-                if (own := self.get_buffer(name)).shape != saved[name].shape:
-                    self._buffers[name] = own.new_empty(saved[name].shape)
+                buffer = self.get_buffer(name)
+                if buffer.shape != saved[name].shape:
+                    self._buffers[name] = buffer.new_empty(saved[name].shape)
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _misfit(self, saved: dict[str, Tensor], earlier: bool) -> str | None:
-        ids, rows = saved["ids"], saved["rows"]
+        """Say why saved rows cannot be loaded, if they cannot."""
+        ids = saved["ids"]
+        rows = saved["rows"]
         row_dtype = "int8" if "scales" in saved else "float16" if "like_output" in saved else None
         if row_dtype != self.row_dtype:
             return (
@@ -149,7 +148,8 @@ class StaticRows(nn.Module):
         return None
 
     def _take_kind(self, saved: dict[str, Tensor]) -> None:
-        self.kind, self.vocabulary = "int64" if len(saved["ids"]) > 1 else None, None
+        self.kind = "int64" if len(saved["ids"]) > 1 else None
+        self.vocabulary = None
         for name, kind in _KINDS.items():
             self._buffers.pop(name, None)
             if name in saved:

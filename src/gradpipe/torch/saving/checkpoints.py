@@ -14,6 +14,7 @@ from gradpipe.common.saved import Arrays
 from gradpipe.engine.snapshots.chunks import Change
 from gradpipe.saving.checkpoints import BaseCheckpoints, check_fit
 from gradpipe.saving.manifest import MODEL, OPTIMIZER, OTHERS
+from gradpipe.saving.older import states as older_states
 from gradpipe.tables.stores.peers import Peers
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.torch.distributed.workers import ranks_of
@@ -69,7 +70,9 @@ class Checkpoints(BaseCheckpoints):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}. Pass the torch.nn.Module itself.")
-        self._model, self._optimizer, self._others = model, optimizer, dict(others or {})
+        self._model = model
+        self._optimizer = optimizer
+        self._others = dict(others or {})
         given = self._others | ({} if optimizer is None else {"optimizer": optimizer})
         for name, other in given.items():
             if not (hasattr(other, "load_state_dict") or isinstance(other, torch.Generator)):
@@ -77,27 +80,29 @@ class Checkpoints(BaseCheckpoints):
                     f"{name} is a {type(other).__name__}, which has no state_dict. Pass the "
                     "object itself, and not its state."
                 )
-        sections = [MODEL, *[OPTIMIZER] * (optimizer is not None), *[OTHERS] * bool(others)]
+        sections = [MODEL]
+        if optimizer is not None:
+            sections.append(OPTIMIZER)
+        if others:
+            sections.append(OTHERS)
         super().__init__(path, _unwrapped(model), keep, overwrite, storage_options, sections)
 
     def _wrapper(self) -> Optimizer | None:
-        """Accelerate and Lightning put one of theirs around it."""
+        """Find gradpipe's optimizer, around which Accelerate and Lightning put theirs."""
         optimizer: Any = self._optimizer
-        for _ in range(3):
-            optimizer = (
-                optimizer
-                if isinstance(optimizer, Optimizer)
-                else getattr(optimizer, "optimizer", None)
-            )
-        return optimizer if isinstance(optimizer, Optimizer) else None
+        for _ in range(4):
+            if isinstance(optimizer, Optimizer):
+                return optimizer
+            optimizer = getattr(optimizer, "optimizer", None)
+        return None
 
     def _stores(self) -> dict[str, Store]:
-        names, modules = (
-            plain_prefixes(self._model),
-            self._model.named_modules(remove_duplicate=False),
-        )
-        stores = {names[n]: m.table.store for n, m in modules if isinstance(m, TableLayer)}
-        return {name or "table": s for name, s in stores.items() if s.local is not None}
+        plain = plain_prefixes(self._model)
+        stores = {}
+        for name, module in self._model.named_modules(remove_duplicate=False):
+            if isinstance(module, TableLayer) and module.table.store.local is not None:
+                stores[plain[name] or "table"] = module.table.store
+        return stores
 
     def _layers_of_fields(self) -> dict[str, Any]:
         plain = plain_prefixes(self._model)
@@ -136,10 +141,11 @@ class Checkpoints(BaseCheckpoints):
         return (wrapper := self._wrapper()) is not None and wrapper.is_holding
 
     def _weights(self) -> tuple[Any, dict[str, str]]:
-        """The model's state, and its keys by the names that they have without wrappers."""
+        """Return the model's state, and its keys by the names that they have without wrappers."""
         with table_state.left_out():
             state = self._model.state_dict()
-        plain, keys = plain_prefixes(self._model), {}
+        plain = plain_prefixes(self._model)
+        keys = {}
         for key in state:
             module, dot, _ = key.rpartition(".")
             while module not in plain:
@@ -152,17 +158,13 @@ class Checkpoints(BaseCheckpoints):
             assert self._optimizer is not None
             return trees.flattened(self._optimizer.state_dict())
         if section == OTHERS:
-            return trees.flattened(
-                {
-                    name: own.get_state() if isinstance(own, torch.Generator) else own.state_dict()
-                    for name, own in self._others.items()
-                }
-            )
+            return trees.flattened({name: _state_of(other) for name, other in self._others.items()})
         state, keys = self._weights()
         return trees.flattened({name: state[key] for name, key in keys.items()})
 
     def _staged(self, section: str, arrays: Arrays) -> Change:
-        saved, optimizer = trees.rebuilt(arrays), self._optimizer
+        saved = trees.rebuilt(arrays)
+        optimizer = self._optimizer
         if section == OPTIMIZER:
             assert optimizer is not None
             return lambda: optimizer.load_state_dict(saved)
@@ -171,7 +173,8 @@ class Checkpoints(BaseCheckpoints):
             return lambda: self._load_others(saved)
         state, keys = self._weights()
         wanted = {name: _shape(name, state[key]) for name, key in keys.items()}
-        check_fit({n: _shape(n, own) for n, own in saved.items()}, wanted, optimizer is not None)
+        saved_shapes = {name: _shape(name, value) for name, value in saved.items()}
+        check_fit(saved_shapes, wanted, whole=optimizer is not None)
         loaded: Any = OrderedDict((key, saved[name]) for name, key in keys.items())
         loaded._metadata = getattr(state, "_metadata", None)
 
@@ -182,10 +185,15 @@ class Checkpoints(BaseCheckpoints):
         return load
 
     def _load_others(self, saved: Mapping[str, Any]) -> None:
-        for name, own in self._others.items():
-            (own.set_state if isinstance(own, torch.Generator) else own.load_state_dict)(
-                saved[name]
-            )
+        for name, other in self._others.items():
+            if isinstance(other, torch.Generator):
+                other.set_state(saved[name])
+            else:
+                other.load_state_dict(saved[name])
+
+
+def _state_of(other: Any) -> Any:
+    return other.get_state() if isinstance(other, torch.Generator) else other.state_dict()
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -196,8 +204,8 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _snapshot_in(state: Mapping[str, Any], prefix: str) -> Arrays:
     """Read a table's entry. A subclass with extra state of its own saves it under another name."""
-    if f"{prefix}table.header" in state:  # An older one, which is a separate entry for each array.
-        return {"header": state[f"{prefix}table.header"].numpy()}
+    if older_entries := older_states.take_separate_entries(dict(state), prefix):
+        return {"header": older_entries["header"].numpy()}
     name = "table" if f"{prefix}table" in state else table_state.EXTRA
     return parts_in(state[prefix + name], "a table's saved state")[0]
 

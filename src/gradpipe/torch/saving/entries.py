@@ -38,7 +38,7 @@ _CARRYING = (
 
 
 @dataclass(eq=False)
-class Origin:
+class Provenance:
     """What an entry and its aliases know.
 
     Attributes:
@@ -63,7 +63,7 @@ class Origin:
     expected: int = 0
     arrived: dict[str, dict[int, Tensor]] = field(default_factory=dict)
 
-    def __deepcopy__(self, memo: object = None) -> Origin:
+    def __deepcopy__(self, memo: object = None) -> Provenance:
         return replace(self, owner=NoneType, planned=NoneType, lengths={}, expected=0, arrived={})
 
 
@@ -97,40 +97,44 @@ class _Inlet:
         return _AnySize(len) if axis is None else 0
 
 
-class Entry(Tensor):
+class StateEntry(Tensor):
     """A tensor that is saved as a plain one, and that knows what it is the state of."""
 
-    origin: Origin
+    provenance: Provenance
 
     @classmethod
-    def of(cls, tensor: Tensor, origin: Origin) -> Any:
+    def of(cls, tensor: Tensor, provenance: Provenance) -> Any:
         entry = tensor.as_subclass(cls)
-        entry.origin = origin
+        entry.provenance = provenance
         return entry
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, first = getattr(func, "__name__", ""), args[0] if args else None
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
+        name = getattr(func, "__name__", "")
+        if name == "__get__":  # It reads a property, such as `data`.
+            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+        first = args[0] if args else None
         with unobserved():
             if Call(func, name, args, {}).in_place:
                 return _changed(func, name, args, kwargs or {})
             result = func(*args, **kwargs or {})
             kept = name in _KEPT and result is not first
-            if not (kept and isinstance(first, Entry) and result.dtype == first.dtype):
+            if not (kept and isinstance(first, StateEntry) and result.dtype == first.dtype):
                 return result
             aliased = result.data_ptr() == first.data_ptr()
-            return first.of(result, first.origin if aliased else first.origin.__deepcopy__())
+            return first.of(
+                result, first.provenance if aliased else first.provenance.__deepcopy__()
+            )
 
     def plain(self) -> Tensor:
         with unobserved():
             return self.as_subclass(Tensor)
 
     def replace_content(self, content: Tensor) -> None:
-        if (owner := self.origin.owner()) is not None:
-            self.origin.load(owner, content)
+        if (owner := self.provenance.owner()) is not None:
+            self.provenance.load(owner, content)
         with unobserved():
             self.data = content.to(self.device, self.dtype)
 
@@ -138,7 +142,7 @@ class Entry(Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.origin.partial and quirks.checkpoint_is_sent_to_a_process():
+        if self.provenance.partial and quirks.checkpoint_is_sent_to_a_process():
             raise TypeError(
                 "One rank's part of a table or of a window cannot be saved by another process. "
                 "Use async_save's default, a thread."
@@ -150,12 +154,12 @@ class Entry(Tensor):
 
 
 def _changed(func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
-    """An operation in place. On a stock entry it would change the model."""
+    """Do an operation in place, which on a stock entry would change the model, or refuse it."""
     targets = args[0] if isinstance(args[0], list | tuple) else args[:1]
-    if name == "copy_" and isinstance(args[0], Entry):
+    if name == "copy_" and isinstance(args[0], StateEntry):
         args[0].replace_content(args[1].detach().clone())
         return args[0]
-    if name not in _HARMLESS and any(isinstance(target, Entry) for target in targets):
+    if name not in _HARMLESS and any(isinstance(target, StateEntry) for target in targets):
         raise _refusal(name)
     return func(*args, **kwargs)
 
@@ -168,7 +172,7 @@ def _refusal(name: str) -> RuntimeError:
     )
 
 
-class Stamp(Entry):
+class Stamp(StateEntry):
     """A table's ``weight``. It can be moved, cast and compared, but not computed with."""
 
     @classmethod
@@ -182,31 +186,39 @@ class Stamp(Entry):
             raise _refusal(name)
         result = super().__torch_function__(func, types, args, kwargs)
         if type(result) is Tensor and call.bare in CONVERSIONS and isinstance(args[0], Stamp):
-            return Stamp.of(result, args[0].origin.__deepcopy__())
+            return Stamp.of(result, args[0].provenance.__deepcopy__())
         return result
 
 
-class Parts(Entry):
-    """uint8 ``[parts, bytes]``."""
+class Parts(StateEntry):
+    """A table's or a window's entry: uint8 ``[parts, bytes]``."""
 
     stamp: Stamp  # A table's other entry.
 
     def size(self, *axis: Any, **named: Any) -> Any:
         if not (axis or named) and quirks.checkpoint_planner_is_comparing_sizes():
-            return _AnySize(lambda size: setattr(self.origin, "announced", size))
+            return _AnySize(lambda size: setattr(self.provenance, "announced", size))
         return self.plain().size(*axis, **named)
 
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        """Tell a distributed save which parts this rank writes under the name ``fqn``."""
         from torch.distributed.checkpoint import metadata, planner
 
-        origin, (count, length) = self.origin, self.shape
-        rows, first = range(count), origin.planned()
-        if again := first is not None and first.index.fqn != fqn:
-            count, length, rows = 0, 0, range(1)  # It is saved under its other name.
-        elif origin.partial and origin.ranks is not None:
-            count, rows = origin.ranks.size, range(origin.ranks.rank, origin.ranks.rank + 1)
-            length = origin.ranks.greatest(fqn, length)
-        origin.lengths[fqn], origin.expected = length, 0
+        provenance = self.provenance
+        ranks = provenance.ranks
+        count, length = self.shape
+        rows = list(range(count))
+        first_item = provenance.planned()
+        has_other_name = first_item is not None and first_item.index.fqn != fqn
+        if has_other_name:  # It is saved under that one, and here as nothing.
+            count = length = 0
+            rows = [0]
+        elif provenance.partial and ranks is not None:
+            count = ranks.size
+            length = ranks.greatest(fqn, length)
+            rows = [ranks.rank]
+        provenance.lengths[fqn] = length
+        provenance.expected = 0
         items = [
             planner.WriteItem(
                 metadata.MetadataIndex(fqn, (row, 0)),
@@ -219,38 +231,46 @@ class Parts(Entry):
             )
             for row in rows
         ]
-        origin.planned = origin.planned if again else weakref.ref(items[0])
+        if not has_other_name:
+            provenance.planned = weakref.ref(items[0])
         return items
 
     def __create_chunk_list__(self) -> list[Any]:
-        origin, (count, length) = self.origin, self.origin.announced or self.shape
-        if not count and len(origin.keys) == 1:
+        """Tell a distributed load which parts this rank needs."""
+        provenance = self.provenance
+        count, length = provenance.announced or self.shape
+        if not count and len(provenance.keys) == 1:
             raise RuntimeError(
-                f"{origin.keys[0]} was saved once, under the name of another layer that shared "
+                f"{provenance.keys[0]} was saved once, under the name of another layer that shared "
                 "its table. Share the table in this model too, with table=."
             )
-        ranks = origin.ranks
-        own = ranks is not None and ranks.size == count and not origin.copies
-        rows = [ranks.rank] if ranks is not None and own else range(count)
-        origin.expected = len(rows) or origin.expected
+        ranks = provenance.ranks
+        rows = list(range(count))
+        if ranks is not None and ranks.size == count and not provenance.copies:
+            rows = [ranks.rank]
+        provenance.expected = len(rows) or provenance.expected
         return [_chunk(row, length) for row in rows]
 
     def __get_tensor_shard__(self, index: Any) -> Any:
-        origin, row = self.origin, index.offset[0]
-        if origin.expected:
+        """Give a distributed save one part, or give a load what to copy one into."""
+        provenance = self.provenance
+        row = index.offset[0]
+        if provenance.expected:
             return _Inlet(lambda part: self._arrive(index.fqn, row, part))
-        if not (length := origin.lengths[index.fqn]):
+        if not (length := provenance.lengths[index.fqn]):
             return torch.zeros((0, 0), dtype=torch.uint8, device="cpu")
-        own = self.plain()[:1] if origin.partial else self.plain()[row : row + 1]
-        return torch.nn.functional.pad(own, (0, length - own.shape[1])) if origin.partial else own
+        if not provenance.partial:
+            return self.plain()[row : row + 1]
+        part = self.plain()[:1]
+        return torch.nn.functional.pad(part, (0, length - part.shape[1]))
 
     def _arrive(self, fqn: str, row: int, part: Tensor) -> None:
-        origin = self.origin
-        parts = origin.arrived.setdefault(fqn, {})
+        provenance = self.provenance
+        parts = provenance.arrived.setdefault(fqn, {})
         parts[row] = part
-        if len(parts) == origin.expected:
-            del origin.arrived[fqn]
-            origin.partial = len(parts) < max(origin.announced[0], row + 1)
+        if len(parts) == provenance.expected:
+            del provenance.arrived[fqn]
+            provenance.partial = len(parts) < max(provenance.announced[0], row + 1)
             self.replace_content(
                 part if len(parts) == 1 else torch.cat([parts[n] for n in sorted(parts)])
             )
@@ -263,7 +283,7 @@ def _chunk(row: int, length: int) -> Any:
 
 
 def parts_in(entry: object, source: str) -> list[Arrays]:
-    """The arrays of what was a `Parts`."""
+    """Unpack the arrays of each part, from what was saved of a `Parts`."""
     with reading(source):
         if not isinstance(entry, Tensor) or entry.dtype != torch.uint8 or entry.dim() != 2:
             raise ValueError(

@@ -13,7 +13,6 @@ import os
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +21,7 @@ from torch import Tensor
 
 from gradpipe.common.saved import Arrays, decode_json, encode_json, reading
 from gradpipe.kernels.runtime import memory
+from gradpipe.saving.older import states as older_states
 from gradpipe.saving.packing import pack
 from gradpipe.tables.stores.sharded import ShardedStore
 from gradpipe.torch.distributed.workers import TorchWorkers
@@ -29,7 +29,7 @@ from gradpipe.torch.training.backend import several_ranks
 from gradpipe.torch.weights.anchor import TableParameter
 from gradpipe.torch.weights.stand_in import STAMP_SHAPE, StandIn, unobserved
 
-from .entries import Origin, Parts, Stamp, parts_in
+from .entries import Parts, Provenance, Stamp, parts_in
 
 EXTRA = "_extra_state"
 MEETING_SECONDS = 20.0
@@ -61,27 +61,22 @@ def _stamp(clock: int, checksum: int) -> float:
     return (1 + code % 2**23 / 2**23) * 2.0 ** (code // 2**23 - 13)
 
 
-def _stamp_of_older_entry(header: Mapping[str, Any]) -> float:
-    marks = [header.get("clock", 0), 0 if header.get("shard") else header.get("rows", 0)]
-    code = 1 + zlib.crc32(str(marks).encode()) % 1023 if any(marks) else 0
-    return (128 + code % 128) * 2.0 ** (code // 128 - 20)
+def gathered(ranks: TorchWorkers, part: Tensor) -> Tensor | str:
+    """Return all shards' parts, or why they cannot be had."""
+    return _stacked(ranks, part) if ranks.meet(MEETING_SECONDS) else _ALONE
 
 
-def gathered(ranks: TorchWorkers, own: Tensor) -> Tensor | str:
-    """All shards' parts, or why they cannot be had."""
-    return _stacked(ranks, own) if ranks.meet(MEETING_SECONDS) else _ALONE
-
-
-def _stacked(ranks: TorchWorkers, own: Tensor) -> Tensor | str:
-    length, neighbours = int(ranks.highest(own.shape[1])), os.environ.get("LOCAL_WORLD_SIZE")
+def _stacked(ranks: TorchWorkers, part: Tensor) -> Tensor | str:
+    length = int(ranks.highest(part.shape[1]))
+    ranks_on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE") or ranks.size)
+    lacks_memory = False
     try:
-        memory.require(length * ranks.size * int(neighbours or ranks.size))
-        short = False
+        memory.require(length * ranks.size * ranks_on_this_machine)
     except MemoryError:
-        short = True
-    return (
-        "the whole does not fit in memory" if ranks.highest(short) else ranks.stack(own[0], length)
-    )
+        lacks_memory = True
+    if ranks.highest(lacks_memory):
+        return "the whole does not fit in memory"
+    return ranks.stack(part[0], length)
 
 
 def _not_whole(why: str) -> RuntimeError:
@@ -105,33 +100,38 @@ def entries(
 ) -> tuple[Parts, Stamp]:
     """Make both entries. Layers that share a table get the same ones, as tied weights do."""
     for entry in (entry for entry in state.values() if isinstance(entry, Parts)):
-        if entry.origin.owner() is anchor and key not in entry.origin.keys:
-            entry.origin.keys.append(key)
+        if entry.provenance.owner() is anchor and key not in entry.provenance.keys:
+            entry.provenance.keys.append(key)
             return entry, entry.stamp
-    store, arrays = anchor.store, anchor.store.snapshot()
-    origin = Origin(weakref.ref(anchor), load, keys=[key])
+    store = anchor.store
+    arrays = store.snapshot()
+    provenance = Provenance(weakref.ref(anchor), load, keys=[key])
     checksum = zlib.crc32(arrays["rows"].ravel().data) if "rows" in arrays else 0
     gathers = False
     if isinstance(store, ShardedStore) and store.peers.size > 1:
         assert isinstance(store.peers, TorchWorkers)
-        origin.ranks, origin.partial, gathers = store.peers, not store.gathers, store.gathers
+        gathers = store.gathers
+        provenance.ranks = store.peers
+        provenance.partial = not gathers
         if gathers and not store.peers.meet(MEETING_SECONDS):
             raise _not_whole(_ALONE)
         checksum = int(store.peers.total(np.array([checksum]))[0]) if gathers else 0  # One for all.
     elif store.replicated and store.space.kind == "string" and (ranks := _window_ranks(anchor)):
         # Each knows the strings in its own window.
-        origin.ranks, origin.partial, origin.copies = ranks, True, True
+        provenance.ranks = ranks
+        provenance.partial = True
+        provenance.copies = True
     stamp = _stamp(decode_json(arrays["header"]).get("clock", 0), checksum)
     notes = encode_json({"stamp": stamp, "places": dict(places or {})})
     arrays[_NOTES] = notes
     content = torch.from_numpy(pack(arrays))[None]
-    if gathers and origin.ranks is not None:
-        if isinstance(whole := _stacked(origin.ranks, content), str):
+    if gathers and provenance.ranks is not None:
+        if isinstance(whole := _stacked(provenance.ranks, content), str):
             raise _not_whole(whole)
         content = whole
-    parts = Parts.of(content, origin)
+    parts = Parts.of(content, provenance)
     weight = anchor.element().new_full(STAMP_SHAPE, stamp)
-    parts.stamp = Stamp.of(weight, Origin(weakref.ref(anchor), _check_copied_stamp))
+    parts.stamp = Stamp.of(weight, Provenance(weakref.ref(anchor), _check_copied_stamp))
     return parts, parts.stamp
 
 
@@ -176,7 +176,7 @@ def load(anchor: TableParameter, entry: object, weight: Tensor | None = None) ->
         if not header.get("shard") and several_ranks():  # Each rank's copy, or one for all.
             parts = [parts[dist.get_rank() % len(parts)]]
         notes = [part.pop(_NOTES) for part in parts if _NOTES in part]
-        stamp = float(decode_json(notes[0])["stamp"]) if notes else _stamp_of_older_entry(header)
+        stamp = float(decode_json(notes[0])["stamp"]) if notes else older_states.stamp_of(header)
         if not (weight is None or isinstance(weight, StandIn) or _agrees(weight, stamp)):
             raise ValueError(
                 f"its weight and its {EXTRA}, which has the table's rows, come from different "

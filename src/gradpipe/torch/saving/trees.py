@@ -18,7 +18,7 @@ _LISTS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 
 def flattened(tree: object) -> Arrays:
-    """Copies. Tensors go as bytes, since NumPy lacks some of their types."""
+    """Copy a tree. Tensors go as bytes, since NumPy lacks some of their types."""
     arrays: Arrays = {}
 
     def keep(path: str, array: np.ndarray) -> str:
@@ -29,9 +29,8 @@ def flattened(tree: object) -> Arrays:
 
     def describe(value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            return {
-                "array" if isinstance(value, np.ndarray) else "scalar": keep(path, np.array(value))
-            }
+            name = "array" if isinstance(value, np.ndarray) else "scalar"
+            return {name: keep(path, np.array(value))}
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, Tensor) and value.is_sparse:
@@ -66,7 +65,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def rebuilt(arrays: Arrays) -> Any:
-    """Tensors are on the host."""
+    """Undo `flattened`. Tensors come on the host."""
 
     def build(layout: Any) -> Any:
         if not isinstance(layout, dict):

@@ -30,7 +30,7 @@ from gradpipe.torch.distributed import ddp
 from gradpipe.torch.distributed.sharded import follow_group
 from gradpipe.torch.distributed.workers import TorchWorkers, ranks_of
 from gradpipe.torch.embeddings import max_norm
-from gradpipe.torch.saving.entries import Origin, Parts
+from gradpipe.torch.saving.entries import Parts, Provenance
 from gradpipe.torch.weights.anchor import WRAPPERS
 
 from . import optimizer_state
@@ -371,15 +371,15 @@ class Optimizer(Wrapper):
         """Pack all that this wrapper saves beside the wrapped optimizer's state."""
         ranks = self._rank()
         pipeline = self._pipeline
-        origin = Origin(weakref.ref(self), Optimizer._load_processors)
+        provenance = Provenance(weakref.ref(self), Optimizer._load_processors)
         if isinstance(ranks, TorchWorkers):
-            origin.ranks = ranks_of(self._group)
-            origin.partial = pipeline.holding
+            provenance.ranks = ranks_of(self._group)
+            provenance.partial = pipeline.holding
         counts = self._updater.tables.steps.counts(self.inner_optimizer)
         values = {**pipeline.state(OPS, ranks), TABLE_STEPS: np.array(counts, np.int64)}
         if pipeline.holding:
             values |= max_norm.noted_values(parameters)
-        return Parts.of(optimizer_state.packed(values), origin)
+        return Parts.of(optimizer_state.packed(values), provenance)
 
     def _device(self) -> torch.device:
         return next((p.device for g in self.param_groups for p in g["params"]), torch.device("cpu"))

@@ -29,7 +29,8 @@ State = dict[str, Any]
 Action = Callable[[optim.Optimizer], object]
 _STARTED = "gradpipe_started"  # In a stock embedding's state: 1 for each row that has some.
 _BLOCK_ROWS = 65536
-_PROBE_ROWS, _PROBE_DIM = 7, 5
+_PROBE_ROWS = 7
+_PROBE_DIM = 5
 
 
 class _FirstState(UserDict[str, Any]):
@@ -333,7 +334,7 @@ class RowStepper:
             for (key, shape), column in zip(self.shapes.items(), columns, strict=False)
         }
         new = (records[:, -1] == 0).cpu() if slots else torch.ones(len(ids), dtype=torch.bool)
-        if kind in fetched.scalars:
+        if fetched.scalars.get(kind) is not None:  # State from TFRA's files has none.
             scalars = _scalars_from_json(fetched.scalars[kind])
         else:
             scalars = {} if new.all() else self._scalars_after(group, fetched.steps)

@@ -224,7 +224,8 @@ class TableParameter(StandIn, nn.Parameter):
 
     def _assigned(self, given: Tensor) -> TableValue:
         """Take the gradient that a user or a hook gives."""
-        store, value = self.store, getattr(given, "value", None)
+        store = self.store
+        value = getattr(given, "value", None)
         if isinstance(value, TableValue) and value.store.dim == store.dim:
             if value.store is store and value.gradient:
                 return value

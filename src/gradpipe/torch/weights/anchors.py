@@ -34,25 +34,23 @@ class Anchors:
         max_norms: Each field's ``max_norm``, or nothing if no field has one.
     """
 
-    def __init__(self, parameters: Sequence[TableParameter]) -> None:
+    def __init__(
+        self, parameters: Sequence[TableParameter], max_norms: Sequence[float | None] = ()
+    ) -> None:
         self.parameters = tuple(parameters)
         if len(parameters) == 1:
             self.group = parameters[0].group
         else:
             self.group = StoreGroup([parameter.store for parameter in parameters])
-        self.max_norms: Sequence[float | None] = ()
+        self.max_norms = max_norms if any(max_norms) else ()
         self._subsets: dict[tuple[int, ...], Anchors] = {}
 
     def subset(self, fields: tuple[int, ...]) -> Anchors:
         if fields not in self._subsets:
-            self._subsets[fields] = Anchors([self.parameters[number] for number in fields])
-        subset = self._subsets[fields]
-        subset.max_norms = [self.max_norms[number] for number in fields] if self.max_norms else ()
-        return subset
-
-    def are(self, parameters: Sequence[object]) -> bool:
-        """Say whether these are the very parameters that it was made for."""
-        return list(map(id, parameters)) == list(map(id, self.parameters))
+            parameters = [self.parameters[number] for number in fields]
+            max_norms = [self.max_norms[number] for number in fields] if self.max_norms else ()
+            self._subsets[fields] = Anchors(parameters, max_norms)
+        return self._subsets[fields]
 
     def frozen_fields(self) -> Sequence[int]:
         """Return the numbers of the fields that need no gradient. Call it under `unobserved`."""

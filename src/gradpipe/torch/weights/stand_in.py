@@ -63,7 +63,8 @@ class StandIn(Tensor):
             name = getattr(func, "__name__", "")
             is_property = name in ("__get__", "__set__", "__delete__")
             if is_property:
-                action, name = name, getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+                action = name
+                name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
             call = Call(func, name, args, kwargs or {})
             try:
                 return _property(call, action) if is_property else _run(call)
@@ -128,7 +129,8 @@ def _run_as_it_is(call: Call) -> Any:
 
 def _run(call: Call) -> Any:
     """Do any operation on stand-ins, or raise a `Refusal`."""
-    name, bare = call.name, call.bare
+    name = call.name
+    bare = call.bare
     asks_for_the_type = bare == "type" and len(call.args) == 1 and not any(call.kwargs.values())
     if name in BOOKKEEPING or bare in BOOKKEEPING or asks_for_the_type:
         return _run_as_it_is(call)

@@ -135,7 +135,8 @@ class TableValue:
         if self.rows is not None:
             spoils = self.gradient and other.rows.base
             return "every id would have a gradient" if spoils else None
-        options, sources = self.store.options, other.sources
+        options = self.store.options
+        sources = other.sources
         if not abs(other.rows.base - 1) < 1e-5:
             return "the ids that have no row yet would have to change too"
         if options.max_rows is not None or options.ttl is not None:
@@ -235,7 +236,8 @@ def align(values: Sequence[TableValue]) -> Aligned | None:
             assert value.store.local is not None
             first = torch.from_numpy(value.store.local.unseen_rows(keys[absent]))
             matrix[torch.from_numpy(absent)] = (first * part.base).to(matrix.dtype)
-            matrix[-2], matrix[-1] = part.base, -2 * part.base
+            matrix[-2] = part.base
+            matrix[-1] = -2 * part.base
         matrices.append(matrix)
     return Aligned(keys, matrices)
 

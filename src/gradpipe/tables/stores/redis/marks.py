@@ -27,7 +27,7 @@ class Mark(NamedTuple):
 
 
 def lane_of(writer: str) -> int:
-    """Writers may share a lane, so that the metadata stays small however many come and go."""
+    """Pick a writer's lane. Some share one, so that the metadata stays small for any number."""
     return zlib.crc32(writer.encode()) % _LANES
 
 

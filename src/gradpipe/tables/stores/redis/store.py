@@ -257,7 +257,7 @@ class RedisStore(Store):
             return self._server.run(lambda: sum(counts))
 
     def reset(self, seed: int | None) -> None:
-        """A table that has had no row and no update is new already. Any other is refused."""
+        """Refuse, unless the table has had no row and no update, and so is new already."""
         if self.count() or self.steps_for(()):
             raise RuntimeError(
                 f"The RedisTable {self.name!r} cannot be reset, since other workers may be using "

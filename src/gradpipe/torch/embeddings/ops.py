@@ -1,0 +1,113 @@
+"""The layer's stock operations in PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gradpipe.layers.ops import Bags
+from gradpipe.torch.device import transfer
+
+
+def limit_norm(rows: Tensor, max_norm: float | None) -> Tensor:
+    """Scale rows down. As in ``nn.Embedding``, their gradient passes as it is."""
+    if max_norm is None:
+        return rows
+    plain = rows.detach() if rows.requires_grad else rows
+    limited = plain * (max_norm / plain.norm(dim=-1, keepdim=True).clamp(min=max_norm))
+    return limited + (rows - plain) if rows.requires_grad else limited
+
+
+class TorchOps:
+    """See `gradpipe.layers.ops.TensorOps`. The offsets of bags are their starts."""
+
+    def __init__(self, for_onnx: bool = False) -> None:
+        self.for_onnx = for_onnx
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(tensors), axis)
+
+    def stack(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.stack(list(tensors), axis)
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        return tensor.reshape(shape)
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+        return torch.where(condition, chosen, otherwise)
+
+    def equal(self, left: Tensor, right: Tensor) -> Tensor:
+        return left == right
+
+    def sqrt(self, tensor: Tensor) -> Tensor:
+        return tensor.sqrt()
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return torch.zeros_like(tensor)
+
+    def ones_like(self, tensor: Tensor) -> Tensor:
+        return torch.ones_like(tensor)
+
+    def search_sorted(self, sorted_ids: Tensor, ids: Tensor) -> Tensor:
+        return torch.searchsorted(sorted_ids, ids.contiguous())
+
+    def zeros(self, size: int, template: Tensor) -> Tensor:
+        return template.new_zeros(size)
+
+    def cast(self, tensor: Tensor, template: Tensor) -> Tensor:
+        return tensor.to(template.device, template.dtype)
+
+    def split(self, tensor: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return transfer.split(tensor, widths, tensor.dim() - 1)
+
+    def take(self, tensor: Tensor, positions: Tensor) -> Tensor:
+        if tensor.dim() == 1:
+            return tensor.index_select(0, positions)
+        return functional.embedding(positions, tensor)
+
+    def is_padding(self, ids: Tensor, padding_id: Any) -> Tensor:
+        return ids == padding_id
+
+    def limit_norm(self, rows: Tensor, max_norm: float) -> Tensor:
+        return limit_norm(rows, max_norm)
+
+    def sum_bags(self, rows: Tensor, bags: Bags) -> Tensor:
+        if self.for_onnx:
+            return _sum_bags_without_loop(rows, bags)
+        starts = bags.offsets
+        if starts is None:
+            assert bags.shape is not None
+            starts = torch.arange(bags.shape[0], device=rows.device) * bags.shape[1]
+        index = bags.row_numbers
+        if index is None:
+            index = torch.arange(rows.shape[0], dtype=starts.dtype, device=rows.device)
+        weights = bags.weights
+        return functional.embedding_bag(index, rows, starts, mode="sum", per_sample_weights=weights)
+
+    def unflatten(self, rows: Tensor, offsets: Tensor | None) -> Tensor:
+        """Make a jagged tensor. Without offsets, the rows have their ids' shape already."""
+        if offsets is None:
+            return rows
+        return torch.nested.nested_tensor_from_jagged(rows, offsets.to(rows.device))
+
+
+def _sum_bags_without_loop(rows: Tensor, bags: Bags) -> Tensor:
+    """Sum for ONNX, in which ``embedding_bag`` becomes a loop. Like that, it sums in float32."""
+    values = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    if bags.weights is not None:
+        values = values * bags.weights.to(values.dtype)[:, None]
+    if bags.offsets is None:
+        assert bags.shape is not None
+        return values.reshape(*bags.shape, values.shape[1]).sum(1)
+    starts = bags.offsets
+    bags_begun = starts.new_zeros(rows.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))
+    bag_of_each_row = bags_begun.cumsum(0)[:-1, None] - 1
+    sums = values.new_zeros((starts.shape[0], values.shape[1]))
+    return sums.scatter_add(0, bag_of_each_row.expand_as(values), values)
+
+
+OPS = TorchOps()
