@@ -92,6 +92,8 @@ class TensorFlowBackend(WithoutDevices):
             no()
 
     def host(self, function: Callable[..., Any], inputs: Sequence[Tensor], *dtypes: str) -> Any:
+        """Call a function on NumPy arrays from the graph. With a dtype, it returns one vector."""
+
         def run(*arrays: np.ndarray) -> list[Any]:
             result = function(*arrays)
             return [result] if dtypes else []

@@ -48,6 +48,11 @@ class Provenance:
         partial: Whether the entry has only this rank's.
         copies: Whether each part is a whole table, which needs all of a sharded one's.
         keys: Its names in a model's state.
+        planned: In a distributed save, a weak reference to the first item that was planned for it.
+        lengths: In a distributed save, the bytes of a part under each of its names.
+        announced: In a distributed load, the shape that the saved entry has.
+        expected: In a distributed load, how many parts this rank waits for.
+        arrived: In a distributed load, the parts that have come, by name and by row.
     """
 
     owner: Callable[[], Any]
@@ -56,7 +61,6 @@ class Provenance:
     partial: bool = False
     copies: bool = False
     keys: list[str] = field(default_factory=list)
-    # Of torch.distributed.checkpoint's present save or load:
     planned: Callable[[], Any] = NoneType
     lengths: dict[str, int] = field(default_factory=dict)
     announced: Sequence[int] = ()
