@@ -28,6 +28,7 @@ SECTIONS = {
     "stream": "growth",
     "checkpoints": "growth",
     "versions": "serving",
+    "following": "serving",
     "startup": "growth",
     "all_reduce": "workers",
 }

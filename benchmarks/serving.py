@@ -1,20 +1,23 @@
 """Checkpoints: saving and following a small change, at two sizes of table."""
 
+import functools
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 import contestants as c
 import numpy as np
 import psutil
 import torch
-from measure import ms, show, spread, timed
+from measure import ms, race, show, spread, timed
 from workloads import fill, keys_of
 
-from gradpipe.torch import Checkpoints, DynamicEmbedding
+from gradpipe.torch import Checkpoints, DynamicEmbedding, DynamicFeatures
 
 CHANGED, ROUNDS = 20_000, 9
 
@@ -111,3 +114,77 @@ def versions():
     results = [measured(*size) for size in sizes.values()]
     rows = ([name, *(own[name] for own in results)] for name in results[0])
     show([f"`Checkpoints`, with {CHANGED:,} Adam rows changed of", *sizes], rows)
+
+
+def requests_beside_a_follower(rows=2_000_000, dim=64, rounds=15):
+    """A request reads one changed id in two tables, each of which has half of the rows."""
+    trainer, server = (DynamicFeatures({"a": dim, "b": dim}).eval() for _ in range(2))
+    ids = keys_of(np.arange(0, rows // 2, 100))
+    waits, mixed, stop = [], [], threading.Event()
+
+    def serve():
+        while not stop.is_set():
+            start = time.perf_counter()
+            with torch.no_grad():
+                answer = server({"a": ids[:32], "b": ids[-32:]})
+            waits.append(time.perf_counter() - start)
+            mixed.append(bool(answer.min() != answer.max()))
+
+    with tempfile.TemporaryDirectory() as folder:
+        saver, live = Checkpoints(folder, trainer, keep=None), Checkpoints(folder, server)
+        for number in range(rounds + 2):
+            for table in trainer.tables.values():
+                if not number:
+                    fill(table, rows // 2)
+                table.upsert(ids, np.full((len(ids), dim), number))
+            saver.save(number)
+        live.restore(0), live.restore(1), server({"a": ids[:32], "b": ids[-32:]})
+        (thread := threading.Thread(target=serve)).start()
+        for number in range(2, rounds + 2):
+            live.restore(number)
+        stop.set()
+        thread.join()
+    return f"{ms(waits)}; at worst {ms(max(waits))}; {sum(mixed)} of {len(mixed):,} mixed versions"
+
+
+def restoring_fields():
+    def restorer(count, folder):
+        def build():
+            return DynamicFeatures({f"f{n}": 8 for n in range(count)})
+
+        for table in (model := build()).tables.values():
+            fill(table, 100)
+        Checkpoints(folder, model).save(0)
+        return lambda: timed(Checkpoints(folder, build()).restore)
+
+    with tempfile.TemporaryDirectory() as few, tempfile.TemporaryDirectory() as many:
+        times = race({"few": restorer(100, few), "many": restorer(1000, many)}, rounds=3, steps=1)
+    return f"{ms(times['many'])}, {spread(times['many'] / times['few'])} times as long as 100"
+
+
+def largest_chunk():
+    layer = DynamicEmbedding(4)
+    layer.table.upsert([f"{n:01000}" for n in range(100_000)], np.ones((100_000, 4)))
+    with tempfile.TemporaryDirectory() as folder:
+        Checkpoints(folder, layer).save(0)
+        return f"{max(file.stat().st_size for file in Path(folder).rglob('*')) / 1e6:.1f} MB"
+
+
+def many_versions(count=800):
+    fill((layer := DynamicEmbedding(16)).table, 1000)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints, times = Checkpoints(folder, layer, keep=None), []
+        for step in range(count):
+            layer.table.upsert([step], np.ones((1, 16)))
+            times.append(timed(functools.partial(checkpoints.save, step)))
+    return f"{ms(times[-50:])}, against {ms(times[:50])} for the first"
+
+
+def following():
+    cases = {
+        "a request, while a follower applies 1% of 2 million rows": requests_beside_a_follower,
+        "restoring 1,000 fields": restoring_fields,
+        "the largest chunk, with ids of 1 kB": largest_chunk,
+        "a small save beside 800 versions": many_versions,
+    }
+    show(["`Checkpoints`", "result"], ([name, case()] for name, case in cases.items()))

@@ -132,6 +132,13 @@ def test_live_serving():
     assert out.splitlines()[-2].split()[-1] == "4000"
 
 
+def test_warm_start():
+    out = python(EXAMPLES / "warm_start.py").stdout
+    warm, cold = map(float, re.search(r"warm ([\d.]+), cold ([\d.]+)", out).groups())
+    assert warm < cold - 0.01
+    assert "fresh: 'features.genres'" in out
+
+
 def test_gradient_health(tmp_path):
     out = python(EXAMPLES / "gradient_health.py", tmp_path / "health.png").stdout
     assert "Vanishing: stem.weight" in out

@@ -7,6 +7,7 @@ in `gradpipe.torch` and `gradpipe.tensorflow`.
 from . import init, rules
 from .common.config import register
 from .engine.options import OnDisk
+from .engine.snapshots.chunks import ChangedIds
 from .layers.fields import Field
 from .pipeline.backend import Ops
 from .pipeline.context import Context, Sample
@@ -22,6 +23,7 @@ from .processors.clipping import AdaptiveClip, AutoClip, GlobalNormClip, NormCli
 from .processors.monitoring import PrintGradient, SummaryGradient
 from .processors.selection import Freeze, MapGradient, ScaleGradient, TrainOnly
 from .saving.older.moved import register_earlier_paths as _register_earlier_paths
+from .saving.warm_start import WarmStart
 from .tables.redis_table import RedisTable
 from .tables.table import Stats, Table
 
@@ -34,6 +36,7 @@ __all__ = [
     "AdaptiveClip",
     "AllReduce",
     "AutoClip",
+    "ChangedIds",
     "CheckGradient",
     "Context",
     "Field",
@@ -60,6 +63,7 @@ __all__ = [
     "Table",
     "TrainOnly",
     "ValueClip",
+    "WarmStart",
     "init",
     "process",
     "register",

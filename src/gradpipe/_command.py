@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import sys
 import zipfile
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from gradpipe.saving.progress import progress_bar
 from gradpipe.tables.stores.local import LocalStore
 
 _ROWS_AT_ONCE = 65536
+_MOST_PADDING = 16  # Times the ids' own size.
+_SMALL_BYTES = 64 << 20
 
 
 def _inspect(path: str) -> None:
@@ -45,6 +48,14 @@ def _plain_ids(space: IdSpace, keys: np.ndarray) -> np.ndarray:
             "Some ids are not UTF-8 or end in a NUL, which a NumPy string array cannot hold. "
             "Read them with Table.load(path).keys()."
         )
+    longest = max(map(len, ids), default=0)
+    padded_bytes = 4 * longest * len(ids)
+    if padded_bytes > max(_MOST_PADDING * 4 * sum(map(len, ids)), _SMALL_BYTES):
+        raise ValueError(
+            f"One id has {longest:,} characters, and a NumPy string array would pad all others to "
+            f"that, which takes {padded_bytes / 1e6:,.0f} MB. Remove the long ones, or read them "
+            "with Table.load(path).keys()."
+        )
     return ids.astype(str)
 
 
@@ -58,17 +69,21 @@ def _load_rows(opened: OpenVersion, table: Json) -> LocalStore:
 
 
 def _export(path: str, out: str, name: str | None, step: int | None) -> None:
-    file = local_path(out)
+    file = local_path(out).resolve()
     store = one_table.read(place_of(path), name, step, None, _load_rows)
     keys = store.keys()
     keys = keys[np.argsort(keys.view(np.uint64) if store.space.kind == "uint64" else keys)]
     ids = _plain_ids(store.space, keys)
     draft = file.with_name(f".{file.name}.{os.getpid()}.tmp")
     try:
+        if file.exists():  # The draft is never more open to others than what it replaces.
+            draft.touch(0o600)
         with zipfile.ZipFile(draft, "w") as archive:
             with archive.open("ids.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, ids)
             _write_rows(archive, store, keys)
+        if file.exists():
+            shutil.copymode(file, draft)
         os.replace(draft, file)
     except OSError as error:
         raise OSError(f"Cannot write {file}: {error.strerror}. Choose another path.") from error

@@ -55,7 +55,7 @@ def test_keras_fit_resumes_and_is_followed(tmp_path):
     live = gk.Checkpoints(tmp_path, server := keras_model(2, ("item", "user")))
     assert (live.steps, live.restore()) == ([4, 6], 6)
     expected = fit(first, 2)
-    same(fit(keras_model(1), 2, gk.CheckpointCallback(tmp_path)), expected)
+    same(fit(keras_model(1), 4, gk.CheckpointCallback(tmp_path)), expected)
     assert (live.steps, live.restore()) == ([6, 9, 12], 12)
     same(server(data, training=False), expected)
 
@@ -119,7 +119,7 @@ def test_lightning_resumes(tmp_path, every):
         return model.eval()(IDS).detach()
 
     fit(Model(0), 2, CheckpointCallback(tmp_path, every=every))
-    same(fit(Model(1), 2, CheckpointCallback(tmp_path, every=every)), expected := fit(Model(0), 4))
+    same(fit(Model(1), 4, CheckpointCallback(tmp_path, every=every)), expected := fit(Model(0), 4))
     live = gt.Checkpoints(tmp_path, torch.compile(server := Model(2).eval()))
     assert (live.steps, live.restore()) == ([6, 9, 12], 12)
     same(server(IDS).detach(), expected)
@@ -189,3 +189,38 @@ def test_a_signal_during_a_save(tmp_path, monkeypatch, saves):
     for step, expected in ((4, first), (None, served(rig))):
         live.restore(step)
         same(served(server), expected)
+
+
+def test_keras_runs_the_epochs_that_are_left(tmp_path):
+    def fit(epochs, **options):
+        model = keras.Sequential([keras.Input((), dtype="int64"), gk.DynamicEmbedding(1)])
+        model.compile(gk.Optimizer(keras.optimizers.SGD()), "mse", run_eagerly=True)
+        callbacks = [gk.CheckpointCallback(tmp_path, **options)]
+        ran = model.fit(IDS, LABELS, 12, epochs, 0, callbacks).epoch
+        return model, ran
+
+    fit(3, every=5)
+    model, ran = fit(4)
+    assert (ran, model.optimizer.updates) == ([3], 8)
+    assert model.fit(IDS, LABELS, epochs=1, verbose=0).epoch == [0]
+    with pytest.raises(ValueError, match=r"had 4 epochs.*resume_epoch=False"):
+        fit(4)
+    model, ran = fit(2, resume_epoch=False)
+    assert (ran, model.optimizer.updates) == ([0, 1], 12)
+    gk.Checkpoints(tmp_path, model, model.optimizer).save(13)  # It notes no epoch.
+    assert fit(1)[1] == [0]
+
+
+def test_lightning_runs_the_epochs_that_are_left(tmp_path):
+    def fit(resume_epoch=True, **limits):
+        callbacks = [CheckpointCallback(tmp_path, resume_epoch=resume_epoch)]
+        trainer = lightning.Trainer(callbacks=callbacks, barebones=True, **limits)
+        data = torch.utils.data.DataLoader(list(zip(IDS, LABELS, strict=True)), 12)
+        trainer.fit(Model(0), data)
+        return trainer.optimizers[0].updates
+
+    assert [fit(max_epochs=3), fit(max_epochs=4), fit(max_steps=10)] == [6, 8, 10]
+    for limits in ({"max_epochs": 5}, {"max_steps": 10}):
+        with pytest.raises(ValueError, match="resume_epoch=False"):
+            fit(**limits)
+    assert fit(resume_epoch=False, max_epochs=1) == 12

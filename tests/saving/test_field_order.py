@@ -46,13 +46,13 @@ def save(front, model, folder, lists_fields=True):
     if not lists_fields:  # As release 0.1.0 wrote it.
         (file,) = (folder / "versions").iterdir()
         manifest = json.loads(file.read_text())
-        del manifest["fields"]
+        del manifest["schema"]
         file.write_text(json.dumps({**manifest, "crc32": checksum(manifest)}))
 
 
 def check_refused(front, model, folder):
-    with pytest.raises(ValueError, match=r"in the order \['user', .*'city'.*but the model has"):
-        front.Checkpoints(folder, model).restore()
+    with pytest.raises(ValueError, match=r"in the order \['(body.)?user.*but the model has"):
+        front.Checkpoints(folder, model).restore(partial=True)
     assert not any(map(len, tables(model).values()))
 
 
@@ -64,7 +64,7 @@ def test_another_order_is_refused(front, build, lists_fields, tmp_path):
     for order in (["item", "user", "city"], ["user", "city", "item"], ["city", "user"]):
         check_refused(front, build(front, order), tmp_path)
     for order in (SAVED, ["user", "city"]):
-        front.Checkpoints(tmp_path, served := build(front, order)).restore()
+        front.Checkpoints(tmp_path, served := build(front, order)).restore(partial=True)
         same(tables(served)["city"].lookup([1]), [[3]])
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from .signals import deliver
 
 _turns: set[tuple[int, Path]] = set()  # The threads that have a turn, each with its file.
+_lock_descriptors: set[int] = set()
 
 if sys.platform == "win32":
 
@@ -42,6 +43,17 @@ else:
         os.close(descriptor)
 
 
+def _let_go_in_child() -> None:
+    """Take a fork's share in the locks away, or they would outlast a parent that is killed."""
+    for descriptor in _lock_descriptors:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)
+
+
 def _is_at(descriptor: int, file: Path) -> bool:
     with contextlib.suppress(FileNotFoundError):
         return os.path.samestat(os.fstat(descriptor), os.stat(file))
@@ -59,12 +71,14 @@ def locked(file: Path, *, shared: bool = False, patience: float = math.inf) -> I
     pause = 0.001
     while True:
         descriptor = os.open(file, os.O_RDONLY if shared else os.O_RDWR | os.O_CREAT, 0o666)
+        _lock_descriptors.add(descriptor)
         try:
             taken = try_lock(descriptor, shared=shared)
             if taken and _is_at(descriptor, file):
                 yield descriptor
                 return
         finally:
+            _lock_descriptors.discard(descriptor)
             unlock(descriptor)
         if taken is None or time.monotonic() > end:
             yield None

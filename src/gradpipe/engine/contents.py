@@ -16,7 +16,7 @@ from numpy import ndarray
 from gradpipe.common.saved import Json
 from gradpipe.engine.members.admission import Sightings
 from gradpipe.engine.members.eviction import Eviction
-from gradpipe.engine.members.index import Index
+from gradpipe.engine.members.index import Index, Members
 from gradpipe.engine.owners.ownership import Owner, OwnerReference
 from gradpipe.engine.snapshots.changes import Changes
 from gradpipe.engine.storage import rounding
@@ -41,13 +41,14 @@ from .options import OnDisk, Options
 from .shards import Shard, owners_of
 
 _STEPS_OFFSET = vars(Head)["steps"].offset
+_SHRINK = "Set max_rows, call restrict(), or shard the table"
 _KEPT_FOR_LIFE = "lock", "space", "cell", "_cell"  # What layers and graphs refer to.
 
 
 class Watcher(Protocol):
     """What needs rows as they were: see `gradpipe.engine.snapshots.frozen_rows`."""
 
-    def preserve(self, positions: ndarray | None) -> None: ...
+    def preserve(self, members: Members | None) -> None: ...
 
     def pace(self) -> None: ...
 
@@ -79,6 +80,7 @@ class Contents:
         scalars: The state of an optimizer without a kernel that is not per row.
         owner: The optimizer that made the state. With None, any may go on with it.
         claimant: The optimizer that is making an update, or that made the last.
+        has_other_catch_up: Whether its state came with a model whose ``catch_up`` was not its own.
     """
 
     def __init__(
@@ -110,6 +112,7 @@ class Contents:
         self.scalars: Json = {}
         self.owner: OwnerReference | None = None
         self.claimant: OwnerReference | None = None
+        self.has_other_catch_up = False
         self.history: History | None = None
         self.reference: Reference | None = None
         if options.catch_up:
@@ -282,6 +285,9 @@ class Contents:
                 limit_binds = for_restrict or 0 < head.max_rows < count
                 self.eviction.reserve_queues(limit_binds, budget, self.last_used)
         except MemoryError as error:
+            if for_restrict:
+                remedy = "Free some memory, or remove() some ids, which takes none"
+                raise self._out_of_memory("rank its rows", error, remedy) from error
             raise self._out_of_memory(f"grow by {extra:,} rows", error) from error
         if queues:
             head.row_limit = min(self.rows.capacity, self.index.capacity, self.eviction.capacity)
@@ -298,10 +304,12 @@ class Contents:
             raise self._out_of_memory(f"grow by {absent:,} counts", error) from error
         self.reserve(absent)
 
-    def _out_of_memory(self, attempt: str, error: MemoryError) -> MemoryError:
+    def _out_of_memory(
+        self, attempt: str, error: MemoryError, remedy: str = _SHRINK
+    ) -> MemoryError:
         return MemoryError(
             f"A table of {self.head.count:,} rows cannot {attempt}: {error}. It is unchanged. "
-            "Set max_rows, call restrict(), or shard the table."
+            f"{remedy}."
         )
 
     # The optimizer's state
@@ -431,7 +439,9 @@ class Contents:
             return
         head = self.head
         positions = self.history.expiring(self.rows.stamps[: head.extent])
-        self.preserve(positions)
+        if self in WATCHED:
+            members = self.index.members()
+            self.preserve(members.handles[np.isin(members.positions, positions)])
         self.catch_up(positions)
         self.rows.changed[positions] = head.revision % 2**32
         if head.log and len(positions):  # Their ids are not at hand, so the log is overrun.
@@ -452,11 +462,11 @@ class Contents:
         if others:
             WATCHED[self] = others
 
-    def preserve(self, positions: ndarray | None) -> None:
+    def preserve(self, handles: ndarray | None) -> None:
         """Let saves set aside rows that are about to change: these or all, and the freed ones."""
         for watcher in WATCHED.get(self, ()):
             self.note_departures()
-            watcher.preserve(positions)
+            watcher.preserve(None if handles is None else self.index.members_among(handles))
 
     def before_changing_all(self) -> None:
         """Get ready for a change of every record, after which the next save writes them all."""
@@ -468,7 +478,7 @@ class Contents:
         if not self.head.departed:
             return NO_IDS
         for watcher in WATCHED.get(self, ()):
-            watcher.preserve(self.index.positions_of_departures())
+            watcher.preserve(self.index.departed_members())
         handles = self.index.take_departures()
         if self.changes.cursors:
             self.changes.note_removed(self.space.keys(handles))

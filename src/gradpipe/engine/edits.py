@@ -40,7 +40,7 @@ def upsert(table: Contents, keys: ndarray, kind: str | None, rows: ndarray) -> N
     table.space.kind = table.space.kind or kind
     positions_before = table.index.find(handles)
     is_new = positions_before < 0
-    table.preserve(positions_before)
+    table.preserve(handles)
     table.catch_up(positions_before[~is_new])
     positions = table.index.add(handles)
     table.stamp(positions)
@@ -57,15 +57,22 @@ def upsert(table: Contents, keys: ndarray, kind: str | None, rows: ndarray) -> N
 def overwrite(table: Contents, handles: ndarray, rows: ndarray) -> None:
     """Set rows that exist, without counting that as a use."""
     positions = table.index.find(handles)
-    table.preserve(positions)
+    table.preserve(handles)
     _write(table, handles, positions, rows)
 
 
 def remove(table: Contents, keys: ndarray) -> int:
-    """Remove these keys' rows, and return how many there were."""
+    """Remove these keys' rows and all trace of them, and return how many rows there were."""
+    handles = table.space.handles(keys[table.owned(keys)])
     table.note_departures()
-    table.index.remove(table.space.handles(keys))
-    return _finish_removal(table)
+    table.index.remove(handles)
+    removed = _finish_removal(table)
+    table.space.erase(removed)
+    if table.sightings is not None:
+        table.sightings.erase(handles)
+    if len(handles):  # Earlier saves may have an id that has no row now.
+        table.changes.erasures += 1
+    return len(removed)
 
 
 def restrict(table: Contents, rows: int) -> int:
@@ -74,11 +81,11 @@ def restrict(table: Contents, rows: int) -> int:
         return 0
     table.reserve(0, for_restrict=True)
     eviction.restrict(ctypes.addressof(table.head), rows)
-    return _finish_removal(table)
+    return len(_finish_removal(table))
 
 
-def _finish_removal(table: Contents) -> int:
-    """Record the removal that a kernel has just made, and return the number of its rows."""
+def _finish_removal(table: Contents) -> ndarray:
+    """Record the removal that a kernel has just made, and return its handles."""
     handles = table.note_departures()
     _count_edit(table, handles)
-    return len(handles)
+    return handles

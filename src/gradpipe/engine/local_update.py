@@ -231,7 +231,7 @@ class LocalUpdate:
             self._tables[field].use_slots(self._method.slots_of(field), storage)
         if WATCHED:
             for field, table in enumerate(self._tables):
-                table.preserve(self._gradients.positions[self._gradients.span(field)])
+                table.preserve(self._gradients.ids[self._gradients.span(field)])
         if self._fields.on_disk:
             self._bring_from_disk()
 

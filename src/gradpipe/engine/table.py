@@ -17,7 +17,7 @@ from gradpipe.engine.owners import inheritance
 from gradpipe.engine.owners.state_keeper import StateKeeper
 from gradpipe.engine.snapshots import following, loading, snapshot
 from gradpipe.engine.snapshots.capture import Capture, CaptureRequest
-from gradpipe.engine.snapshots.chunks import Change, SavedParts
+from gradpipe.engine.snapshots.chunks import ChangedIds, SavedParts, StagedTable
 from gradpipe.engine.storage.devices import Device
 from gradpipe.ids.batch import NO_FACTORS, NO_OFFSETS, Batch
 from gradpipe.ids.keys import NO_IDS
@@ -383,35 +383,57 @@ class LocalTable:
 
     # Loading. Each of these raises, or else replaces all that the table holds.
 
-    def stage(self, saved: SavedParts, with_state: bool, cursor: str | None = None) -> Change:
-        """Read and check a saved table, and return the change that puts it in this one's place.
+    def stage(
+        self,
+        saved: SavedParts,
+        with_state: bool,
+        cursor: str | None = None,
+        *,
+        widen: bool = False,
+        for_follower: bool = False,
+    ) -> StagedTable:
+        """Read and check a saved table, to put it in this one's place.
 
-        Later saves can build on the saved one under the name ``cursor``.
+        Args:
+            cursor: The name under which later saves can build on the saved one.
+            widen: Whether its rows may be narrower than this one's.
+            for_follower: Whether to find out which ids lose their rows.
         """
         loaded = self._contents.blank()
-        loading.load(loaded, saved, with_state, cursor)
-        return functools.partial(self._adopt, loaded)
+        loading.load(loaded, saved, with_state, cursor, widen=widen)
+        removed = NO_IDS
+        if for_follower and self.row_count:
+            keys = self.keys()
+            removed = self.space.sorted_ids(keys[loaded.positions_of(keys) < 0])
+        adopt = functools.partial(self._adopt, loaded)
+        return StagedTable(adopt, None, functools.partial(self._changed_ids, None, removed))
 
-    def stage_changes(self, saved: SavedParts, since: str) -> Change | None:
+    def stage_changes(self, saved: SavedParts, since: str) -> StagedTable | None:
         """Do as `stage` does for rows alone, but read only what has changed since a save.
 
-        The table must have that save's rows. Returns None if the changes are not to be had. The
-        caller holds signals back during the change, which lets other threads' lookups in.
+        The table must have that save's rows. Returns None if the changes are not to be had.
         """
         staged = following.stage(self._contents, saved, since)
         if staged is None:
             return None
-        self._reserve(staged.share.expected_rows(self.shard))
-        return functools.partial(following.apply, self._contents, staged)
+        removed = self.space.sorted_ids(staged.removed)
+        return StagedTable(
+            functools.partial(self._edit, staged.forward),
+            functools.partial(self._edit, staged.backward),
+            functools.partial(self._changed_ids, staged.changed, removed),
+        )
 
     @_atomic
-    def _reserve(self, rows: int) -> None:
-        self._contents.reserve(max(rows - self.row_count, 0), queues=False)
+    def _edit(self, edit: following.Edit) -> None:
+        following.apply(self._contents, edit)
+
+    def _changed_ids(self, keys: ndarray | None, removed: ndarray) -> ChangedIds:
+        """Pair removed ids with those of the keys that have changed, or with None of all."""
+        return ChangedIds(self.space.sorted_ids(self.keys() if keys is None else keys), removed)
 
     def restore(self, snapshots: Sequence[Arrays]) -> None:
         """Take what `snapshot` gave: for this shard, or for all that there were."""
-        change = self.stage(snapshot.parts_of(snapshots), with_state=True)
-        change()
+        self.stage(snapshot.parts_of(snapshots), with_state=True).apply()
 
     def become_shard(self, shard: Shard, options: Options, snapshots: Sequence[Arrays]) -> None:
         """Be another shard from now on, with its rows from the snapshots of all present ones."""

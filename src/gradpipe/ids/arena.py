@@ -53,6 +53,7 @@ class Arena:
 
     def __init__(self, index: RowIndex | None) -> None:
         self._index = index
+        self.has_gradient = False  # Whether the table has been given one since its last update.
         self._record = kernels.Record()
         self.address = ctypes.addressof(self._record)
         self._record.salt = secrets.randbits(63)
@@ -153,6 +154,7 @@ class Arena:
         """Note that an update has passed, which makes all strings without rows one older."""
         self._record.generation += 1
         self._record.stamped = 0
+        self.has_gradient = False
 
     def forget_unused(self) -> None:
         """Let strings age in a table that gets no updates. No gradient may be held for it."""

@@ -61,6 +61,10 @@ class IdSpace:
     def keys(self, handles: ndarray) -> ndarray:
         return self.arena.locate(handles).keys() if self.kind == "string" else handles
 
+    def lengths(self, handles: ndarray) -> ndarray:
+        """Return the bytes in each of these strings."""
+        return self.arena.locate(handles).lengths
+
     def public(self, keys: ndarray) -> ndarray:
         """Return keys as users see them. Bytes that are not UTF-8 stay bytes."""
         if self.kind == "string":
@@ -75,6 +79,11 @@ class IdSpace:
         """Note that these ids have lost their rows. A held gradient may still refer to them."""
         if self.kind == "string":
             self.arena.locate(handles, 0)
+
+    def erase(self, handles: ndarray) -> None:
+        """Keep released strings out of `waiting`, unless a gradient for the next update is held."""
+        if self.kind == "string" and not self.arena.has_gradient:
+            self.arena.locate(handles, 1)
 
     def forget(self, handles: ndarray) -> None:
         """Note that these ids have lost their rows, and that no gradient refers to them."""

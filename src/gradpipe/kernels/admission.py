@@ -126,6 +126,15 @@ def admitter() -> int:
 
 
 @kernel
+def erase(tally: int, slots: int, salt: int, ids: ndarray) -> None:
+    """Set the ids' counts to 0. Their entries stay taken, since searches pass through them."""
+    for key in ids:
+        entry = _entry(tally, slots, salt, key)
+        if load32(entry + 8):
+            uint32s(entry + 8, 1)[0] = 1 << 8
+
+
+@kernel
 def enter(tally: int, slots: int, salt: int, ids: ndarray, words: ndarray) -> int:
     """Raise the ids' words to these, none of which is 0. Returns how many ids are new."""
     new = 0

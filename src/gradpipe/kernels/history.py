@@ -20,7 +20,7 @@ from numpy import ndarray
 from gradpipe.kernels.runtime.jit import inline, kernel
 from gradpipe.kernels.runtime.machine import address, float64s
 
-from .rules import Settings, at_step
+from .rules import Settings, at_step, settings_at
 
 SHRINK, MOMENTUM, ADAM, AMSGRAD = range(4)  # Forms. Each reads that many of a row's states.
 ERA = 1024
@@ -179,6 +179,12 @@ def over(history: int, age: int) -> Span:
 @inline
 def from_origin(history: int) -> Span:
     return _get(history, ORIGIN)
+
+
+@kernel
+def record_update(history: ndarray, settings: ndarray) -> None:
+    """Add an update that was made elsewhere. ``settings`` has the numbers of `Settings`."""
+    record(address(history), settings_at(address(settings)), 1.0)
 
 
 @kernel

@@ -228,12 +228,12 @@ def rehash(table: int, buckets: int, bucket_count: int, salt: int) -> None:
 
 
 @kernel
-def list_all(table: int, ids: ndarray, positions: ndarray) -> None:
+def list_buckets(table: int, start: int, stop: int, ids: ndarray, positions: ndarray) -> int:
+    """List the ids in the buckets from ``start`` to ``stop``, and return how many there are."""
     head = head_at(table)
     count = 0
-    for bucket in range(
-        head.buckets, head.buckets + BUCKET_BYTES * head.bucket_count, BUCKET_BYTES
-    ):
+    for number in range(start, stop):
+        bucket = head.buckets + BUCKET_BYTES * number
         taken = np.int64(_words(bucket)[PLACES] & _TAKEN)
         while taken:
             place = lowest_bit(taken)
@@ -241,6 +241,7 @@ def list_all(table: int, ids: ndarray, positions: ndarray) -> None:
             positions[count] = _words(bucket)[place]
             count += 1
             taken &= taken - 1
+    return count
 
 
 @kernel

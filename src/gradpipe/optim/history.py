@@ -196,6 +196,13 @@ class History:
         factor = self._kept_since(earlier.stamp) / earlier.kept
         return factor if 0 <= factor <= 1 + _ROUNDING_ERROR else None
 
+    def array_after_decay(self, factor: float) -> ndarray:
+        """Return a follower's ``array`` as it is once all rows have been multiplied by a factor."""
+        array = self.array.copy()
+        if factor != 1:
+            kernels.record_update(array, np.array(rules.Settings(0.0, shrink=factor)))
+        return array
+
     # Saving
 
     def header(self) -> Json:

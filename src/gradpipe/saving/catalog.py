@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradpipe.common.saved import Json, reading
 
 from .manifest import FORMAT, check_contents, checksum, entries_in, parsed
-from .places import IN_USE, Place
+from .places import IN_USE, UNFINISHED, Local, Place
 
 _MANIFEST_NAME = re.compile(r"([0-9a-f]{16})-step-(0|[1-9]\d{0,18})\.json")
 _CHUNK_OR_NOTE = re.compile(r"[0-9a-f]{16}-\d+-(\d+\.safetensors|\w+\.note(\.tmp)?)")
@@ -24,6 +26,10 @@ class Version(NamedTuple):
 
     id: str
     step: int
+
+    @property
+    def serial(self) -> int:
+        return _serial(self.id)
 
     @property
     def file(self) -> str:
@@ -49,6 +55,7 @@ def _serial(name: str) -> int:
     return int(name[:8], 16)
 
 
+@functools.lru_cache(4096)
 def _version_in(name: str) -> Version | None:
     match = _MANIFEST_NAME.fullmatch(name)
     return Version(match[1], int(match[2])) if match else None
@@ -60,6 +67,9 @@ class Catalog:
     Args:
         grace: Where there are no locks, the seconds for which a chunk that no version lists is
             kept, since another saver or a reader may need it.
+
+    Attributes:
+        may_have_leftovers: Whether `tidy` must look for unneeded chunks even if no version goes.
     """
 
     def __init__(self, place: Place, grace: float = 0) -> None:
@@ -67,16 +77,25 @@ class Catalog:
         self._grace = grace
         self.manifests = place / "versions"
         self.chunks = place / "chunks"
+        self.may_have_leftovers = True
         self._last_read: tuple[Version, Json] | None = None
         self._files_by_version: dict[Version, set[str]] = {}
 
     def versions(self) -> list[Version]:
         """List them in the order of their saving. A step that was saved again hides the earlier."""
-        by_step = {}
-        for name in sorted(self.manifests.sizes()):
-            if version := _version_in(name):
-                by_step[version.step] = version
+        by_step = {version.step: version for version in self.published()}
         return sorted(by_step.values())
+
+    def published(self) -> list[Version]:
+        """List all whose manifests are whole, also the hidden ones."""
+        names = set(self.manifests.names())
+        whole = sorted(name for name in names if name + UNFINISHED not in names)
+        return [version for version in map(_version_in, whole) if version is not None]
+
+    @property
+    def spares_new_chunks(self) -> bool:
+        """Whether savers that cannot take turns leave each other's chunks alone."""
+        return bool(self._grace) and isinstance(self.place, Local)
 
     def find(self, step: int | None, versions: list[Version]) -> Version:
         """Pick a step, or else the newest, among what `versions` listed."""
@@ -87,7 +106,7 @@ class Catalog:
         raise FileNotFoundError(f"{self.place} has no step {step}. Pass one of {steps}.")
 
     def next_id(self, versions: list[Version]) -> str:
-        serial = _serial(versions[-1].id) + 1 if versions else 0
+        serial = versions[-1].serial + 1 if versions else 0
         return f"{serial:08x}{secrets.token_hex(4)}"
 
     @contextlib.contextmanager
@@ -132,32 +151,42 @@ class Catalog:
         kept = self.versions()
         if keep is not None:
             kept = kept[-keep:]
-        self._retire_all_but(kept, alone)
+        has_retired = self._retire_all_but(kept, alone)
+        if not (has_retired or self.may_have_leftovers):
+            return
+        self.may_have_leftovers = not alone
         needed, last_unreadable = self._needed_files()
         first_unsafe: float = math.inf
         if not alone:
-            first_unsafe = _serial(kept[0].id) if kept else 0
-            needed |= self.chunks.written_within(self._grace)
+            first_unsafe = kept[0].serial if kept else 0
+            times = self.chunks.modified(self.chunks.names())
+            needed |= {name for name, at in times.items() if time.time() - at < self._grace}
         unneeded = []
-        for name in self.chunks.sizes().keys() - needed:
+        for name in set(self.chunks.names()) - needed:
             if not _CHUNK_OR_NOTE.fullmatch(name) or (spared and name.startswith(spared)):
                 continue
             if last_unreadable < _serial(name) < first_unsafe:
                 unneeded.append(name)
         self.chunks.delete(unneeded)
 
-    def _retire_all_but(self, kept: list[Version], alone: bool) -> None:
-        """Retire older manifests and those that readers held, and delete unfinished ones."""
+    def _retire_all_but(self, kept: list[Version], alone: bool) -> bool:
+        """Retire the older and the unfinished manifests, and say whether there were any others."""
         kept_files = {version.file for version in kept}
-        for name in self.manifests.sizes():
+        others = sorted(set(self.manifests.names()) - kept_files)  # An ending comes after its file.
+        for name in others:
+            is_older = bool(kept) and name < kept[-1].file
             if _version_in(name):
-                if kept and name < kept[-1].file and name not in kept_files:
+                if is_older:
                     self.manifests.retire(name)
             elif _version_in(name.removesuffix(IN_USE)):
                 self.manifests.retire(name)
-            elif alone and _version_in(name.removesuffix(".tmp")):
-                self.manifests.delete([name])
-        self.manifests.sync()
+            elif _version_in(name.removesuffix(UNFINISHED)):
+                is_abandoned = alone or (kept and _serial(name) < kept[0].serial)
+                if is_abandoned:
+                    self.manifests.delete([name])
+        if others:
+            self.manifests.sync()
+        return bool(others)
 
     def _needed_files(self) -> tuple[set[str], int]:
         """Find the chunks that manifests list, and the serial of the last that cannot be read.
@@ -166,9 +195,10 @@ class Catalog:
         """
         files_by_version = {}
         last_unreadable = -1
-        for name in self.manifests.sizes():
+        names = set(self.manifests.names())
+        for name in names:
             version = _version_in(name.removesuffix(IN_USE))
-            if version is None:
+            if version is None or name + UNFINISHED in names:
                 continue
             if version in self._files_by_version:
                 files_by_version[version] = self._files_by_version[version]

@@ -63,11 +63,13 @@ class Wishes(NamedTuple):
         incremental: Whether to write only what has changed, where that can be done.
         followed_saves: For how many saves a version lists the changes, for followers.
         with_waiting_strings: Whether a held gradient may refer to strings that have no row.
+        purges: Whether old versions go, so that a table is written whole after a ``remove``.
     """
 
     incremental: bool
     followed_saves: int
     with_waiting_strings: bool
+    purges: bool
 
 
 class Link:
@@ -88,6 +90,7 @@ class Link:
             chunk_bytes=chunks.CHUNK_BYTES,
             for_followers=wishes.followed_saves > 0,
             with_waiting_strings=wishes.with_waiting_strings,
+            purges=wishes.purges,
         )
         self._capture = table.capture(request)
         is_whole = self._capture.is_whole

@@ -1,53 +1,43 @@
-"""What both front ends' ``Checkpoints`` do."""
+"""What every front end's ``Checkpoints`` does."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple, SupportsIndex
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
 from gradpipe.common import checks
-from gradpipe.common.saved import Arrays, Json, reading
+from gradpipe.common.callers import warn
+from gradpipe.common.saved import Json
 from gradpipe.common.signals import deliver, held
 from gradpipe.engine.locks import set_aside
-from gradpipe.engine.snapshots.chunks import Change
-from gradpipe.engine.table import LocalTable, Revision
-from gradpipe.ids.keys import join_strings, split_strings
-from gradpipe.tables.stores.peers import Peers, on_first_rank, own_result, together
+from gradpipe.engine.snapshots.chunks import ChangedIds
+from gradpipe.ids.keys import join_strings
+from gradpipe.tables.stores.peers import on_first_rank, own_result
 from gradpipe.tables.stores.protocol import Store
 
-from . import dense, field_order
+from . import warm_start
 from .catalog import Catalog, OpenVersion, Version
-from .chains import Wishes, cursor_name
+from .chains import Wishes
 from .exiting import finish_at_exit
-from .familiar import familiar_to
-from .manifest import MODEL, OF_ONE_TABLE, OPTIMIZER, OTHERS, WINDOW
+from .familiar import shared_by
+from .manifest import OF_ONE_TABLE, WINDOW
 from .older.table_folder import is_table_folder
 from .places import place_of
-from .reading import check_chunks_are_there, listed, read_version, saved_parts
+from .reading import Read, listed, read_version
+from .restoring import Followed, Restoring, local_of, no_changes
+from .subject import Subject
+from .warm_start import WarmStart
 from .writing import Save, SaveRequest
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
 _MOST_FOLLOWED = 32  # Saves whose changes a version lists for followers.
-
-
-class _Followed(NamedTuple):
-    """The version whose rows a table had, and its revision then, to tell that it still has."""
-
-    save_id: str
-    revision: Revision
-
-
-class _Staged(NamedTuple):
-    """A version that has been read and checked. Only the optimizer's change can still refuse."""
-
-    optimizer: Change
-    others: list[Change]
 
 
 def checked_step(step: Any) -> int:
@@ -59,82 +49,30 @@ def checked_step(step: Any) -> int:
     return int(number)
 
 
-def check_fit(saved: Mapping[str, Any], wanted: Mapping[str, Any], whole: bool) -> None:
-    """Compare shapes by name, of which None fits any. Unless ``whole``, some may be left over."""
-    if missing := [name for name in wanted if name not in saved]:
-        raise ValueError(
-            f"it lacks {missing[:5]}, which the model has. Build the model that was saved"
-        )
-    if whole and (unused := [name for name in saved if name not in wanted]):
-        raise ValueError(
-            f"it has {unused[:5]}, which the model lacks. Build the model that was saved"
-        )
-    for name, shape in wanted.items():
-        if None not in (shape, saved[name]) and tuple(shape) != tuple(saved[name]):
-            raise ValueError(
-                f"its {name} has shape {tuple(saved[name])}, but the model's has {tuple(shape)}. "
-                "Build the model that was saved"
-            )
-
-
-class BaseCheckpoints(ABC):
+class BaseCheckpoints:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        model: object,
+        subject: Subject,
         keep: int | None,
         overwrite: bool,
         storage_options: Mapping[str, Any] | None,
-        sections: Collection[str],
     ) -> None:
         if keep is not None:
             checks.integer("keep", keep)
         checks.choice("overwrite", overwrite, (False, True))
-        self._familiar = familiar_to(model)
+        self._subject = subject
+        self._familiar, self._gate = shared_by(subject.model)
         self._overwrite = overwrite
         self._catalog = Catalog(place_of(path, storage_options))
         self._keep = keep
-        self._sections = sections
-        self._resumes = OPTIMIZER in sections
         self._pending: Save | None = None
         self._last: Version | None = None
-        self._followed: dict[Store, _Followed] = {}
+        self._followed: dict[Store, Followed] | None = None  # Until a follower has restored.
+        self._unlisted_changes: dict[Store, Callable[[], ChangedIds]] = {}
+        self._changes: dict[str, ChangedIds] | None = None
         self._lock = threading.RLock()
-
-    # A front end's
-
-    @abstractmethod
-    def _stores(self) -> dict[str, Store]:
-        """Return by layer the tables whose rows are in this process."""
-
-    @abstractmethod
-    def _fields_by_layer(self) -> dict[str, list[str]]:
-        """List the fields of each layer of several, by the prefix of their names in `_stores`."""
-
-    @abstractmethod
-    def _gives_fields_by_name(self, prefix: str) -> bool:
-        """Say whether the order of that layer's fields is of no account."""
-
-    @abstractmethod
-    def _state(self, section: str) -> Arrays:
-        """Copy one section of the state, without those tables."""
-
-    @abstractmethod
-    def _staged(self, section: str, arrays: Arrays) -> Change:
-        """Check what `_state` gave. Only the optimizer's may still be refused by the change."""
-
-    @abstractmethod
-    def _remote_snapshots(self, arrays: Arrays) -> dict[Store, Arrays]:
-        """Find what a model's saved state says about each table whose rows are on a server."""
-
-    @abstractmethod
-    def _peers(self) -> Peers | None: ...
-
-    @abstractmethod
-    def _holding(self) -> bool:
-        """Say whether the optimizer has a partly filled window."""
-
-    # The user's
+        self._process = os.getpid()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self._catalog.place)!r}, keep={self._keep})"
@@ -144,35 +82,112 @@ class BaseCheckpoints(ABC):
         """Those of the versions that are there, in the order in which they were saved."""
         return [version.step for version in self._catalog.versions()]
 
+    @contextlib.contextmanager
+    def _one_call_at_a_time(self) -> Iterator[None]:
+        """Keep other threads' calls out, and leave the tables' locks free for the writer."""
+        if self._process != os.getpid():  # A fork has neither those threads nor the writer's.
+            self._process = os.getpid()
+            self._lock = threading.RLock()
+            self._pending = None
+        with held, set_aside(store.lock for store in self._subject.stores().values()):
+            while not self._lock.acquire(timeout=_POLL_SECONDS):
+                deliver()
+            try:
+                yield
+            finally:
+                self._lock.release()
+
+    # Saving
+
     def save(self, step: SupportsIndex, *, wait: bool = True) -> None:
         """Save the present state as the newest version, in place of any with this ``step``.
 
         With ``wait=False`` it is written while training goes on. A failure is then raised by the
         next `save`, `restore` or `wait`, or at exit. Unless ``overwrite`` was given, it raises
         ``FileExistsError`` if the folder has versions that this model has neither saved nor found
-        there at a `restore`.
+        there at a `restore` or a `warm_start`.
         """
-        number = checked_step(step)
+        self.save_with_progress(checked_step(step), wait, {})
+
+    def save_with_progress(self, step: int, wait: bool, progress: Json) -> None:
+        """Save a version that notes how far a callback's run has come.
+
+        :meta private:
+        """
         with self._one_call_at_a_time():
             self._finish_pending()
-            peers = self._peers()
-            request = own_result(peers, lambda: self._request(number))
-            save = Save(self._catalog, peers, request)
-            self._pending = save
-            self._familiar.add(self._catalog.place, [save.version], save.earlier)
-            if not finish_at_exit(save) or wait:
-                try:
-                    self._finish(save)
-                except BaseException:
-                    save.cancel()
-                    if self._pending is save:
-                        self._pending = None
-                    raise
+            save = self._start(step, progress)
+            if finish_at_exit(save) and not wait:
+                return
+            self._finish_or_cancel(save)
+            if save.found_damage:  # It has built on a damaged chunk, which the next one will not.
+                self._finish_or_cancel(self._start(step, progress))
 
     def wait(self) -> None:
         """Return once the last `save` has been written, or raise its failure."""
         with self._one_call_at_a_time():
             self._finish_pending()
+
+    def _start(self, step: int, progress: Json) -> Save:
+        peers = self._subject.peers()
+        request = own_result(peers, lambda: self._request(step, progress))
+        save = Save(self._catalog, peers, request)
+        self._pending = save
+        self._familiar.add(self._catalog.place, [save.version], save.earlier)
+        return save
+
+    def _request(self, step: int, progress: Json) -> SaveRequest:
+        """Copy all of the present state that is not in a table."""
+        subject = self._subject
+        tables = subject.tables()
+        holding = subject.is_holding()
+        sections = subject.sections()
+        for store, (name, *_) in tables.items():
+            if holding and store.replicated and store.space.kind == "string":
+                with store.lock:  # Each rank's window has strings of its own.
+                    text, lengths = join_strings(store.space.waiting())
+                sections.setdefault(WINDOW, {}).update({f"{name}:text": text, name: lengths})
+        followed_saves = min(self._keep or _MOST_FOLLOWED, _MOST_FOLLOWED)
+        purges = self._keep is not None
+        return SaveRequest(
+            subject=f"step {step}",
+            step=step,
+            tables=tables,
+            wishes=Wishes(True, followed_saves, with_waiting_strings=holding, purges=purges),
+            dense=sections,
+            extras={"schema": subject.schema(), "progress": progress},
+            keep=self._keep,
+            check=self._check_versions,
+            last=self._last,
+        )
+
+    def _finish_pending(self) -> None:
+        while (save := self._pending) is not None:
+            self._finish(save)
+            if save.found_damage:
+                warn(
+                    f"An earlier chunk in {self._catalog.place} is damaged, so the versions up to "
+                    f"step {save.version.step} may not open. The next save does not build on it."
+                )
+
+    def _finish_or_cancel(self, save: Save) -> None:
+        try:
+            self._finish(save)
+        except BaseException:
+            save.cancel()
+            if self._pending is save:
+                self._pending = None
+            raise
+
+    def _finish(self, save: Save) -> None:
+        try:
+            save.finish()
+            self._last = save.version
+        finally:
+            if save.finished and self._pending is save:
+                self._pending = None
+
+    # Whose folder it is
 
     def _check_versions(self, present: list[Version]) -> None:
         if not present:
@@ -198,11 +213,12 @@ class BaseCheckpoints(ABC):
         :meta private:
         """
         place = self._catalog.place
-        present = listed(self._catalog, self._peers())
+        peers = self._subject.peers()
+        present = listed(self._catalog, peers)
         if same_run:
             self._familiar.add(place, present, present)
         try:
-            on_first_rank(self._peers(), lambda: self._check_versions(present))
+            on_first_rank(peers, lambda: self._check_versions(present))
         except FileExistsError:
             raise FileExistsError(
                 f"{place} has versions up to step {present[-1].step} that this model has neither "
@@ -212,197 +228,140 @@ class BaseCheckpoints(ABC):
             ) from None
         return present[-1].step if present else 0
 
-    @contextlib.contextmanager
-    def _one_call_at_a_time(self) -> Iterator[None]:
-        """Keep other threads' calls out, and leave the tables' locks free for the writer."""
-        with held, set_aside(store.lock for store in self._stores().values()):
-            while not self._lock.acquire(timeout=_POLL_SECONDS):
-                deliver()
-            try:
-                yield
-            finally:
-                self._lock.release()
+    # Restoring
 
-    def _finish_pending(self) -> None:
-        while self._pending is not None:
-            self._finish(self._pending)
-
-    def _finish(self, save: Save) -> None:
-        try:
-            save.finish()
-            self._last = save.version
-        finally:
-            if save.finished and self._pending is save:
-                self._pending = None
-
-    def _tables(self) -> dict[Store, list[str]]:
-        tables: dict[Store, list[str]] = {}
-        for name, store in self._stores().items():
-            tables.setdefault(store, []).append(name)
-        return {store: sorted(names) for store, names in tables.items()}
-
-    def _request(self, step: int) -> SaveRequest:
-        """Copy all of the present state that is not in a table."""
-        tables = self._tables()
-        holding = self._holding()
-        sections = {section: self._state(section) for section in self._sections}
-        for store, (name, *_) in tables.items():
-            if holding and store.replicated and store.space.kind == "string":
-                with store.lock:  # Each rank's window has strings of its own.
-                    text, lengths = join_strings(store.space.waiting())
-                sections.setdefault(WINDOW, {}).update({f"{name}:text": text, name: lengths})
-        followed_saves = min(self._keep or _MOST_FOLLOWED, _MOST_FOLLOWED)
-        return SaveRequest(
-            subject=f"step {step}",
-            step=step,
-            tables=tables,
-            wishes=Wishes(True, followed_saves, with_waiting_strings=holding),
-            dense=sections,
-            extras={"fields": self._fields_by_layer()},
-            keep=self._keep,
-            check=self._check_versions,
-            last=self._last,
-        )
-
-    def restore(self, step: SupportsIndex | None = None) -> int | None:
-        """Load a version, by default the newest, and return its step. None if there is none yet.
+    def restore(
+        self, step: SupportsIndex | None = None, *, partial: bool = False, missing_ok: bool = False
+    ) -> int | None:
+        """Load a version, by default the newest, and return its step.
 
         Without an optimizer it takes only weights and rows, and each later call reads only what has
-        changed. A version that is damaged, or does not fit the model, raises and changes nothing.
+        changed. Other threads may call the model meanwhile, and each call sees one version. A
+        version that is damaged, or does not fit the model, raises and changes nothing.
+
+        Args:
+            step: That of the version.
+            partial: Whether a model without an optimizer may lack some of what was saved.
+            missing_ok: Whether, without an optimizer, to return None if there is no version yet.
+                With an optimizer it always does.
         """
-        number = None if step is None else checked_step(step)
+        checks.choice("partial", partial, (False, True))
+        checks.choice("missing_ok", missing_ok, (False, True))
+        if partial and self._subject.resumes:
+            raise ValueError(
+                "partial=True is for a server, and an optimizer cannot resume on a part of its "
+                "model. To train on from what fits, call warm_start()."
+            )
+        restored = self._restore(step, partial, lambda progress: None)
+        if restored is None and not (missing_ok or self._subject.resumes):
+            raise self._no_version(", or pass missing_ok=True to wait for the first")
+        return restored
+
+    def restore_with_progress(self, take: Callable[[Json], None]) -> int | None:
+        """Restore the newest version, unless ``take`` refuses the progress that it notes.
+
+        :meta private:
+        """
+        return self._restore(None, False, take)
+
+    def _restore(
+        self, step: SupportsIndex | None, partial: bool, take: Callable[[Json], None]
+    ) -> int | None:
+        def stage(restoring: Restoring) -> None:
+            take(restoring.opened.manifest.get("progress", {}))
+            restoring.stage_all(partial, self._followed)
+
+        subject = self._subject
         with self._one_call_at_a_time():
-            self._finish_pending()
-            peers = self._peers()
-            found = read_version(self._catalog, peers, number, self._stage)
+            if not subject.resumes:
+                subject.guard_calls(self._gate)
+            found = self._load(step, stage)
             if found is None:
-                on_first_rank(peers, self._refuse_table_folder)
                 return None
-            self._apply(found.version, found.result, peers)
-            self._familiar.add(self._catalog.place, found.present, found.present)
+            self._last = found.version
+            if not subject.resumes:
+                self._followed = {
+                    store: Followed(found.version.id, local_of(store).revision)
+                    for store in subject.tables()
+                }
             return found.version.step
 
-    def _apply(self, version: Version, staged: _Staged, peers: Peers | None) -> None:
-        """Make the changes. If one rank refuses the optimizer's state, the others take it back."""
-        before = self._state(OPTIMIZER) if peers and self._resumes else None
-        try:
-            together(peers, staged.optimizer)
-        except ValueError:
-            if before is not None:
-                take_back = self._staged(OPTIMIZER, before)
-                take_back()
-            raise
-        self._followed = {}
-        for change in staged.others:
-            change()
-        self._last = version
-        if not self._resumes:
-            for store in self._tables():
-                self._followed[store] = _Followed(version.id, _local(store).revision)
+    def warm_start(
+        self, step: SupportsIndex | None = None, *, rename: Mapping[str, str] | None = None
+    ) -> WarmStart:
+        """Take what fits from a version of a model that has since changed, and report on it.
 
-    def _stage(self, opened: OpenVersion) -> _Staged:
-        """Read and check all of a version, before any of it replaces what the model has."""
-        manifest = opened.manifest
-        if manifest.get(OF_ONE_TABLE):
-            raise self._of_one_table()
-        with reading(opened.source):
-            self._check_field_order(manifest)
-        peers = self._peers()
-        by_rank = manifest["dense"]
-        entries = by_rank[peers.rank if peers and peers.size == len(by_rank) else 0]
-        optimizer = self._stage_dense(OPTIMIZER, opened, entries) if self._resumes else _nothing
-        changes = []
-        for section in (OTHERS, MODEL):
-            if section in self._sections:
-                changes.append(self._stage_dense(section, opened, entries))
-        changes += self._stage_tables(opened)
-        if self._resumes:
-            changes.append(self._stage_window(opened, entries))
-        return _Staged(optimizer, changes)
+        Tables are found by name, and come with their optimizer state. One that is wider now gives
+        its new columns their first values. Dense weights are found by name and shape. The
+        optimizer and the ``others`` stay as they are.
 
-    def _check_field_order(self, manifest: Json) -> None:
-        for prefix, fields in self._fields_by_layer().items():
-            saved = field_order.reordered(manifest, prefix, fields)
-            if saved is not None and not self._gives_fields_by_name(prefix):
-                raise field_order.wrong_order(prefix, saved, fields)
+        Args:
+            step: That of the version; by default, the newest.
+            rename: Maps the name that a field or a layer had to the one that it has.
+        """
+        rename = dict(rename or {})
+        if not all(isinstance(name, str) and name for pair in rename.items() for name in pair):
+            raise TypeError(f"rename is {rename!r}. Pass a dict from old names to new ones.")
+        with self._one_call_at_a_time():
+            found = self._load(step, lambda restoring: warm_start.stage(restoring, rename))
+            if found is None:
+                raise self._no_version("")
+            return found.result
 
-    def _stage_dense(self, section: str, opened: OpenVersion, entries: list[Json]) -> Change:
-        following = section == MODEL and self._last is not None and not self._resumes
-        present = self._state(section) if following else {}
-        arrays = dense.read(opened.chunks, _of_section(entries, section), present)
-        if arrays is None and section != MODEL:
-            raise ValueError(
-                f"It was saved without {section}=, so training cannot go on where it stopped. To "
-                f"start from what it has, restore it with a Checkpoints that has no {section}=."
-            )
-        if arrays is None and following:
-            return _nothing
-        with reading(opened.source):
-            change = self._staged(section, arrays or {})
-            remote = self._remote_snapshots(arrays or {}) if section == MODEL else {}
-        for store, snapshot in remote.items():
-            store.check_snapshot(snapshot, exactly=not opened.is_newest)
-        return change
+    def _load(self, step: SupportsIndex | None, stage: Callable[[Restoring], T]) -> Read[T] | None:
+        """Let a function stage a version, and apply that. Returns None if there is no version."""
 
-    def _stage_tables(self, opened: OpenVersion) -> list[Change]:
-        saved = opened.manifest["tables"]
-        tables = self._tables()
-        with reading(opened.source):
-            saved_as = {name: first for first, table in saved.items() for name in table["names"]}
-            check_fit(dict.fromkeys(saved_as), dict.fromkeys(self._stores()), self._resumes)
-            for names in tables.values():
-                if len({saved_as[name] for name in names}) > 1:
-                    raise ValueError(f"{names} had tables of their own. Do not share one here")
-        changes = []
-        to_load_whole = {}
-        for store, names in tables.items():
-            name = saved_as[names[0]]
-            change = self._stage_changed_rows(store, opened, saved[name])
-            if change is None:
-                to_load_whole[store] = name
-            else:
-                changes.append(change)
-        if to_load_whole:
-            check_chunks_are_there(opened, [saved[name] for name in to_load_whole.values()])
-        for store, name in to_load_whole.items():
-            parts = saved_parts(opened, saved[name])
-            cursor = cursor_name(opened.version.id, name)
-            changes.append(_local(store).stage(parts, self._resumes, cursor))
-        return changes
+        def stage_opened(opened: OpenVersion) -> tuple[Restoring, T]:
+            if opened.manifest.get(OF_ONE_TABLE):
+                raise self._of_one_table()
+            restoring = Restoring(self._subject, opened)
+            return restoring, stage(restoring)
 
-    def _stage_changed_rows(self, store: Store, opened: OpenVersion, table: Json) -> Change | None:
-        """Read only what a table lacks, if it still has the rows of a version that leads here."""
-        followed = self._followed.get(store)
-        if followed is None or followed.revision != _local(store).revision:
+        number = None if step is None else checked_step(step)
+        self._gate.check_not_held()
+        self._finish_pending()
+        self._unlisted_changes = {}
+        self._changes = None
+        peers = self._subject.peers()
+        found = read_version(self._catalog, peers, number, stage_opened)
+        if found is None:
+            on_first_rank(peers, self._refuse_table_folder)
             return None
-        if followed.save_id == opened.version.id:
-            return _nothing
-        return _local(store).stage_changes(saved_parts(opened, table), followed.save_id)
+        restoring, result = found.result
+        with self._gate.closed():
+            restoring.apply()
+        self._unlisted_changes = restoring.changes
+        self._familiar.add(self._catalog.place, found.present, found.present)
+        return Read(found.version, found.present, result)
 
-    def _stage_window(self, opened: OpenVersion, entries: list[Json]) -> Change:
-        arrays = dense.read(opened.chunks, _of_section(entries, WINDOW), {}) or {}
-        waiting = {}
-        with reading(opened.source):
-            for name, store in self._stores().items():
-                if name in arrays:
-                    lengths = arrays[name].astype(np.int64)
-                    waiting[store] = split_strings(arrays[f"{name}:text"], lengths)
+    def _no_version(self, other_remedy: str) -> FileNotFoundError:
+        return FileNotFoundError(
+            f"{self._catalog.place} has no version, so the model is as it was. Pass the path that "
+            f"the trainer saves to{other_remedy}."
+        )
 
-        def remember() -> None:
-            for store, keys in waiting.items():
-                store.remember(keys)
+    # Following
 
-        return remember
+    @property
+    def changes(self) -> dict[str, ChangedIds]:
+        """By table, the ids that the last `restore` of a follower has ``changed`` and ``removed``.
 
+        If the table was loaded whole, or weight decay has shrunk it, all its ids count as changed.
+        """
+        if self._subject.resumes:
+            raise RuntimeError("changes is for a follower. Make a Checkpoints with no optimizer.")
+        with self._one_call_at_a_time():
+            if self._changes is None:
+                self._changes = {}
+                for store, names in self._subject.tables().items():
+                    list_them = self._unlisted_changes.get(store)
+                    ids = no_changes(store) if list_them is None else list_them()
+                    self._changes |= dict.fromkeys(names, ids)
+            return self._changes
 
-def _local(store: Store) -> LocalTable:
-    assert store.local is not None
-    return store.local
+    def hold(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context inside which no version is applied, so that several calls see one.
 
-
-def _of_section(entries: list[Json], section: str) -> list[Json]:
-    return [entry for entry in entries if entry["content"] == section]
-
-
-def _nothing() -> None:
-    pass
+        Another thread's `restore` waits for its end. A single call of the model needs none.
+        """
+        return self._gate.held_open()

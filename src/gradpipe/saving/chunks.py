@@ -19,6 +19,7 @@ from .packing import in_pieces, unpack
 from .places import Place
 
 CHUNK_BYTES = 16 << 20
+_damaged: dict[str, set[str]] = {}  # By place.
 
 
 def total_bytes(entries: Iterable[Json]) -> int:
@@ -53,12 +54,20 @@ def verified(place: Place, entry: Json) -> ndarray:
     data = None
     with contextlib.suppress(FileNotFoundError, IsADirectoryError):
         data = place.read(entry["file"])
+    is_sound = data is not None and zlib.crc32(data.data) == entry["crc32"]
+    if data is not None and not is_sound:
+        _damaged.setdefault(str(place), set()).add(entry["file"])
     check_size(place, entry, None if data is None else len(data))
     assert data is not None
     with reading(place / entry["file"]):
-        if zlib.crc32(data.data) != entry["crc32"]:
+        if not is_sound:
             raise ValueError("its checksum is wrong, so it is damaged. Restore it from a copy")
     return data
+
+
+def known_damage(place: Place) -> list[str]:
+    """Name the chunks at a place that this process has found damaged."""
+    return sorted(_damaged.get(str(place), ()))
 
 
 def _read(place: Place, entry: Json) -> Arrays:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import concurrent.futures.thread  # noqa: F401  # Its hook must run after this module's.
+import contextlib
+import multiprocessing
 import os
 import sys
 import threading
@@ -32,17 +34,32 @@ class _FailedExit:
         exit(1)
 
 
+def _fail_after_other_threads() -> None:
+    """End a child of ``multiprocessing``, which leaves by ``os._exit`` and so clears nothing."""
+    for thread in threading.enumerate():
+        if not (thread.daemon or thread in (threading.current_thread(), threading.main_thread())):
+            thread.join()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
+
+
 def _finish_all() -> None:
     global _ending
     _ending = True
+    has_failed = False
     for save in _unfinished:
         try:
             if not save.finished:
                 save.finish_alone()
         except Exception:
             traceback.print_exc()
-            if not hasattr(sys, "gradpipe_failed_exit"):
-                vars(sys)["gradpipe_failed_exit"] = _FailedExit()
+            has_failed = True
+    if has_failed:
+        vars(sys)["gradpipe_failed_exit"] = _FailedExit()
+        if multiprocessing.parent_process() is not None:
+            with contextlib.suppress(RuntimeError):  # The interpreter is ending in the usual way.
+                threading.Thread(target=_fail_after_other_threads, daemon=False).start()
 
 
 try:  # Unlike `atexit`, this runs while clients of object stores can still start threads.

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .catalog import Version
+from .gate import Gate
 
-_by_model: dict[int, FamiliarVersions] = {}  # By id, since a model need not be hashable.
+_by_model: dict[int, Shared] = {}  # By id, since a model need not be hashable.
 
 
 class FamiliarVersions:
@@ -31,15 +33,20 @@ class FamiliarVersions:
         if steps := [version.step for version in present if version not in familiar]:
             raise FileExistsError(
                 f"it has the steps {steps[-5:]}, which this model has neither saved nor restored "
-                "from, and new versions would push them out. Call restore() first to go on from "
-                "them, use another folder, or pass overwrite=True to give them up"
+                "from, and new versions would push them out. Call restore() or warm_start() "
+                "first, use another folder, or pass overwrite=True to give them up"
             )
 
 
-def familiar_to(model: object) -> FamiliarVersions:
-    """Return the record that all `Checkpoints` of a model share."""
+class Shared(NamedTuple):
+    familiar: FamiliarVersions
+    gate: Gate
+
+
+def shared_by(model: object) -> Shared:
+    """Return what all `Checkpoints` of a model have in common."""
     key = id(model)
     if key not in _by_model:
-        _by_model[key] = FamiliarVersions()
+        _by_model[key] = Shared(FamiliarVersions(), Gate())
         weakref.finalize(model, _by_model.pop, key, None)
     return _by_model[key]

@@ -16,6 +16,7 @@ from .chunks import total_bytes
 FORMAT = "gradpipe-checkpoints"
 SECTIONS = MODEL, OPTIMIZER, OTHERS, WINDOW = "model", "optimizer", "others", "window"
 OF_ONE_TABLE = "of_one_table"  # The key that marks what `Table.save` has written.
+_LATEST_TIME = 2**34  # In the year 2514.
 CHUNK_NAME = re.compile(r"[0-9a-f]{16}-\d{1,6}-\d{1,9}\.safetensors")
 
 
@@ -56,7 +57,19 @@ def check_contents(manifest: Json) -> None:
     checks.integer("its number of ranks", len(manifest["dense"]))
     for rank_entries in manifest["dense"]:
         _check_entries(rank_entries, SECTIONS)
+        if not all(isinstance(entry["sha256"], str) for entry in rank_entries):
+            raise ValueError("a chunk's sha256 is not a string")
+    checks.number("its time", manifest.get("time", 0), 0)
+    if manifest.get("time", 0) > _LATEST_TIME:
+        raise ValueError("its time is out of range")
+    for count in manifest.get("progress", {}).values():
+        checks.integer("its progress", count, 0)
+    if not all(isinstance(record, dict) for record in manifest.get("schema", {}).values()):
+        raise ValueError("its schema is malformed")
     for table in manifest["tables"].values():
+        names = table["names"]
+        if not (isinstance(names, list) and names and all(isinstance(n, str) for n in names)):
+            raise ValueError("a table's names are not a list of strings")
         checks.integer("its number of parts", len(table["parts"]))
         for part in table["parts"]:
             _check_part(part)
@@ -80,4 +93,4 @@ def _check_entries(entries: list[Json], contents: Sequence[str]) -> None:
             raise ValueError(f"{entry['file']!r} is not the name of a chunk in its folder")
         checks.choice("a chunk's content", entry["content"], contents)
         checks.integer("a chunk's generation", entry.get("generation", 0), 0)
-        checks.integer("a chunk's size", entry["bytes"], 8)
+        checks.integer("a chunk's size", entry["bytes"], 8, 2**48)

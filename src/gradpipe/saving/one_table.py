@@ -45,7 +45,7 @@ def save(
         subject="a table",
         step=store.local.counters().updates,
         tables={store: ["table"]},
-        wishes=Wishes(incremental, followed_saves=0, with_waiting_strings=True),
+        wishes=Wishes(incremental, followed_saves=0, with_waiting_strings=True, purges=True),
         dense={},
         extras={OF_ONE_TABLE: True},
         keep=1,
@@ -53,15 +53,21 @@ def save(
         advance=advance,
     )
     with held, set_aside([store.lock]):
-        saving = Save(catalog, store.peers, request)
-        try:
-            saving.finish()
-        except BaseException:
-            saving.cancel()
-            raise
+        if _write(catalog, store.peers, request).found_damage:
+            _write(catalog, store.peers, request)  # This one does not build on the damaged chunk.
         if store.peers is None or store.peers.rank == 0:
             with contextlib.suppress(OSError):  # The next save tries again.
                 delete_table_folder(place)
+
+
+def _write(catalog: Catalog, peers: Peers | None, request: SaveRequest) -> Save:
+    saving = Save(catalog, peers, request)
+    try:
+        saving.finish()
+    except BaseException:
+        saving.cancel()
+        raise
+    return saving
 
 
 class _TableCatalog(CatalogWithTableFolder):
@@ -124,4 +130,4 @@ def stage(
     """Read one of a version's tables, and return the change that puts it in the store."""
     check_chunks_are_there(opened, [table])
     cursor = cursor_name(opened.version.id, table["names"][0])
-    return store.local.stage(saved_parts(opened, table, advance), with_state, cursor)
+    return store.local.stage(saved_parts(opened, table, advance), with_state, cursor).apply

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,11 +13,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from gradpipe.common import checks
+from gradpipe.common import checks, urls
 from gradpipe.common.file_locks import has_readers, locked
 
 IN_USE = ".old"  # The ending of a retired file that a reader still holds.
+UNFINISHED = ".tmp"
 MAX_PINNED_BYTES = 256 << 20
+_PLAIN_ERRORS = FileNotFoundError, IsADirectoryError, PermissionError, TimeoutError, OSError
 # What a file system that cannot sync a folder answers, and Windows.
 _NO_SYNC = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM
 
@@ -31,8 +31,11 @@ class Place(ABC):
     def __truediv__(self, name: str) -> Place: ...
 
     @abstractmethod
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> Mapping[str, int]:
         """Return the size of each of its files. A place that does not exist has none."""
+
+    def names(self) -> list[str]:
+        return list(iter(self.sizes()))
 
     @abstractmethod
     def read(self, name: str) -> ndarray:
@@ -41,16 +44,16 @@ class Place(ABC):
     @abstractmethod
     def write(self, name: str, pieces: Sequence[ndarray]) -> None: ...
 
+    @abstractmethod
     def publish(self, name: str, data: bytes) -> None:
-        """Write a file that appears whole or not at all."""
-        self.write(name, [np.frombuffer(data, np.uint8)])
+        """Write a file that is whole, unless one with the ending `UNFINISHED` is beside it."""
 
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None: ...
 
-    def written_within(self, seconds: float) -> set[str]:
-        """Name the files that are known to be younger than this."""
-        return set()
+    def modified(self, names: Iterable[str]) -> dict[str, float]:
+        """Return the times at which these files were last written, as far as they are known."""
+        return {}
 
     def sync(self) -> None:
         """Make the files that were written outlast a power cut."""
@@ -72,7 +75,11 @@ class Place(ABC):
 
 
 def write_file(path: Path, pieces: Sequence[ndarray]) -> None:
-    with open(path, "xb") as file:
+    """Write a new file. It is no more open to others than one that is in the folder already."""
+    mode = 0o666
+    with os.scandir(path.parent) as siblings, contextlib.suppress(StopIteration, FileNotFoundError):
+        mode = next(siblings).stat().st_mode & 0o666 | 0o600
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.writelines(piece.data for piece in pieces)
         file.flush()
         os.fsync(file.fileno())
@@ -81,6 +88,26 @@ def write_file(path: Path, pieces: Sequence[ndarray]) -> None:
 def _check_pinned_size(file: Place, size: int) -> None:
     if size > MAX_PINNED_BYTES:
         raise ValueError(f"Cannot load {file}: it is far too large for a manifest.")
+
+
+class _LocalSizes(Mapping[str, int]):
+    """Looks only at the files that are asked for, since a folder may have thousands."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __getitem__(self, name: str) -> int:
+        try:
+            return os.stat(os.path.join(self._path, name)).st_size
+        except (FileNotFoundError, NotADirectoryError):
+            raise KeyError(name) from None
+
+    def __iter__(self) -> Iterator[str]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            yield from os.listdir(self._path)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class Local(Place):
@@ -93,17 +120,8 @@ class Local(Place):
     def __truediv__(self, name: str) -> Local:
         return Local(self.path / name)
 
-    def sizes(self) -> dict[str, int]:
-        sizes = {}
-        with (
-            contextlib.suppress(FileNotFoundError, NotADirectoryError),
-            os.scandir(self.path) as files,
-        ):
-            for file in files:
-                sizes[file.name] = -1  # It is going, and what replaces it may not be listed.
-                with contextlib.suppress(FileNotFoundError):
-                    sizes[file.name] = file.stat().st_size
-        return sizes
+    def sizes(self) -> Mapping[str, int]:
+        return _LocalSizes(self.path)
 
     def read(self, name: str) -> ndarray:
         return np.fromfile(self.path / name, np.uint8)
@@ -112,18 +130,17 @@ class Local(Place):
         self.path.mkdir(parents=True, exist_ok=True)
         write_file(self.path / name, pieces)
 
-    def written_within(self, seconds: float) -> set[str]:
-        recent = set()
-        for name in self.sizes():
+    def modified(self, names: Iterable[str]) -> dict[str, float]:
+        times = {}
+        for name in names:
             with contextlib.suppress(FileNotFoundError):
-                if time.time() - (self.path / name).stat().st_mtime < seconds:
-                    recent.add(name)
-        return recent
+                times[name] = os.path.getmtime(os.path.join(self.path, name))
+        return times
 
     def publish(self, name: str, data: bytes) -> None:
-        draft = f"{name}.tmp"
+        draft = name + UNFINISHED
         try:
-            super().publish(draft, data)
+            self.write(draft, [np.frombuffer(data, np.uint8)])
             os.replace(self.path / draft, self.path / name)
         finally:
             self.delete([draft])
@@ -167,30 +184,46 @@ class Local(Place):
                 os.replace(file, self.path / f"{name}{IN_USE}")
 
 
-class Remote(Place):
-    """Nothing is renamed or locked. An object store shows a file only once it is whole."""
+@contextlib.contextmanager
+def _as_os_errors(url: str, place: str) -> Iterator[None]:
+    """Turn a client's own kinds of error into OSError, and keep the URL's secrets out of all."""
+    try:
+        yield
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:
+        is_plain = isinstance(error, OSError)
+        text = str(error) if is_plain else f"{place} failed with {type(error).__name__}: {error}"
+        if urls.shown(url) != url:  # Its causes may have them too.
+            kind = next(
+                kind for kind in _PLAIN_ERRORS if isinstance(error, kind) or kind is OSError
+            )
+            raise kind(urls.without_secrets(text, url)) from None
+        if is_plain:
+            raise
+        raise OSError(text) from error
 
-    def __init__(self, system: Any, path: str, shown: str) -> None:
+
+class Remote(Place):
+    """Nothing is renamed or locked, and a file may be seen while it is half written."""
+
+    def __init__(self, system: Any, path: str, shown: str, url: str) -> None:
         self._system = system
         self._path = path.rstrip("/")
         self._shown = shown.rstrip("/")
+        self._url = url
 
     def __str__(self) -> str:
         return self._shown
 
     def __truediv__(self, name: str) -> Remote:
-        return Remote(self._system, f"{self._path}/{name}", f"{self}/{name}")
+        return Remote(self._system, f"{self._path}/{name}", f"{self}/{name}", self._url)
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[None]:
-        """Make the client forget its listings, and turn its own kinds of error into OSError."""
-        try:
+        with _as_os_errors(self._url, self._shown):
             self._system.invalidate_cache()
             yield
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            raise OSError(f"{self} failed with {type(error).__name__}: {error}") from error
 
     def sizes(self) -> dict[str, int]:
         with self._asking(), contextlib.suppress(FileNotFoundError):
@@ -214,6 +247,11 @@ class Remote(Place):
                 self._system.makedirs(self._path, exist_ok=True)
                 self._system.pipe_file(path, data)
 
+    def publish(self, name: str, data: bytes) -> None:
+        self.write(name + UNFINISHED, [np.zeros(0, np.uint8)])
+        self.write(name, [np.frombuffer(data, np.uint8)])
+        self.delete([name + UNFINISHED])
+
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
             with self._asking(), contextlib.suppress(FileNotFoundError):
@@ -226,5 +264,10 @@ def place_of(path: str | os.PathLike[str], options: Mapping[str, Any] | None = N
     if not checks.is_remote(text):
         return Local(checks.local_path(path).absolute())
     fsspec = checks.optional_import("fsspec", "remote", "A URL")
-    system, inside = fsspec.core.url_to_fs(text, **options or {})
-    return Remote(system, inside, re.sub(r"(?<=//)[^/]*@", "", text))
+    try:
+        system, inside = fsspec.core.url_to_fs(text, **options or {})
+    except (ValueError, TypeError, OSError) as error:
+        cause = urls.without_secrets(str(error), text)
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"Cannot open {urls.shown(text)}: {cause}") from None
+    return Remote(system, inside, urls.shown(text), text)

@@ -14,21 +14,20 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradpipe.common.saved import VERSION, Arrays, Json
 from gradpipe.common.signals import Background, deliver
 from gradpipe.tables.stores.peers import Peers, on_first_rank, together
 from gradpipe.tables.stores.protocol import Store
 
-from . import chunks, dense
+from . import chunks, dense, scrubbing
 from .catalog import Catalog, Version
 from .chains import Link, Wishes, find_base
 from .notes import FailedElsewhere, Notes
 
 _WRITES_AT_ONCE = 4
 _DENSE_SECONDS = 60.0  # Then a rank writes its dense state, whether or not the first has the same.
-_EXIT_SECONDS = 600.0
 
 
 class SaveRequest(NamedTuple):
@@ -57,6 +56,15 @@ class SaveRequest(NamedTuple):
     advance: Callable[[int], object] | None = None
 
 
+class _Turn(NamedTuple):
+    """What the first rank finds when it is this saver's turn, and tells the others."""
+
+    save_id: str
+    earlier: list[Version]
+    is_alone: bool
+    damaged_chunks: list[str]
+
+
 class _Cancelled(Exception):
     pass
 
@@ -71,6 +79,7 @@ class Save:
 
     Attributes:
         earlier: The versions that were in the folder when it was this saver's turn.
+        found_damage: Whether, once it has finished, a chunk that it builds on has proved damaged.
     """
 
     def __init__(self, catalog: Catalog, peers: Peers | None, request: SaveRequest) -> None:
@@ -91,13 +100,16 @@ class Save:
         self._thread_has_ended = threading.Event()
         self._is_cancelled = False
         self.finished = False
+        self.found_damage = False
         with contextlib.ExitStack() as self._held, self._explaining_errors():
-            save_id, earlier = on_first_rank(peers, self._take_turn)
-            self.version = Version(save_id, request.step)
-            self.earlier = list(itertools.starmap(Version, earlier))
-            _check_alike(together(peers, self._capture))
+            turn = _Turn(*on_first_rank(peers, self._take_turn))
+            self.version = Version(turn.save_id, request.step)
+            self.earlier = list(itertools.starmap(Version, turn.earlier))
+            _check_alike(together(peers, lambda: self._capture(turn)))
             self._held = self._held.pop_all()  # The thread lets go of the turn and the captures.
-        self._notes = Notes(catalog.chunks, save_id, self._rank)
+        self._notes = Notes(catalog.chunks, turn.save_id, self._rank)
+        if self._ranks > 1 and threading.main_thread().is_alive():  # Else no thread may start.
+            Background(functools.partial(self._notes.show_life, self._part_is_written))
         Background(self._run)
 
     @contextlib.contextmanager
@@ -115,18 +127,24 @@ class Save:
 
     # At the call
 
-    def _take_turn(self) -> tuple[str, list[Version]]:
-        """Wait for other savers, and return this save's id with the versions that are there."""
+    def _take_turn(self) -> _Turn:
+        """Wait for other savers, and look at what is there."""
         self._is_alone = self._held.enter_context(self._catalog.place.turn())
         versions = self._catalog.versions()
         self._request.check(versions)
-        return self._catalog.next_id(versions), versions
+        if versions and self._request.wishes.incremental:
+            scrubbing.verify_modified(self._catalog, versions[-1])
+        damaged = chunks.known_damage(self._catalog.chunks)
+        return _Turn(self._catalog.next_id(versions), versions, self._is_alone, damaged)
 
-    def _capture(self) -> Json:
+    def _capture(self, turn: _Turn) -> Json:
         """Fix the moment for each table, and return what all ranks must have in common."""
         request = self._request
-        sizes = self._catalog.chunks.sizes()
-        if request.last in self.earlier:
+        usable: Any = self._catalog.chunks.sizes()
+        sizes = collections.ChainMap(dict.fromkeys(turn.damaged_chunks, -1), usable)
+        # Without locks, another saver may be deleting any but the newest.
+        bases = self.earlier if turn.is_alone else self.earlier[-1:]
+        if request.last in bases:
             with contextlib.suppress(ValueError, FileNotFoundError):
                 entries = itertools.chain(*self._catalog.manifest(request.last)["dense"])
                 self._reusable = [entry for entry in entries if chunks.are_there([entry], sizes)]
@@ -142,7 +160,7 @@ class Save:
                     f"The table {name} is sharded over other ranks than those that save. Give the "
                     "optimizer and all tables the same process_group."
                 )
-            base = find_base(self._catalog, self.earlier, sizes, name, table)
+            base = find_base(self._catalog, bases, sizes, name, table)
             self._links[name] = Link(name, table, self.version.id, base, request.wishes)
             self._held.callback(self._links[name].close)
         return common
@@ -160,18 +178,48 @@ class Save:
                     manifest = self._manifest()
                     may_be_published = True
                     self._catalog.publish(self.version, manifest)
+                    if self._has_rival():
+                        self._catalog.manifests.delete([self.version.file])
+                        may_be_published = False
+                        raise OSError(
+                            "another job has saved there meanwhile, and where there are no locks, "
+                            "each could delete the other's chunks. Give each job its own path"
+                        )
         except BaseException as error:
             self._failure = error
+            self._catalog.may_have_leftovers = True
             self._clean_up(may_be_published)
         finally:
             try:
                 self._request.dense.clear()
                 if self._failure is None:
+                    self._catalog.may_have_leftovers |= self._ranks > 1  # They leave notes.
                     self._tidy(self._request.keep)
+                    self._scrub()
                 self._held.close()
             finally:
                 self._part_is_written.set()
                 self._thread_has_ended.set()
+
+    def _has_rival(self) -> bool:
+        """Say whether a version has appeared that the saver did not find at its turn.
+
+        A saver deletes chunks only after it has published. So if there is no such version now,
+        any that follows will see this one.
+        """
+        if self._is_alone or self._catalog.spares_new_chunks:
+            return False
+        found = {self.version, *self.earlier}
+        newest_found = {version.step: version for version in self.earlier}
+        return any(
+            version not in found and version > newest_found.get(version.step, Version("", 0))
+            for version in self._catalog.published()
+        )
+
+    def _scrub(self) -> None:
+        with contextlib.suppress(OSError):
+            if not self._rank:
+                self.found_damage = not scrubbing.verify_some(self._catalog, self.version)
 
     def _tidy(self, keep: int | None, spared: str = "") -> None:
         with contextlib.suppress(OSError):  # The next save tries again.
@@ -231,12 +279,16 @@ class Save:
         """Write the tables' chunks, and first the rows that updates have had to set aside."""
         unwritten = {link: link.new_chunks() for link in self._links.values()}
         while unwritten:
-            most_urgent = max(unwritten, key=lambda link: link.backlog)
-            chunk = next(unwritten[most_urgent], None)
-            if chunk is None:
-                del unwritten[most_urgent]
-            else:
+            size = 0  # Many small tables are ranked only once for each chunk's worth of bytes.
+            for link in sorted(unwritten, key=lambda link: -link.backlog):
+                chunk = next(unwritten[link], None)
+                if chunk is None:
+                    del unwritten[link]
+                    continue
+                size += sum(array.nbytes for array in chunk[1].values())
                 self._write(*chunk)
+                if size >= chunks.CHUNK_BYTES // 2:
+                    break
 
     def _write(self, entry: Json, arrays: Arrays) -> None:
         if self._is_cancelled:
@@ -301,10 +353,15 @@ class Save:
         self.finished = True
         saved = False
         try:
-            together(self._peers, self._raise_failure)
+            self.found_damage = any(together(self._peers, self._outcome))
             saved = True
         finally:
             self._drop_spent_cursors(saved)
+
+    def _outcome(self) -> bool:
+        """Raise the failure, if there was one, and else return `found_damage`."""
+        self._raise_failure()
+        return self.found_damage
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -331,7 +388,7 @@ class Save:
 
     def finish_alone(self) -> None:
         """Wait for the version at exit, when the other ranks may be gone."""
-        self._notes.deadline = time.monotonic() + _EXIT_SECONDS
+        self._notes.is_alone = True
         self._thread_has_ended.wait()
         self.finished = True
         self._raise_failure()

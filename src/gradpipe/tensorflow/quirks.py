@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from gradpipe.common.callers import called_from, frames, module_of
+from gradpipe.saving.gate import Gate, GuardedMethod
 
 from .graph import Variable
 
@@ -130,6 +131,24 @@ def h5_format_is_reading() -> bool:
 
 
 # Saving
+
+
+def guard_calls(model: keras.Layer, gate: Gate) -> None:
+    """Make a model's calls and predictions hold a gate open. Keras has no hook around those.
+
+    Test: test_each_call_sees_one_version
+    """
+    for name in ("call", "predict", "predict_on_batch"):
+        if hasattr(model, name) and not isinstance(vars(model).get(name), GuardedMethod):
+            vars(model)[name] = GuardedMethod(model, name, gate)
+
+
+def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
+    """Tell a ``fit`` that has begun which epoch to start with, as ``BackupAndRestore`` does.
+
+    Test: test_keras_runs_the_epochs_that_are_left
+    """
+    model._initial_epoch = epoch
 
 
 def model_is_being_copied() -> bool:

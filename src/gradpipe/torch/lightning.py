@@ -11,6 +11,7 @@ import lightning.pytorch as pl
 
 from gradpipe.saving.places import place_of
 from gradpipe.saving.schedule import Schedule
+from gradpipe.torch import quirks
 from gradpipe.torch.saving.checkpoints import Checkpoints
 
 __all__ = ["CheckpointCallback"]
@@ -22,7 +23,8 @@ class CheckpointCallback(pl.Callback):
     """Saves versions during ``fit``, and first restores the newest that is there.
 
     A version's step counts batches, through all runs. It holds the schedulers and the loss scale
-    too, but not the place in the data.
+    too, and notes the epochs that are complete. It does not hold the place in the data, so an epoch
+    that was cut short is run again from its start.
 
     The other arguments are those of `Checkpoints`.
 
@@ -31,6 +33,8 @@ class CheckpointCallback(pl.Callback):
         resume: Whether to restore. That is left out if Lightning has resumed by ``ckpt_path``. A
             ``fit`` that does not restore refuses a folder with another run's versions, unless
             ``overwrite`` is given.
+        resume_epoch: Whether a ``fit`` that restores runs only the epochs and steps that are left,
+            and is refused if none are. Otherwise it runs them all from the saved state.
         wait: As for `Checkpoints.save`. ``fit`` always waits for the last version.
 
     Example:
@@ -59,10 +63,13 @@ class CheckpointCallback(pl.Callback):
         keep: int | None = 3,
         overwrite: bool = False,
         resume: bool = True,
+        resume_epoch: bool = True,
+        others: Mapping[str, Any] | None = None,
         wait: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._schedule = Schedule(every, resume, wait)
+        self._schedule = Schedule(every, resume, resume_epoch, wait)
+        self._others = dict(others or {})
         self._path = path
         self._options: Any = {
             "keep": keep,
@@ -88,22 +95,28 @@ class CheckpointCallback(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         first, *more = trainer.optimizers
-        others: dict[str, Any] = {f"optimizer {n}": other for n, other in enumerate(more, 1)}
+        others = self._others | {f"optimizer {n}": other for n, other in enumerate(more, 1)}
         for number, config in enumerate(trainer.lr_scheduler_configs):
             others[f"scheduler {number}"] = config.scheduler
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             others["scaler"] = scaler
         checkpoints = Checkpoints(self._path, module, first, others=others, **self._options)
-        self._schedule.begin(checkpoints, fresh=not trainer.global_step, same_run=self._same_run)
+        limits = {"epochs": trainer.max_epochs, "steps": trainer.max_steps}
+        fresh = not trainer.global_step
+        resumed = self._schedule.begin(checkpoints, limits, fresh=fresh, same_run=self._same_run)
+        if resumed:
+            quirks.set_trainer_progress(trainer, resumed["epochs"], resumed.get("steps", 0))
         self._same_run = False
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._schedule.before_batch()
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        self._schedule.progress = {"epochs": trainer.current_epoch, "steps": trainer.global_step}
         self._schedule.after_batches()
 
-    def on_train_epoch_end(self, *_: Any) -> None:
+    def on_train_epoch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        self._schedule.progress["epochs"] = trainer.current_epoch + 1
         self._schedule.after_epoch()
 
     def on_train_end(self, *_: Any) -> None:

@@ -7,11 +7,13 @@ Each function names a test that fails if the framework changes.
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpipe.common.callers import called_from, frames, module_of
+from gradpipe.saving.gate import Gate, GuardedMethod
 
 from .older import is_exporting
 
@@ -98,3 +100,34 @@ def ddp_will_combine() -> bool | None:
     """
     ddp = DistributedDataParallel._active_ddp_module
     return None if ddp is None else ddp.require_backward_grad_sync
+
+
+class _GuardedForward(GuardedMethod):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling():  # A graph can hold no lock.
+            return self.unguarded()(*arguments, **options)
+        return super().__call__(*arguments, **options)
+
+
+def guard_forward(model: Any, gate: Gate) -> None:
+    """Make a module's calls hold a gate open. No hook runs after a ``KeyboardInterrupt``.
+
+    Test: test_each_call_sees_one_version
+    """
+    if not isinstance(vars(model).get("forward"), GuardedMethod):
+        vars(model)["forward"] = _GuardedForward(model, "forward", gate)
+
+
+def set_trainer_progress(trainer: Any, epochs: int, steps: int) -> None:
+    """Make Lightning go on after so many epochs and steps. It reads those only from its own files.
+
+    Test: test_lightning_runs_the_epochs_that_are_left
+    """
+    epoch_progress = trainer.fit_loop.epoch_progress
+    for counts in (epoch_progress.current, epoch_progress.total):
+        counts.ready = counts.started = counts.processed = counts.completed = epochs
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.lightning_module.automatic_optimization:
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = steps
+    else:
+        loop.manual_optimization.optim_step_progress.total.completed = steps

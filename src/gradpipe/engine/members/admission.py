@@ -122,6 +122,12 @@ class Sightings:
         words = np.array(words, np.uint32)
         return kernels.enter(tally.ctypes.data, len(tally), self._head.tally_salt, ids, words)
 
+    def erase(self, ids: ndarray) -> None:
+        """Forget how often these ids have been seen. A sketch holds no ids, and stays."""
+        ids = memory.plain(ids, np.int64)
+        for tally in self._tallies.values():
+            kernels.erase(tally.ctypes.data, len(tally), self._head.tally_salt, ids)
+
     def tallied(self, generation: int, since: Moment) -> Counts:
         """Return those of a generation's counts that have changed, in the order of their ids."""
         tally = self._tallies.get(generation, _NO_ENTRIES)
@@ -129,6 +135,7 @@ class Sightings:
             tally = _NO_ENTRIES
         lowest_word = (since.updates + 1) << _COUNT_BITS if generation == since.generation else 1
         entries = tally[tally["word"] >= lowest_word]
+        entries = entries[entries["word"].astype(np.uint8) > 0]  # Not those that were erased.
         order = np.argsort(entries["id"])
         return Counts(entries["id"][order], entries["word"][order].astype(np.uint8))
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import secrets
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ MAX_ROWS = 2**31 - 2
 _MAX_LOAD = 0.65
 _LOAD_AFTER_GROWTH = 0.4
 _FEWEST_BUCKETS = 16
+_BUCKETS_AT_ONCE = 32768
 
 
 class Members(NamedTuple):
@@ -118,10 +120,33 @@ class Index:
 
     def members(self) -> Members:
         """Return all ids, in no particular order."""
-        handles = np.empty(self._head.count, np.int64)
-        positions = np.empty(self._head.count, np.int32)
-        kernels.list_all(self.address, handles, positions)
-        return Members(handles, positions)
+        return self._members_of_buckets(0, len(self._buckets))
+
+    def members_in_turn(self) -> Iterator[Members]:
+        """Give all ids, some at a time. The index may change in between.
+
+        An id that is there throughout is given at least once, since only a rehash moves it.
+        """
+        buckets = self._buckets
+        start = 0
+        while start < len(buckets):
+            stop = min(start + _BUCKETS_AT_ONCE, len(buckets))
+            yield self._members_of_buckets(start, stop)
+            start = stop if buckets is self._buckets else 0
+            buckets = self._buckets
+
+    def _members_of_buckets(self, start: int, stop: int) -> Members:
+        most = min(self._head.count, kernels.PLACES * (stop - start))
+        handles = np.empty(most, np.int64)
+        positions = np.empty(most, np.int32)
+        count = kernels.list_buckets(self.address, start, stop, handles, positions)
+        return Members(handles[:count], positions[:count])
+
+    def occupied(self) -> ndarray:
+        """Return a flag for each position, which says whether it has a row."""
+        flags = np.ones(self._head.extent, bool)
+        flags[self._free[: self._free_count]] = False
+        return flags
 
     def add(self, handles: ndarray) -> ndarray:
         """Return each id's position. Room must have been reserved for those that have none yet."""
@@ -138,9 +163,10 @@ class Index:
         never_used = np.arange(extent, extent + count - self._free_count, dtype=np.int32)
         return np.append(self._freed_last(count), never_used)
 
-    def positions_of_departures(self) -> ndarray:
-        """Return where the ids of `take_departures` were, provided that none was added since."""
-        return self._freed_last(self._head.departed)
+    def departed_members(self) -> Members:
+        """Return the ids of `take_departures` and where they were, if none was added since."""
+        count = self._head.departed
+        return Members(self._departures[:count], self._freed_last(count))
 
     def _freed_last(self, count: int) -> ndarray:
         return self._free[max(self._free_count - count, 0) : self._free_count]

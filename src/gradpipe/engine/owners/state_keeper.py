@@ -34,6 +34,7 @@ class StateKeeper:
         # Since the optimizer was loaded, and until it updates them: the step counts it expects.
         self._expected_steps: weakref.WeakKeyDictionary[Contents, int | None]
         self._expected_steps = weakref.WeakKeyDictionary()
+        self._resumed: weakref.WeakSet[Contents] = weakref.WeakSet()
         # Since weights alone were loaded into them: the earlier contents, which have its state.
         self._displaced: weakref.WeakKeyDictionary[Contents, Contents]
         self._displaced = weakref.WeakKeyDictionary()
@@ -44,6 +45,7 @@ class StateKeeper:
         ``steps`` is the table's step count when that state was saved, or None if it is not known.
         With 0, the optimizer had not trained the table, and so starts afresh on it.
         """
+        self._resumed.add(table)
         if table.options.rule is not None:
             return
         self._displaced.pop(table, None)
@@ -75,8 +77,16 @@ class StateKeeper:
 
     def claim(self, table: Contents) -> None:
         """Get ready to update the table, or raise if the optimizer's state in it is lost."""
+        if table.has_other_catch_up and table in self._resumed:
+            raise RuntimeError(
+                f"A table has catch_up={table.options.catch_up}, but the run that this optimizer "
+                "resumes had not, so training would go on by another rule. Build the table as it "
+                "was, or load only the model and go on with a new optimizer."
+            )
         if table.options.rule is None:
             self._check_state(table)
+        table.has_other_catch_up = False
+        self._resumed.discard(table)
         self.put_state_back(table)
         self._expected_steps.pop(table, None)
         owner = table.living_owner()

@@ -6,11 +6,13 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+from numpy import ndarray
+
 from gradpipe.common.saved import Arrays
 from gradpipe.engine.contents import Contents
 from gradpipe.engine.members.admission import BEGINNING
 from gradpipe.engine.members.index import NO_MEMBERS, Members
-from gradpipe.engine.storage.rows import blocks
 
 from . import arrays, differences
 from .changes import Cursor
@@ -35,6 +37,7 @@ class CaptureRequest(NamedTuple):
             generation of the counts.
         for_followers: Whether the changes since the base are wanted even if all rows are written.
         with_waiting_strings: Whether a held gradient may refer to strings that have no row.
+        purges: Whether ids that were given to ``remove`` must be in no chunk that the save needs.
     """
 
     base_cursor: str | None
@@ -43,6 +46,7 @@ class CaptureRequest(NamedTuple):
     chunk_bytes: int
     for_followers: bool
     with_waiting_strings: bool
+    purges: bool
 
 
 class CapturedChunk(NamedTuple):
@@ -73,9 +77,12 @@ class Capture:
             owner.put_state_back(table)
         table.note_departures()  # This drops the cursors that too many removals have passed.
         base = table.changes.cursors.get(request.base_cursor or "")
-        changed = NO_MEMBERS if base is None else differences.changed_since(table, base)
-        if base is not None and request.for_followers:
-            changed = differences.with_moved_rows(table, base, changed)
+        if base is not None and base.erasures != table.changes.erasures:
+            has_counts = table.sightings is not None  # No chunk can take a count back.
+            base = None if request.purges or has_counts else base
+        changed: Members | ndarray = NO_MEMBERS
+        if base is not None:
+            changed = differences.rows_to_write(table, base, request.for_followers)
         self.header = copy.deepcopy(arrays.header_of(table))
         self.generation = table.head.generation
         self.has_base = base is not None
@@ -83,11 +90,10 @@ class Capture:
         self.is_whole = base is None or request.is_whole_due(sizes, self.generation)
         self._small_chunks = list(self._all_but_rows(table, base, request))
         unchanged = differences.all_except(table, changed) if self.is_whole else NO_MEMBERS
-        block = max(request.chunk_bytes // (4 * table.rows.width + 16), 1)
-        self._changed_rows = FrozenRows(table, changed, block)
+        self._changed_rows = FrozenRows(table, changed, request.chunk_bytes)
         self._all_rows = [self._changed_rows]
         try:
-            self._all_rows.append(FrozenRows(table, unchanged, block))
+            self._all_rows.append(FrozenRows(table, unchanged, request.chunk_bytes))
             if request.new_cursor is not None:
                 differences.add_cursor(table, request.new_cursor)
         except BaseException:
@@ -100,7 +106,7 @@ class Capture:
         """Copy the removals, the counts and the history."""
         if base is not None and (request.for_followers or not self.is_whole):
             gone = differences.gone_since(table, base)
-            for block in blocks(len(gone), max(request.chunk_bytes // 8, 1)):
+            for block in _stretches(gone, request.chunk_bytes):
                 removed = arrays.key_arrays(gone[block])
                 yield CapturedChunk(REMOVED, removed, not self.is_whole, for_followers=True)
         counted = BEGINNING if base is None or self.is_whole else base.counted
@@ -137,11 +143,25 @@ class Capture:
             rows.close()
 
 
-def _sizes(table: Contents, changed: Members) -> Sizes:
+def _stretches(keys: ndarray, chunk_bytes: int) -> Iterator[slice]:
+    """Divide keys into stretches of about so many bytes."""
+    sizes = np.full(len(keys), 8)
+    if keys.dtype == object:
+        sizes += np.fromiter(map(len, keys), np.int64, len(keys))
+    ends = np.cumsum(sizes)
+    start = 0
+    while start < len(keys):
+        stop = int(ends.searchsorted(ends[start] + chunk_bytes))
+        yield slice(start, stop)
+        start = stop
+
+
+def _sizes(table: Contents, changed: Members | ndarray) -> Sizes:
     row_bytes = table.rows.record_bytes + 16  # With its id and its last use.
     if table.eviction.lfu:
         row_bytes += 8
     if table.history:
         row_bytes += 8
     whole = row_bytes * table.head.count + table.space.bytes + 9 * table.head.sightings
-    return Sizes(whole, row_bytes * len(changed.handles))
+    count = len(changed.handles) if isinstance(changed, Members) else np.count_nonzero(changed)
+    return Sizes(whole, row_bytes * int(count))

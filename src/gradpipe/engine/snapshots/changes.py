@@ -21,6 +21,7 @@ class Cursor(NamedTuple):
 
     Attributes:
         removals: How many removals `Changes` had noted.
+        erasures: How many calls of ``remove`` it had noted.
         counted: How far the counts of sightings had come.
         logged: How many ids the kernels had logged.
         moving: The handles of the rows that momentum could still move without an update of theirs.
@@ -28,6 +29,7 @@ class Cursor(NamedTuple):
 
     revision: int
     removals: int
+    erasures: int
     counted: Moment
     logged: int
     moving: ndarray
@@ -45,6 +47,7 @@ class Changes:
 
     def __init__(self, head: Head) -> None:
         self.cursors: dict[str, Cursor] = {}
+        self.erasures = 0
         self._head = head
         self._removals = 0
         self._removed_keys: list[ndarray] = []  # The latest, as far back as any cursor.
@@ -88,7 +91,9 @@ class Changes:
             self._start_log(memory.zeros((log_size,), np.int64, small_start=True))
         head.logged_after = head.revision
         logged = self._logged_in_earlier_logs + head.logged
-        self.cursors[name] = Cursor(head.revision, self._removals, counted, logged, moving)
+        self.cursors[name] = Cursor(
+            head.revision, self._removals, self.erasures, counted, logged, moving
+        )
         self._keep(list(self.cursors)[-_MAX_CURSORS:])
 
     def _start_log(self, log: ndarray) -> None:

@@ -6,6 +6,8 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from numpy import ndarray
+
 from gradpipe.common.saved import Arrays, Json
 from gradpipe.engine.shards import Shard
 
@@ -17,6 +19,32 @@ HISTORY = "history"
 TABLE_CONTENTS = ROWS, REMOVED, SEEN, COUNTS, HISTORY
 
 Change = Callable[[], None]  # It puts into effect what has been read and checked.
+
+
+class ChangedIds(NamedTuple):
+    """What a follower's ``restore`` has done to one table.
+
+    Attributes:
+        changed: The ids whose rows are new or may have other values, sorted.
+        removed: The ids that have lost their rows, sorted.
+    """
+
+    changed: ndarray
+    removed: ndarray
+
+
+class StagedTable(NamedTuple):
+    """A saved table that has been read and checked.
+
+    Attributes:
+        apply: Puts it into effect.
+        undo: Takes back an ``apply`` that may have failed halfway. With None, that cannot fail.
+        changes: Lists the ids concerned, once it is in effect.
+    """
+
+    apply: Change
+    undo: Change | None
+    changes: Callable[[], ChangedIds]
 
 
 class Chunk(NamedTuple):

@@ -44,9 +44,24 @@ def changed_since(table: Contents, cursor: Cursor) -> Members:
         is_first = np.diff(handles, prepend=handles[:1] - 1) != 0  # Faster than numpy.unique.
         return table.index.members_among(handles[is_first])
     members = table.index.members()
+    return members.select(_has_changed(table, cursor)[members.positions])
+
+
+def _has_changed(table: Contents, cursor: Cursor) -> ndarray:
+    """Return a flag for each position. That of a free one means nothing."""
     revision = table.head.revision
-    ages = np.uint32(revision % 2**32) - table.rows.changed[members.positions]
-    return members.select(ages < revision - cursor.revision)
+    ages = np.uint32(revision % 2**32) - table.rows.changed[: table.head.extent]
+    return ages < revision - cursor.revision
+
+
+def rows_to_write(table: Contents, cursor: Cursor, for_followers: bool) -> Members | ndarray:
+    """Find the rows that have changed. If they are many, a flag for each position is sooner had."""
+    if table.history and for_followers:
+        return _with_moved_rows(table, cursor, changed_since(table, cursor))
+    logged = table.changes.logged_since(cursor)
+    if logged is not None and len(logged) < table.head.extent // 32:
+        return changed_since(table, cursor)
+    return _has_changed(table, cursor) & table.index.occupied()
 
 
 def gone_since(table: Contents, cursor: Cursor) -> ndarray:
@@ -55,10 +70,9 @@ def gone_since(table: Contents, cursor: Cursor) -> ndarray:
     return keys[table.positions_of(keys) < 0]
 
 
-def with_moved_rows(table: Contents, cursor: Cursor, changed: Members) -> Members:
+def _with_moved_rows(table: Contents, cursor: Cursor, changed: Members) -> Members:
     """Add the rows that only momentum has moved. A follower has no moments, so it needs those."""
-    if not table.history:
-        return changed
+    assert table.history is not None
     handles = np.setdiff1d(cursor.moving, changed.handles, assume_unique=True)
     moved = table.index.members_among(handles)
     if not table.history.moves_all:
@@ -77,10 +91,8 @@ def _have_momentum(table: Contents, positions: ndarray) -> ndarray:
     return result
 
 
-def all_except(table: Contents, excepted: Members) -> Members:
-    members = table.index.members()
-    if not len(excepted.positions):
-        return members
-    is_wanted = np.ones(table.head.extent, bool)
-    is_wanted[excepted.positions] = False
-    return members.select(is_wanted[members.positions])
+def all_except(table: Contents, excepted: Members | ndarray) -> ndarray:
+    """Return a flag for each position, which says whether it has one of the other rows."""
+    flags = table.index.occupied()
+    flags[excepted.positions if isinstance(excepted, Members) else excepted] = False
+    return flags

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,39 +10,53 @@ from numpy import ndarray
 
 from gradpipe.common.saved import Json, reading
 from gradpipe.engine.contents import Contents
-from gradpipe.engine.storage.rows import blocks
-from gradpipe.optim.history import History
+from gradpipe.ids.batch import has_repeats
+from gradpipe.ids.keys import NO_IDS
+from gradpipe.optim.history import History, Reference
 
-from . import checking, loading
+from . import arrays, checking, loading
 from .checking import SavedRows
 from .chunks import ROWS, Chunk, SavedParts
 
-_SLICE = 4096  # The rows that change while lookups wait.
 
-
-class _Slice(NamedTuple):
-    """A few keys with their new rows, or with None if they have been removed."""
+class _Piece(NamedTuple):
+    """Some keys with their new rows, or with None if they are to be removed."""
 
     keys: ndarray
-    rows: SavedRows | None
-    saved_floor: int
+    rows: SavedRows | None = None
+    saved_floor: int = 0
 
-    def select(self, chosen: ndarray) -> _Slice:
+    def select(self, chosen: ndarray | slice) -> _Piece:
         rows = None if self.rows is None else self.rows.select(chosen)
-        return _Slice(self.keys[chosen], rows, self.saved_floor)
+        return _Piece(self.keys[chosen], rows, self.saved_floor)
+
+
+class Edit(NamedTuple):
+    """What takes a table from one version to another. No key is in two of its pieces.
+
+    Attributes:
+        reference: The mark from which the trainer's weight decay is measured next time.
+        history: The array of the table's own history, by which it applies that decay lazily.
+    """
+
+    header: Json
+    reference: Reference | None
+    history: ndarray | None
+    pieces: list[_Piece]
 
 
 class StagedChanges(NamedTuple):
-    """Changes that have been read and checked.
+    """Changes that have been read and checked, and what undoes them.
 
     Attributes:
-        decay: The factor by which the trainer's weight decay has shrunk all other rows.
+        changed: The keys that get other rows, or None if weight decay has shrunk them all.
+        removed: The keys that lose their rows.
     """
 
-    share: loading.Share
-    history: History | None
-    decay: float
-    slices: list[_Slice]
+    forward: Edit
+    backward: Edit
+    changed: ndarray | None
+    removed: ndarray
 
 
 def stage(table: Contents, saved: SavedParts, since: str) -> StagedChanges | None:
@@ -55,14 +68,22 @@ def stage(table: Contents, saved: SavedParts, since: str) -> StagedChanges | Non
         return None
     history = loading.read_history(share.parts[0], saved.source)
     decay = _decay_since_last_save(table, history)
-    if decay is None:
+    if decay is None or (decay != 1 and table.history is None):
         return None
-    slices: list[_Slice] = []
+    pieces: list[_Piece] = []
     for part, chunks in zip(share.parts, changes, strict=True):
-        slices += _checked_slices(chunks or (), part.header, history)
-    if history is not None:
-        slices = _newest_of_each_id(slices)
-    return StagedChanges(share, history, decay, slices)
+        pieces += _checked_pieces(table, chunks or (), part.header, history)
+    pieces = _newest_of_each_id(pieces)
+    changed = _joined_keys([piece for piece in pieces if piece.rows is not None])
+    gone = _joined_keys([piece for piece in pieces if piece.rows is None])
+    with table.lock:
+        table.sweep()
+        table.reserve(len(changed), queues=False)
+        backward = _way_back(table, _joined_keys(pieces))
+        removed = gone[table.positions_of(gone) >= 0]
+    own_history = None if table.history is None else table.history.array_after_decay(decay)
+    forward = Edit(share.header, history.reference() if history else None, own_history, pieces)
+    return StagedChanges(forward, backward, changed if decay == 1 else None, removed)
 
 
 def _decay_since_last_save(table: Contents, history: History | None) -> float | None:
@@ -72,73 +93,66 @@ def _decay_since_last_save(table: Contents, history: History | None) -> float | 
     return None if table.reference is None else history.shrink_since(table.reference)
 
 
-def _checked_slices(
-    chunks: Iterable[Chunk], header: Json, history: History | None
-) -> Iterator[_Slice]:
+def _checked_pieces(
+    table: Contents, chunks: Iterable[Chunk], header: Json, history: History | None
+) -> Iterator[_Piece]:
+    """Check each chunk, and give the part of it that belongs to the table."""
     for chunk in chunks:
-        rows = None
         with reading(chunk.source):
             if chunk.content == ROWS:
-                rows = checking.checked_rows(chunk.arrays, header, None, history).caught_up(history)
-                keys = rows.keys
+                rows = checking.checked_rows(chunk.arrays, header, None, history)
+                rows = rows.caught_up(history).without_state()
+                piece = _Piece(rows.keys, rows, header["floor"])
+                with table.lock:
+                    if has_repeats(table.space.handles(piece.keys)):
+                        raise ValueError("it lists an id twice")
             else:
-                keys = checking.checked_keys(chunk.arrays, header["kind"])
-        for block in blocks(len(keys), _SLICE):
-            if rows is None:
-                yield _Slice(keys[block], None, header["floor"])
-            else:
-                copy = rows.select(block).without_state()
-                yield _Slice(copy.keys, copy, header["floor"])
+                piece = _Piece(checking.checked_keys(chunk.arrays, header["kind"]))
+        yield piece.select(table.owned(piece.keys))
 
 
-def _newest_of_each_id(slices: list[_Slice]) -> list[_Slice]:
-    """Drop the records that a later slice replaces, so that a lookup never sees an outdated one.
+def _joined_keys(pieces: list[_Piece]) -> ndarray:
+    return np.concatenate([piece.keys for piece in pieces]) if pieces else NO_IDS
 
-    An earlier record that has been brought up to date is a row that the trainer never had.
-    """
-    if not slices:
-        return []
-    keys = np.concatenate([piece.keys for piece in slices])
+
+def _newest_of_each_id(pieces: list[_Piece]) -> list[_Piece]:
+    """Drop the records and removals that a later piece replaces."""
+    if len(pieces) < 2:
+        return pieces
+    keys = _joined_keys(pieces)
     _, distances_from_end = np.unique(keys[::-1], return_index=True)
     is_newest = np.zeros(len(keys), bool)
     is_newest[len(keys) - 1 - distances_from_end] = True
-    ends = np.cumsum([len(piece.keys) for piece in slices])
+    ends = np.cumsum([len(piece.keys) for piece in pieces])
     masks = np.split(is_newest, ends[:-1])
-    return [piece.select(mask) for piece, mask in zip(slices, masks, strict=True)]
+    return [piece.select(mask) for piece, mask in zip(pieces, masks, strict=True)]
 
 
-def apply(table: Contents, staged: StagedChanges) -> None:
-    """Change the table slice by slice. Lookups of other threads go on in between."""
-    with table.lock:
-        table.before_changing_all()
-        table.head.revision += 1
-        loading.take_header(table, staged.share)
-        loading.take_history(table, staged.history, with_state=False)
-    if staged.decay != 1:
-        _decay_other_rows(table, staged)
-    for piece in staged.slices:
-        with table.lock:
-            if piece.rows is None:
-                loading.drop_rows(table, piece.keys)
-            else:
-                loading.put_rows(table, piece.rows, piece.saved_floor)
-        _let_lookups_in()
+def _way_back(table: Contents, keys: ndarray) -> Edit:
+    """Note how the table is now, in all that an edit of these keys can change."""
+    header = arrays.header_of(table)
+    handles = table.space.handles(keys)
+    members = table.index.members_among(handles)
+    pieces = [_Piece(keys[table.index.find(handles) < 0])]
+    if len(members.handles):
+        saved = arrays.row_arrays(table, members)
+        rows = checking.checked_rows(saved, header, None, table.history)
+        pieces.append(_Piece(rows.keys, rows, header["floor"]))
+    history = None if table.history is None else table.history.array.copy()
+    return Edit(header, table.reference, history, pieces)
 
 
-def _decay_other_rows(table: Contents, staged: StagedChanges) -> None:
-    """Apply the trainer's weight decay to the rows that it has not sent."""
-    is_unsent = np.ones(table.head.extent, bool)
-    for piece in staged.slices:
-        with table.lock:
-            positions = table.positions_of(piece.keys)
-        is_unsent[positions[positions >= 0]] = False
-    for block in blocks(len(is_unsent), _SLICE):
-        positions = (block.start + np.flatnonzero(is_unsent[block])).astype(np.int32)
-        with table.lock:
-            rows = table.rows.read_rows(positions) * np.float64(staged.decay)
-            table.rows.write(positions, table.rounded_as_in_update(positions, rows))
-        _let_lookups_in()
-
-
-def _let_lookups_in() -> None:
-    time.sleep(1e-5)  # A lock does not go to the thread that has waited longest.
+def apply(table: Contents, edit: Edit) -> None:
+    """Make an edit. The caller holds the table's lock."""
+    table.before_changing_all()
+    table.head.revision += 1
+    for piece in edit.pieces:
+        if piece.rows is None:
+            loading.drop_rows(table, piece.keys)
+    loading.take_header(table, edit.header)
+    table.reference = edit.reference
+    if table.history is not None:
+        table.history.array[:] = edit.history
+    for piece in edit.pieces:
+        if piece.rows is not None:
+            loading.put_rows(table, piece.rows, piece.saved_floor)

@@ -13,9 +13,11 @@ from gradpipe.engine.contents import Contents
 from gradpipe.engine.members.admission import NO_COUNTERS
 from gradpipe.engine.owners.ownership import unknown_optimizer
 from gradpipe.engine.shards import UNSPLIT, Shard
+from gradpipe.engine.storage.rows import state_columns
 from gradpipe.ids.batch import has_repeats
 from gradpipe.ids.keys import NO_IDS, split_strings
 from gradpipe.kernels.admission import GENERATION_UPDATES
+from gradpipe.optim import slots as slot_module
 from gradpipe.optim.history import History
 
 from . import checking, differences
@@ -48,16 +50,24 @@ class Share(NamedTuple):
         return self.header["rows"] // (1 if self.same_split else (shard or UNSPLIT).shards)
 
 
-def load(table: Contents, saved: SavedParts, with_state: bool, cursor: str | None = None) -> None:
+def load(
+    table: Contents,
+    saved: SavedParts,
+    with_state: bool,
+    cursor: str | None = None,
+    *,
+    widen: bool = False,
+) -> None:
     """Fill an empty table with the rows that it owns, however many shards saved them.
 
     Args:
         with_state: Whether to take the optimizer's state and the counts of sightings too.
         cursor: The name under which to note the moment, if later saves can build on this one.
+        widen: Whether the saved rows may be narrower. The other columns get their first values.
     """
     with reading(saved.source):
-        share = share_of(table, saved.parts, with_state)
-        take_header(table, share)
+        share = share_of(table, saved.parts, with_state, widen)
+        take_header(table, share.header)
         table.set_rows(table.new_rows(checking.checked_slots(share.header)))
     table.reserve(share.expected_rows(table.shard), queues=False)
     for part in share.parts:
@@ -69,8 +79,10 @@ def load(table: Contents, saved: SavedParts, with_state: bool, cursor: str | Non
         with reading(saved.source):
             raise wrong_row_count(header["rows"], table.head.count)
     table.owner = unknown_optimizer if header.get(OWNED) else None
+    same_catch_up = ("history" in header) == table.options.catch_up
+    table.has_other_catch_up = with_state and bool(header.get(OWNED)) and not same_catch_up
     same_precision = ("row_dtype" in header) == table.options.half
-    same_form = same_precision and ("history" in header) == table.options.catch_up
+    same_form = same_precision and same_catch_up and header["dim"] == table.dim
     if cursor is not None and share.same_split and with_state and same_form:
         differences.add_cursor(table, cursor)
 
@@ -79,7 +91,9 @@ def wrong_row_count(listed: int, found: int) -> ValueError:
     return ValueError(f"it lists {listed:,} rows, but its chunks hold {found:,}")
 
 
-def share_of(table: Contents, parts: list[SavedPart], with_state: bool) -> Share:
+def share_of(
+    table: Contents, parts: list[SavedPart], with_state: bool, widen: bool = False
+) -> Share:
     """Choose the table's own part if the split is as it was, and otherwise all of them."""
     shards = [part.shard for part in parts]
     wanted = table.shard or UNSPLIT
@@ -95,15 +109,16 @@ def share_of(table: Contents, parts: list[SavedPart], with_state: bool) -> Share
     if not with_state:
         no_state = {"slots": [], "scalars": {}, "steps": 0, "sketch": None}
         headers = [header | no_state for header in headers]
-    header = checking.joined_header(headers, table.dim)
+    header = checking.joined_header(
+        headers, min(headers[0]["dim"], table.dim) if widen else table.dim
+    )
     if not same_split and wanted.number:  # So that they count once in all of the new shards.
         header["admissions"] = header["evictions"] = 0
     return Share(parts, header, same_split)
 
 
-def take_header(table: Contents, share: Share) -> None:
+def take_header(table: Contents, header: Json) -> None:
     """Give the table the saved counters, seed and kind of id."""
-    header = share.header
     for name in COUNTERS:
         setattr(table.head, name, header[name])
     table.head.generation = checking.checked_generation(header)
@@ -117,7 +132,7 @@ def _load_part(
     table: Contents, share: Share, part: SavedPart, source: object, with_state: bool
 ) -> None:
     history = read_history(part, source)
-    take_history(table, history, with_state)
+    _take_history(table, history, with_state and share.header["dim"] == table.dim)
     counts = Chunk(COUNTS, _NO_COUNTS, source)  # One that would be empty is not written.
     for chunk in part.read((ROWS, REMOVED, SEEN, COUNTS) if with_state else (ROWS, REMOVED)):
         with reading(chunk.source):
@@ -143,7 +158,7 @@ def read_history(part: SavedPart, source: object) -> History | None:
         return checking.checked_history(part.header, arrays)
 
 
-def take_history(table: Contents, history: History | None, with_state: bool) -> None:
+def _take_history(table: Contents, history: History | None, with_state: bool) -> None:
     """Let a table go on with a saved history, if it catches up and takes the state too."""
     table.reference = history.reference() if history and not with_state else None
     if table.history and history:
@@ -157,11 +172,27 @@ def _rows_for(
     table: Contents, arrays: Arrays, header: Json, history: History | None, with_state: bool
 ) -> SavedRows:
     """Check a chunk of rows, and bring them up to date unless the table has taken their history."""
-    state_width = table.rows.width - table.dim if with_state else None
+    state_width = slot_module.width(table.rows.slots, header["dim"]) if with_state else None
     rows = checking.checked_rows(arrays, header, state_width, history)
     if history is not table.history:
         rows = rows.caught_up(history)
-    return rows if with_state else rows._replace(state=rows.state[:, :0])
+    if not with_state:
+        rows = rows._replace(state=rows.state[:, :0])
+    return rows if header["dim"] == table.dim else _widened(table, rows)
+
+
+def _widened(table: Contents, saved: SavedRows) -> SavedRows:
+    """Fill narrower records up with first values and fresh state."""
+    slots = table.rows.slots
+    saved_dim = saved.rows.shape[1]
+    rows = table.unseen_rows(saved.keys)
+    rows[:, :saved_dim] = saved.rows
+    state = np.tile(slot_module.fresh_state(slots, table.dim), (len(rows), 1))
+    columns = state_columns(slots, table.dim)
+    for name, saved_columns in state_columns(slots, saved_dim).items():
+        values = saved.state[:, saved_columns]
+        state[:, columns[name]][:, : values.shape[1]] = values
+    return saved._replace(rows=rows, state=state)
 
 
 def put_rows(table: Contents, saved: SavedRows, saved_floor: int) -> None:

@@ -64,10 +64,16 @@ class RecordFile:
         try:
             yield
         except OSError as error:
+            remedy = "Free some space, set max_rows, or give OnDisk another folder"
+            if error.errno == errno.EMFILE:
+                remedy = (
+                    "Each table on disk keeps two files open, and four while it is loaded or gets "
+                    "an optimizer's state. Raise ulimit -n, or keep the small tables on the host"
+                )
             raise OSError(
                 error.errno,
                 f"A table cannot keep its records in {self.folder}: {error.strerror}. It is "
-                "unchanged. Free some space, set max_rows, or give OnDisk another folder",
+                f"unchanged. {remedy}",
             ) from error
 
     def grow(self, seats: int) -> None:

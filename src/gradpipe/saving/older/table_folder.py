@@ -59,7 +59,7 @@ def _as_version(older: Json) -> Json:
 
 def delete_table_folder(place: Place) -> None:
     """Delete such a table's files, once a version has replaced it. Another program's stay."""
-    names = place.sizes()
+    names = place.names()
     others = [name for name in names if _OTHER_FILES.fullmatch(name)]
     if others:
         place.delete([_MANIFEST, *others])

@@ -252,6 +252,8 @@ class StoreGroup:
         described = self._string_fields(
             batch, batch.strings if fields is None else fields, unchanged
         )
+        for field in described:
+            field.arena.has_gradient = True
         if described:
             options = {"hashed": hashed, "training": batch.training}
             arena.remember(described, batch.ids, plan.positions, handles, threads, **options)

@@ -154,6 +154,7 @@ class Store(ABC):
         if keys.dtype != object:
             return keys
         with held, self.lock:
+            self.space.arena.has_gradient = True
             return self.space.handles(keys, remember=True)
 
     def forget_unused(self) -> None:

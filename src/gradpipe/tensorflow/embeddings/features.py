@@ -14,7 +14,8 @@ from gradpipe.ids.keys import Id, naming
 from gradpipe.ids.reading import column_of, weights_of
 from gradpipe.layers.fields import Defaults, Field, resolve_collection, resolve_features
 from gradpipe.layers.inputs import TensorIds, fitted
-from gradpipe.layers.layer import LayerInput
+from gradpipe.layers.layer import LayerInput, Output
+from gradpipe.layers.schema import column_slices
 from gradpipe.tables.table import AnyTable, Table
 from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.saving.keras_files import table_for
@@ -71,7 +72,7 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
                 DynamicEmbedding(dim, table=cast(Table, t), name=n, **shared)
                 for n, t in resolved.items()
             ]
-        self._hold(layers, order_matters=True)
+        self._hold(layers, "stack")
         self.dim = dim
 
     @plain_python
@@ -194,10 +195,15 @@ class DynamicFeatures(FieldLayers[Table]):
                     layers.append(DynamicEmbedding(dim, **options))
                 else:
                     layers.append(DynamicEmbeddingBag(dim, combiner=field.combiner, **options))
-        self._hold(layers, order_matters=output != "dict")
+        self._hold(layers, cast(Output, output))
         self._as_dict = output == "dict"
         self.dim = sum(layer.dim for layer in layers)
         self._weighted_by = tuple((name, f.weights) for name, f in resolved.items() if f.weights)
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        """Each field's columns in the output."""
+        return column_slices({layer.name: layer.dim for layer in self.field_layers})
 
     def _columns(self, frame: Any) -> dict[str, Any]:
         with naming(self.name):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Generic
@@ -12,14 +12,21 @@ import keras
 import tensorflow as tf
 
 from gradpipe.common.saved import Json, decode_json, encode_json
+from gradpipe.layers.layer import Output
+from gradpipe.layers.schema import schema_of_fields
+from gradpipe.saving.schema import Schema
 from gradpipe.tables.table import AnyTable, Table
 from gradpipe.tensorflow.graph import Tensor, plain_python
-from gradpipe.tensorflow.saving.keras_files import check_field_order
+from gradpipe.tensorflow.saving.keras_files import SCHEMA, TableLink, check_schema
 
 from .lookup import LiveTables
 from .table_layer import STOCK_SETTINGS, IdLayer, TableLayer
 
 SETTINGS = "padding_id", "max_norm", "default_row", "mask_padding"
+# Each table asks for its records by itself, so a layer of many works them out only once.
+_records_by_link: weakref.WeakKeyDictionary[Any, dict[int, list[Json]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _refuse_load(message: str, store: object) -> None:
@@ -31,18 +38,18 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
 
     _no_settings = (*STOCK_SETTINGS, *SETTINGS)
     _refused_file: Callable[[], object] | None = None
-    _refused_fields: tuple[str, ...] = ()
+    _refusal = ""
+    _weighted_by: tuple[tuple[str, str], ...] = ()
     field_layers: list[TableLayer]
 
-    def _hold(self, layers: list[TableLayer], *, order_matters: bool) -> None:
-        """Take the fields' layers. The order matters if the output has the fields side by side."""
+    def _hold(self, layers: list[TableLayer], output: Output) -> None:
+        """Take the fields' layers."""
         self.field_layers = layers
         self.live_tables = LiveTables([layer.embeddings for layer in layers])
-        self._order_matters = order_matters
-        fields = self.fields
+        self._output = output
         for layer in layers:
-            orders = layer.embeddings.link.field_orders
-            orders[fields] = order_matters or orders.get(fields, False)
+            del layer.embeddings.link.readers[layer]
+            layer.embeddings.link.readers[self] = None
 
     @plain_python
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -71,19 +78,44 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
     def _links(self) -> list[Json]:
         return [f.embeddings.link.serialized(f"{self.name}.{f.name}") for f in self.field_layers]
 
+    def saved_schema(self) -> Schema:
+        """Describe the fields by name.
+
+        :meta private:
+        """
+        settings = {layer.name: layer.saved_schema()[""] for layer in self.field_layers}
+        tables = [layer.table for layer in self.field_layers]
+        return schema_of_fields(settings, tables, self._output, dict(self._weighted_by))
+
+    def records_of(self, link: TableLink) -> Schema:
+        """Return the records of the fields that use one table.
+
+        :meta private:
+        """
+        by_link = _records_by_link.get(self)
+        if by_link is None:
+            by_link = _records_by_link[self] = {}
+            for layer, record in zip(self.field_layers, self.saved_schema().values(), strict=True):
+                by_link.setdefault(layer.embeddings.link.token, []).append(record)
+        # A field's settings can be assigned, but its place cannot.
+        return {
+            record["field"]: record | self.field_layers[record["place"]].saved_schema()[""]
+            for record in by_link[link.token]
+        }
+
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
         store["fields"] = encode_json(self.fields)
+        store[SCHEMA] = encode_json(self.saved_schema())
 
-    def _check_saved_fields(self, saved: Sequence[str]) -> None:
-        if sorted(saved) != sorted(self.fields):
-            raise ValueError(
-                f"The saved tables are those of the fields {saved}, but {self.name} has "
-                f"{list(self.fields)}. Load them into a layer with those fields, and pass its "
-                "tables on with tables=."
-            )
-        if self._order_matters:
-            check_field_order([saved], [self.fields])
+    def _saved_schema_in(self, entries: dict[str, Any]) -> Schema:
+        """Take the saved schema out of a file's entries. An older file lists only the fields."""
+        if SCHEMA in entries:
+            del entries["fields"]
+            return decode_json(entries.pop(SCHEMA))
+        present = self.saved_schema()
+        names = decode_json(entries.pop("fields")) if "fields" in entries else self.fields
+        return {name: {**present.get(name, {}), "place": place} for place, name in enumerate(names)}
 
     def load_own_variables(self, store: Any) -> None:
         """Tell each field whose rows it will get, since Keras goes on to load them by position.
@@ -92,21 +124,21 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
         file has nothing, and forgets the error unless it is raised again.
         """
         entries = {name: store[name] for name in list(store.keys())}
-        saved: Sequence[str] = self.fields
-        if "fields" in entries:
-            saved = list(decode_json(entries.pop("fields")))
-        elif self._refused_file is not None and self._refused_file() is store:
-            saved = list(self._refused_fields)
+        was_refused = self._refused_file is not None and self._refused_file() is store
         try:
-            self._check_saved_fields(saved)
+            if was_refused and not entries:
+                raise ValueError(self._refusal)
+            saved = self._saved_schema_in(entries)
+            check_schema(saved, self.saved_schema(), self.name)
         except ValueError as error:
-            self._refused_fields = tuple(saved)
+            self._refusal = str(error)
             self._refused_file = None if isinstance(store, dict) else weakref.ref(store)
             for layer in self.field_layers:
                 layer.loads_into = partial(_refuse_load, str(error))
             raise
         super().load_own_variables(entries)
-        waiting = [self.field_layers[self.fields.index(name)] for name in saved]
+        by_name = {layer.name: layer for layer in self.field_layers}
+        waiting = [by_name[name] for name in sorted(saved, key=lambda name: saved[name]["place"])]
         for layer in self.field_layers:  # Each class has its own positions.
             target = next(other for other in waiting if type(other) is type(layer))
             waiting.remove(target)

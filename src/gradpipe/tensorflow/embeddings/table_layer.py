@@ -9,18 +9,20 @@ import keras
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from gradpipe.common.saved import Json
+from gradpipe.common.saved import Json, decode_json, encode_json
 from gradpipe.ids import keys
 from gradpipe.ids.keys import Id, naming
 from gradpipe.layers import frozen
 from gradpipe.layers.fields import check_layer, pretrained, resolve_table
 from gradpipe.layers.layer import FieldSchema, Layer, LayerInput, Output, Source
+from gradpipe.layers.schema import settings_of
 from gradpipe.layers.static import StaticSource
+from gradpipe.saving.schema import Schema
 from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow.distributed.peers import StrategyPeers
 from gradpipe.tensorflow.graph import Tensor
-from gradpipe.tensorflow.saving.keras_files import table_for
+from gradpipe.tensorflow.saving.keras_files import SCHEMA, TableLink, check_schema, table_for
 from gradpipe.tensorflow.weights.anchor import Anchor, draw_seed
 
 from . import inputs
@@ -87,6 +89,20 @@ class IdLayer(keras.layers.Layer):
         if self.activity_regularizer is not None:
             config["activity_regularizer"] = keras.regularizers.serialize(self.activity_regularizer)
         return config
+
+    def saved_schema(self) -> Schema:
+        """Describe the layer's fields by name.
+
+        :meta private:
+        """
+        raise NotImplementedError
+
+    def records_of(self, link: TableLink) -> Schema:
+        """Return the part of `saved_schema` that is about one table.
+
+        :meta private:
+        """
+        return self.saved_schema()
 
     def _look_up(
         self, fields: Sequence[TableLayer], output: Output, given: LayerInput, training: bool | None
@@ -155,6 +171,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         self.loads_into: Callable[[Any], None] | None = None  # Set by its parent, for one load.
         self.live_tables = LiveTables([anchor])
         self.static_rows: Any = None  # Set by to_static.
+        anchor.link.readers[self] = None
 
     @property
     def table(self) -> AnyTable:
@@ -194,6 +211,13 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     def schema(self) -> FieldSchema:
         options = self.combiner, self.padding_id, self.max_norm
         return FieldSchema(self.name, self.dim, *options, self.default_row is not None)
+
+    def saved_schema(self) -> Schema:
+        """Describe the layer as one field, called ``""``.
+
+        :meta private:
+        """
+        return {"": {**settings_of(self.schema()), "mask_padding": self.mask_padding}}
 
     def ids_in(self, given: Any, *, of_frame: bool = False, lists: bool = False) -> GivenIds:
         """Convert a container of this table's ids: see `inputs.as_ids`.
@@ -236,6 +260,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
 
     def save_own_variables(self, store: Any) -> None:
         self.embeddings.link.save(store)
+        store[SCHEMA] = encode_json(self.saved_schema())
         for name, variable in self._added_weights().items():
             store[name] = variable
 
@@ -245,10 +270,18 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         load(store)
 
     def load_now(self, store: Any) -> None:
-        for name, variable in self._added_weights().items():
-            if name in list(store.keys()):
-                variable.assign(store[name])
+        names = list(store.keys())
+        if SCHEMA in names:
+            check_schema(decode_json(store[SCHEMA]), self.saved_schema(), self.name)
+        elif "header" in names and sum(map(str.isdigit, names)) != len(self._added_weights()):
+            raise ValueError(
+                f"{self.name} was saved with another default_row, or with other weights of its "
+                "own. Build the layer that was saved."
+            )
         self.embeddings.link.load(store)
+        for name, variable in self._added_weights().items():
+            if name in names:
+                variable.assign(store[name])
 
     def set_weights(self, weights: Sequence[Tensor]) -> None:
         """Also takes a stock ``Embedding``'s matrix, as the rows of the ids 0, 1, 2 and so on."""

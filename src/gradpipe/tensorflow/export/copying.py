@@ -13,6 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradpipe.saving.gate import GuardedMethod
+
 _Trackable = tf.__internal__.tracking.Trackable
 _CONTAINERS = collections.OrderedDict, dict, list, set
 # A compiled model's, which refer to the original.
@@ -80,6 +82,8 @@ class Copier:
             return tuple(map(copy_of, thing))
         if isinstance(thing, tuple) and hasattr(kind, "_make"):
             return kind._make(map(copy_of, thing))
+        if isinstance(thing, GuardedMethod):
+            return copy_of(thing.unguarded())
         if isinstance(thing, types.MethodType):
             return types.MethodType(thing.__func__, copy_of(thing.__self__))
         if isinstance(thing, functools.partial):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import secrets
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ from gradpipe.common.config import from_config
 from gradpipe.common.saved import VERSION, Arrays, Json, decode_json, encode_json, reading
 from gradpipe.engine.snapshots import snapshot
 from gradpipe.saving.packing import pack, unpack
+from gradpipe.saving.schema import Schema, differences, refuse
 from gradpipe.tables.base_table import BaseTable
 from gradpipe.tables.redis_table import RedisTable, connection_of
 from gradpipe.tables.stores.redis.store import cannot_copy
@@ -26,19 +28,37 @@ from gradpipe.tensorflow.graph import in_session_graph
 from gradpipe.tensorflow.training.owners import StateOwner
 from gradpipe.tensorflow.weights.placeholder import TableCopy, cannot_save_later
 
-_FIELD_ORDERS = "field_orders"
+SCHEMA = "schema"  # The name of the array that has a layer's, or a table's records.
+Records = Sequence[tuple[str, Schema]]  # Of each layer of one table: its name, and its part.
 
 
-def check_field_order(saved: Iterable[Sequence[str]], present: Iterable[Sequence[str]]) -> None:
-    """Refuse weights if both sides have layers of fields, and no two list the same in one order."""
-    saved_lists = [list(fields) for fields in saved]
-    present_lists = [list(fields) for fields in present]
-    if saved_lists and present_lists and not any(f in present_lists for f in saved_lists):
-        raise ValueError(
-            f"These weights are for the fields {saved_lists[0]}, but this layer has "
-            f"{present_lists[0]}, so the model's outputs would differ. List the same fields in "
-            "the same order. To take only tables, pass them to the new layer."
-        )
+def check_schema(saved: Schema, present: Schema, name: str) -> None:
+    with reading(name):
+        refuse(differences(saved, present))
+
+
+def _check_records(saved: Records, present: Records) -> None:
+    """Compare what the layers of one table were and are.
+
+    They go by their names if those are the same, and otherwise by the order of their making. One
+    side may have more of them, since a layer outside the model can use the table too.
+    """
+    with reading("a table's saved state"):
+        if sorted(name for name, _ in saved) == sorted(name for name, _ in present):
+            saved = sorted(saved, key=operator.itemgetter(0))
+            present = sorted(present, key=operator.itemgetter(0))
+        spare = abs(len(saved) - len(present))
+        saved_schemas = [schema for _, schema in saved]
+        present_schemas = [schema for _, schema in present]
+        longer = max(saved_schemas, present_schemas, key=len)
+        while saved_schemas and present_schemas:
+            found = differences(saved_schemas[0], present_schemas[0])
+            if found and spare:
+                spare -= 1
+                del longer[0]
+            else:
+                refuse(found)
+                del saved_schemas[0], present_schemas[0]
 
 
 def supplied(argument: str) -> Any:
@@ -80,8 +100,7 @@ class TableLink:
     """What the layers that share a table have in common.
 
     Attributes:
-        field_orders: The fields of each layer of several that has the table, and whether that
-            layer's output depends on their order.
+        readers: The layers that read it, in order, but for those that are fields of another.
         owners: In graph mode, the optimizers that train it.
         is_static: Whether the table is an empty one in a static copy, whose rows lie elsewhere.
     """
@@ -90,7 +109,7 @@ class TableLink:
         self.table = table
         self.store = table.store
         self.state = Saved(self._checkpoint, self._restore_checkpoint)
-        self.field_orders: dict[tuple[str, ...], bool] = {}
+        self.readers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.token = secrets.randbits(53)
         self.owners: list[StateOwner] = []
         self.is_static = False
@@ -111,32 +130,26 @@ class TableLink:
 
     def copy(self) -> TableCopy:
         self.check_live()
-        return TableCopy(self.store.dim, self.store.snapshot(), self.field_orders)
+        return TableCopy(self.store.dim, self.store.snapshot(), self._records())
 
     def restore(self, copy: TableCopy) -> None:
-        """Take a copy back. That goes by position, so the fields' order counts for any output."""
-        check_field_order(copy.field_orders, self.field_orders)
+        """Take a copy back, if it was made of layers like this table's."""
+        _check_records(copy.records, self._records())
         self.store.restore(copy.arrays)
 
-    def _orders_that_matter(self) -> list[tuple[str, ...]]:
-        return [fields for fields, matters in self.field_orders.items() if matters]
+    def _records(self) -> Records:
+        return [(layer.name, layer.records_of(self)) for layer in self.readers]
 
     def _checkpoint(self) -> Arrays:
         self.check_live()
-        arrays = dict(sharded.whole_state(self.store))
-        if orders := self._orders_that_matter():
-            arrays[_FIELD_ORDERS] = encode_json(orders)
-        return arrays
+        return {**sharded.whole_state(self.store), SCHEMA: encode_json(self._records())}
 
     def _restore_checkpoint(self, arrays: Arrays) -> None:
         self.check_live()
-        if _FIELD_ORDERS in arrays:
+        if SCHEMA in arrays:
             with reading("a table's saved state"):
-                saved = [tuple(fields) for fields in decode_json(arrays.pop(_FIELD_ORDERS))]
-            # A checkpoint finds each field by name, and may be read for only some of them.
-            names = [sorted(fields) for fields in saved]
-            orders = [fields for fields in self._orders_that_matter() if sorted(fields) in names]
-            check_field_order(saved, orders)
+                saved: Any = decode_json(arrays.pop(SCHEMA))
+            _check_records(saved, self._records())
         sharded.restore_state(self.store, arrays)
 
     def get_config(self, layer: str = "table") -> Json:
@@ -183,6 +196,10 @@ class TableLink:
             place = decode_json(file["header"]).get("at")
             if place is not None and self._place[0]() is file and self._place[1] == place:
                 return
+            entry_path = getattr(file, "_h5_entry_path", None)
+            has_taken_another = self._place[0]() is file and self._place[1] != entry_path
+            if has_taken_another and SCHEMA in list(file.keys()):
+                raise ValueError("it was saved with a table of its own. Do not share one here")
             source = file if place is None else file.get(place)
             names = *snapshot.NAMES, *sharded.ARRAYS
             arrays = {name: source[name] for name in list(source.keys()) if name in names}

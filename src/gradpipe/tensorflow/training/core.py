@@ -30,7 +30,7 @@ from gradpipe.tensorflow.weights.anchor import store_behind
 from .backend import TensorFlowBackend
 from .loss_scale import LossScale
 from .memory import VariableMemory
-from .optimizer_state import SavedOptimizer, moved, table_keys
+from .optimizer_state import SavedOptimizer, kind_of, moved, table_keys
 from .pairs import describe, to_gradients
 from .stock_settings import members_of, refuse_own_stages
 from .updater import Updater
@@ -300,7 +300,7 @@ class OptimizerCore:
         tables = table_keys(self.parameters)
         steps = self.updater.table_steps()
         by_name = {name: steps[key] for name, key in tables.items()}
-        return SavedOptimizer(processors, values, tables, by_name).arrays()
+        return SavedOptimizer(processors, values, tables, by_name, kind_of(self.optimizer)).arrays()
 
     def load(self, state: Json, *, optional: bool = False) -> None:
         """Load a state. With ``optional``, another optimizer's is left out, as Keras leaves it."""

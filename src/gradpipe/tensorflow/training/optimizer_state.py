@@ -26,6 +26,7 @@ class SavedOptimizer(NamedTuple):
         values: Those of the wrapped optimizer's variables.
         tables: The `table_keys` of its parameters.
         table_steps: By the same names, each table's step count. Older files have none.
+        kind: What `kind_of` gave. Older files have none.
         optional: Whether it is left out if it does not fit, as in Keras's own files.
     """
 
@@ -33,6 +34,7 @@ class SavedOptimizer(NamedTuple):
     values: list[np.ndarray]
     tables: dict[str, str]
     table_steps: dict[str, int] | None
+    kind: str | None
     optional: bool = False
 
     @classmethod
@@ -47,12 +49,15 @@ class SavedOptimizer(NamedTuple):
             if "table_steps" in state:
                 counts = _saved.decode_json(state.pop("table_steps"))
                 steps = {name: int(counts[name]) for name in tables}
-        return cls(state, values, tables, steps, optional)
+            kind = str(_saved.decode_json(state.pop("kind"))) if "kind" in state else None
+        return cls(state, values, tables, steps, kind, optional)
 
     def arrays(self) -> Json:
         arrays = {"version": np.array(_saved.VERSION), "tables": _saved.encode_json(self.tables)}
         if self.table_steps:
             arrays["table_steps"] = _saved.encode_json(self.table_steps)
+        if self.kind is not None:
+            arrays["kind"] = _saved.encode_json(self.kind)
         inner = {f"inner/{number}": np.asarray(value) for number, value in enumerate(self.values)}
         return {**arrays, **self.processors, **inner}
 
@@ -71,6 +76,8 @@ class SavedOptimizer(NamedTuple):
 
     def misfit(self, optimizer: keras.optimizers.Optimizer) -> str | None:
         """Say why the values are not those of this built optimizer, if they are not."""
+        if self.kind not in (None, kind_of(optimizer)):
+            return other_kind(str(self.kind), kind_of(optimizer))
         saved = [tuple(value.shape) for value in self.values]
         present = [tuple(variable.shape) for variable in optimizer.variables]
         if saved == present:
@@ -99,6 +106,16 @@ class SavedOptimizer(NamedTuple):
                 variable.assign(value)
 
         outside(assign_all)
+
+
+def kind_of(optimizer: Any) -> str:
+    """Name an optimizer's class, or that of the one which it wraps."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    return type(optimizer).__name__ if inner is None else kind_of(inner)
+
+
+def other_kind(saved: str, present: str) -> str:
+    return f"The saved optimizer is {saved}, but this one is {present}. To resume, use the same."
 
 
 def iterations_of(optimizer: keras.optimizers.Optimizer) -> int:

@@ -130,7 +130,7 @@ class Anchor(keras.Variable):
         if tf.inside_function() or tf.is_symbolic_tensor(value):  # It would happen once, at most.
             raise cannot_write(self.path)
         if source is not None:
-            self.link.restore(source.copy())
+            self.store.restore(source.copy().arrays)
         elif isinstance(value, TableCopy):
             self.link.restore(value)
         else:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
 from gradpipe.common.saved import Arrays
+from gradpipe.saving.schema import Schema
 from gradpipe.tensorflow import quirks
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
@@ -127,18 +128,18 @@ class TableCopy:
 
     Attributes:
         arrays: The table's snapshot.
-        field_orders: The fields, in order, of each layer of several that had the table.
+        records: For each layer that had the table, its name and that part of its schema.
     """
 
     ndim = 2
     dtype = np.dtype(np.float32)
 
     def __init__(
-        self, dim: int, arrays: Arrays, field_orders: Iterable[Sequence[str]] = ()
+        self, dim: int, arrays: Arrays, records: Iterable[tuple[str, Schema]] = ()
     ) -> None:
         self.shape = 0, dim
         self.arrays = arrays
-        self.field_orders = list(field_orders)
+        self.records = list(records)
 
     def copy(self, order: str = "C") -> TableCopy:
         """Nothing can change a copy, so it serves as its own."""

@@ -12,9 +12,12 @@ from torch import Tensor
 from gradpipe.ids.keys import Id, Ids
 from gradpipe.layers.fields import Defaults, Field, resolve_collection, resolve_features
 from gradpipe.layers.layer import Output
+from gradpipe.layers.schema import column_slices, schema_of_fields
+from gradpipe.saving.schema import Schema
 from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.table import AnyTable, Table
 from gradpipe.torch.older import uncompiled
+from gradpipe.torch.saving.table_state import EXTRA, check_schema
 
 from . import inputs
 from .id_layer import IdLayer
@@ -45,31 +48,39 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
         """`DynamicEmbedding.all_rows`, of one field."""
         return dict(zip(self.fields, self._layers(), strict=True))[field].all_rows()
 
-    def _joins_fields(self) -> bool:
-        return vars(self).get("output") != "dict"
+    def saved_schema(self) -> Schema:
+        """Describe the fields by name.
 
-    def _save_to_state_dict(self, *arguments: Any) -> None:
-        places: dict[int, dict[str, int]] = {}
-        for number, (name, layer) in enumerate(zip(self.fields, self._layers(), strict=True)):
-            layer.field_places = places.setdefault(id(layer.table), {})
-            if self._joins_fields():
-                layer.field_places[name] = number
-        super()._save_to_state_dict(*arguments)
+        :meta private:
+        """
+        layers = self._layers()
+        settings = {
+            name: layer.saved_schema()[""] for name, layer in zip(self.fields, layers, strict=True)
+        }
+        output = vars(self).get("output", "stack")
+        weighted = vars(self).get("weighted_by", ())
+        return schema_of_fields(settings, [layer.table for layer in layers], output, weighted)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Tell each field what to note with its table: the records of all fields that use it."""
+        by_table: dict[int, Schema] = {}
+        for layer, (name, record) in zip(self._layers(), self.saved_schema().items(), strict=True):
+            records = by_table.setdefault(id(layer.table), {})
+            records[name] = record
+            layer.note_for_next_save(prefix, records)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Refuse fields in another order, whose columns the next layer would take for others."""
-        _, _, missing_keys, *_ = rest  # One list serves a whole load.
-        places: dict[str, int] = {}
+        """Check all fields before any is loaded."""
+        saved: Schema = {}
+        present = self.saved_schema()
         for name, layer in zip(self.fields, self._layers(), strict=True):
-            places |= layer.saved_places(state, f"{prefix}{name}.", missing_keys)
-        listed = [name for name in self.fields if name in places]
-        saved = sorted(listed, key=places.__getitem__)
-        if self._joins_fields() and listed != saved:
-            raise RuntimeError(
-                f"Cannot load {prefix[:-1] or type(self).__name__}: its fields were saved in the "
-                f"order {saved}, but this layer has {listed}, so its output's columns would be "
-                "swapped. List the fields in the saved order."
-            )
+            candidates = layer.noted_schemas(state, f"{prefix}{name}.", prefix)
+            saved |= next((records for records in candidates if name in records), {})
+        if saved:
+            saved_names = {key[len(prefix) :].partition(".")[0] for key in state if EXTRA in key}
+            unchecked = {name: present.get(name, {}) for name in saved_names - saved.keys()}
+            check_schema([saved | unchecked], present, prefix or type(self).__name__)
         super()._load_from_state_dict(state, prefix, *rest)
 
     def reset_parameters(self) -> None:
@@ -161,6 +172,11 @@ class DynamicFeatures(FieldLayers[Table]):
         self._add_fields(layers)
         self.output = cast(Output, output)
         self.dim = sum(layer.dim for layer in layers.values())
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        """Each field's columns in the output."""
+        return column_slices({name: table.dim for name, table in self.tables.items()})
 
     @uncompiled
     def forward(self, frame: Any) -> Any:

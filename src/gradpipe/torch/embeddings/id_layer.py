@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gradpipe.layers.layer import FieldSchema, Layer, LayerInput, Output
+from gradpipe.layers.schema import settings_of
+from gradpipe.saving.schema import Schema
 from gradpipe.tables.base_table import check_setting, no_such_setting
 from gradpipe.torch.older import is_exporting
 from gradpipe.torch.weights.anchor import TableParameter
@@ -61,9 +63,23 @@ def _settings_of(field: Any) -> tuple[object, ...]:
     return identities, field.padding_id, field.max_norm, field.combiner, field.training
 
 
+def field_schema(name: str, field: Any) -> FieldSchema:
+    has_default_row = field._parameters.get("default_row") is not None
+    return FieldSchema(
+        name, field.dim, field.combiner, field.padding_id, field.max_norm, has_default_row
+    )
+
+
 class IdLayer(nn.Module):
     _wiring: Wiring | None = None
     _no_settings: tuple[str, ...] = _STOCK_SETTINGS
+
+    def saved_schema(self) -> Schema:
+        """Describe the layer's fields by name. A layer of one table has one, called ``""``.
+
+        :meta private:
+        """
+        return {"": settings_of(field_schema("", self))}
 
     def _wired(
         self, given: object, names: Sequence[str], fields: Sequence[Any], output: Output
@@ -74,10 +90,7 @@ class IdLayer(nn.Module):
         settings = output, [_settings_of(field) for field in fields]
         if self._wiring is None or self._wiring.settings != settings:
             default_rows = [field._parameters.get("default_row") for field in fields]
-            schemas = []
-            for name, field, row in zip(names, fields, default_rows, strict=True):
-                options = field.combiner, field.padding_id, field.max_norm
-                schemas.append(FieldSchema(name, field.dim, *options, row is not None))
+            schemas = [field_schema(*pair) for pair in zip(names, fields, strict=True)]
             anchors = Anchors([anchor_of(field) for field in fields], [f.max_norm for f in fields])
             source = LiveSource(anchors, default_rows, [field.training for field in fields])
             self._wiring = Wiring(settings, Layer(schemas, output), source)

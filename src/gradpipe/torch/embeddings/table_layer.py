@@ -15,6 +15,7 @@ from gradpipe.ids.keys import Id, Ids
 from gradpipe.layers import frozen
 from gradpipe.layers.fields import check_layer, pretrained, resolve_table
 from gradpipe.saving.older import states as older_states
+from gradpipe.saving.schema import Schema
 from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.table import AnyTable
 from gradpipe.torch import quirks
@@ -39,8 +40,8 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     default_row: nn.Parameter | None
     combiner: str | None = None
     _drawn = False  # Whether the layer drew its table's seed.
-    # In a layer that joins its fields: the number of each one that uses this table.
-    field_places: Mapping[str, int] | None = None
+    # As a field, while its layer is saved: that one's prefix, and the records of this table.
+    _note: tuple[str, Schema] | None = None
     # Lets transformers save a shared table once.
     _tied_weights_keys: ClassVar[dict[str, str]] = {"weight": "weight", EXTRA: EXTRA}
 
@@ -148,11 +149,17 @@ class TableLayer(IdLayer, Generic[AnyTable]):
 
     def get_extra_state(self) -> Any:
         """Return the table as bytes."""
-        return table_state.entries(anchor_of(self), EXTRA, {})[0]
+        return table_state.entries(anchor_of(self), EXTRA, {}, {"": self.saved_schema()})[0]
 
     def set_extra_state(self, state: Any) -> None:
         if state is not _LOADED:
+            self._check_settings(table_state.noted_schemas(state, None), type(self).__name__)
             table_state.load(anchor_of(self), state)
+
+    def _check_settings(self, candidates: list[Schema], name: str) -> None:
+        """Refuse a table unless it was saved by some layer or field with this one's settings."""
+        records = [{"": record} for schema in candidates for record in schema.values()]
+        table_state.check_schema(records, self.saved_schema(), name)
 
     def _has_own_extra_state(self) -> bool:
         return type(self).get_extra_state is not TableLayer.get_extra_state
@@ -161,21 +168,30 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         """Name the entry with the table. A subclass may have taken the usual one for itself."""
         return "table" if self._has_own_extra_state() else EXTRA
 
-    def saved_places(self, state: Mapping[str, Any], prefix: str, load: object) -> dict[str, int]:
-        """Find the `field_places` in a state, unless this ``load`` has taken the table already.
+    def note_for_next_save(self, prefix: str, records: Schema) -> None:
+        """Save these records of the layer that has this one as a field, in place of its own.
 
         :meta private:
         """
-        entry = state.get(prefix + self._table_entry())
-        taken = anchor_of(self).loaded_by[0] is load
-        return {} if entry is None or taken else table_state.places_in(entry)
+        self._note = prefix, records
+
+    def noted_schemas(
+        self, state: Mapping[str, Any], prefix: str, layer_prefix: str
+    ) -> list[Schema]:
+        """Find what the table's entry in a state may note of the layer that has ``layer_prefix``.
+
+        :meta private:
+        """
+        return table_state.noted_schemas(state.get(prefix + self._table_entry()), layer_prefix)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         anchor = anchor_of(self)
         entries: dict[str, Any] = {}
+        layer_prefix, records = self._note or (prefix, self.saved_schema())
+        self._note = None
         if not table_state.is_left_out(anchor):
             name = self._table_entry()
-            made = table_state.entries(anchor, prefix + name, destination, self.field_places)
+            made = table_state.entries(anchor, prefix + name, destination, {layer_prefix: records})
             entries[name], entries["weight"] = made
         if self._has_own_extra_state():
             entries[EXTRA] = self.get_extra_state()
@@ -194,6 +210,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         hooks = self._load_state_dict_pre_hooks
         for hook in hooks.values():
             hook(state_dict, prefix, *rest)
+        self._check_settings(self.noted_schemas(state_dict, prefix, prefix), prefix or "the layer")
         weight = state_dict.pop(prefix + "weight", None)
         try:
             self._load_table(state_dict, prefix, weight, missing_keys)
@@ -236,7 +253,11 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         elif entry is not None:
             last_load, last_address = anchor.loaded_by
             is_same_entry = isinstance(entry, Tensor) and entry.data_ptr() in (last_address, 0)
-            if not (last_load is missing and is_same_entry):  # A shared table is loaded once.
+            if last_load is missing and not (is_same_entry or table_state.is_loaded(anchor, entry)):
+                raise ValueError(
+                    "it was saved with a table of its own, but shares one here. Do not share it."
+                )
+            if last_load is not missing:  # A shared table is loaded once.
                 table_state.load(anchor, entry, weight)
                 anchor.loaded_by = missing, entry.data_ptr()
         elif weight is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradpipe.layers.frozen import RowDtype, check_row_dtype
+from gradpipe.saving.schema import Schema
 from gradpipe.torch.embeddings.features import (
     DynamicEmbeddingCollection,
     DynamicFeatures,
@@ -59,6 +60,10 @@ class _Delegate:
     def all_rows(self, *field: str) -> Any:
         return self.frozen.all_rows(*field)
 
+    def saved_schema(self) -> Schema:
+        return self.frozen.saved_schema()
+
+    slices = _of_frozen("slices")
     vocabulary = _of_frozen("vocabulary")
     vocabularies = _of_frozen("vocabularies")
 
@@ -121,6 +126,7 @@ def _frozen_layers(layers: list[Any], row_dtype: str | None) -> dict[int, Any]:
             frozen = kind(layer, tables[id(layer.table)])
             copies[id(layer.weight)] = None
             copies[id(layer.table)] = None
+        frozen.record_schema()
         copies[id(layer)] = frozen if type(layer) in _LAYERS else _of_the_same_class(layer, frozen)
     return copies
 

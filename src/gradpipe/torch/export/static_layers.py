@@ -23,7 +23,9 @@ from gradpipe.layers import frozen
 from gradpipe.layers.inputs import TensorIds, check_dense_shape
 from gradpipe.layers.layer import FieldSchema, Layer, LayerInput, Output
 from gradpipe.layers.ops import Bags
+from gradpipe.layers.schema import column_slices, schema_of_fields, settings_of
 from gradpipe.layers.static import StaticSource
+from gradpipe.saving.schema import Schema
 from gradpipe.torch.embeddings import inputs
 from gradpipe.torch.embeddings.features import DynamicFeatures
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
@@ -32,6 +34,7 @@ from gradpipe.torch.quirks import is_onnx_export
 from gradpipe.torch.training.backend import dtype_name
 
 from .static_rows import StaticRows, json_tensor
+from .static_schema import StaticLayer
 
 _PADDING = "padding_string"
 _UNKNOWN_STRING = -1
@@ -63,7 +66,7 @@ def _look_up(
     return Layer(schemas, output).look_up(given, StaticSource(tables, default_rows, ops), ops)
 
 
-class StaticEmbedding(nn.Module):
+class StaticEmbedding(StaticLayer):
     """A `DynamicEmbedding` in evaluation, frozen.
 
     Attributes:
@@ -155,6 +158,9 @@ class StaticEmbedding(nn.Module):
             name, self.dim, self.combiner, self.padding, self.max_norm, has_default_row
         )
 
+    def saved_schema(self) -> Schema:
+        return {"": settings_of(self.schema("")._replace(padding_id=self.padding_id))}
+
     def as_tensors(self, column: Column) -> TensorIds:
         """Turn what a live layer would take into tensors, with numbers for strings."""
         device = self.table.ids.device
@@ -205,7 +211,7 @@ class StaticEmbeddingBag(StaticEmbedding):
         return self._look_up(LayerInput([ids], weights, {}))
 
 
-class _StaticFields(nn.Module):
+class _StaticFields(StaticLayer):
     def __init__(self, layer: Any, layers: dict[str, Any]) -> None:
         super().__init__()
         self.fields = tuple(layers)
@@ -227,6 +233,14 @@ class _StaticFields(nn.Module):
 
     def _schemas(self) -> list[FieldSchema]:
         return [layer.schema(name) for name, layer in self._by_name().items()]
+
+    def saved_schema(self) -> Schema:
+        layers = self._by_name()
+        settings = {name: layer.saved_schema()[""] for name, layer in layers.items()}
+        tables = [layer.table for layer in layers.values()]
+        output = vars(self).get("output", "stack")
+        weighted = vars(self).get("weighted_by", ())
+        return schema_of_fields(settings, tables, output, weighted, saved_by_place=True)
 
     def all_rows(self, field: str) -> tuple[Tensor | ndarray, Tensor]:
         return self._by_name()[field].all_rows()
@@ -260,6 +274,10 @@ class StaticFeatures(_StaticFields):
         super().__init__(layer, layers)
         self.output = layer.output
         self.weighted_by = dict(layer.weighted_by)
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        return column_slices({name: layer.dim for name, layer in self._by_name().items()})
 
     def forward(self, frame: Any) -> Any:
         layers: list[Any] = list(self.layers)

@@ -50,6 +50,7 @@ class StaticRows(nn.Module):
     like_output: Tensor  # An empty buffer, so that the output's dtype follows ``to()``.
     kind: str | None = None
     row_dtype: str | None = None
+    _last_load: object = None
     _version = 2  # State dicts of version 1 have no strings.
 
     def __init__(
@@ -100,9 +101,9 @@ class StaticRows(nn.Module):
         """Take on the saved table's size and kind of id."""
         saved = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
         if "ids" in saved and "rows" in saved:
-            metadata, *_, errors = rest
+            metadata, _, missing_keys, _, errors = rest
             earlier = metadata.get("version", 1) < 2 and not _KINDS.keys() & saved
-            if problem := self._misfit(saved, earlier):
+            if problem := self._misfit(saved, earlier) or self._clash(saved, missing_keys):
                 errors.append(f"{prefix}rows: {problem}")
                 return
             if earlier and saved["ids"].shape == self.ids.shape:
@@ -116,6 +117,14 @@ class StaticRows(nn.Module):
                 if buffer.shape != saved[name].shape:
                     self._buffers[name] = buffer.new_empty(saved[name].shape)
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def _clash(self, saved: dict[str, Tensor], load: object) -> str | None:
+        """Say if this ``load`` has given the table other rows, through a layer that shares it."""
+        is_repeat = self._last_load is load
+        self._last_load = load
+        if is_repeat and not torch.equal(saved["rows"].to(self.rows), self.rows):
+            return "they were saved as a table of their own. Do not share one here."
+        return None
 
     def _misfit(self, saved: dict[str, Tensor], earlier: bool) -> str | None:
         """Say why saved rows cannot be loaded, if they cannot."""

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from gradpipe.common.saved import Arrays, reading
 from gradpipe.saving.packing import unpack
+from gradpipe.saving.schema import Schema
 from gradpipe.torch import quirks
 from gradpipe.torch.distributed.workers import TorchWorkers
 from gradpipe.torch.training.backend import as_numpy
@@ -48,6 +49,7 @@ class Provenance:
         partial: Whether the entry has only this rank's.
         copies: Whether each part is a whole table, which needs all of a sharded one's.
         keys: Its names in a model's state.
+        layers: The schemas that a table's entry notes, by their layers' prefixes.
         planned: In a distributed save, a weak reference to the first item that was planned for it.
         lengths: In a distributed save, the bytes of a part under each of its names.
         announced: In a distributed load, the shape that the saved entry has.
@@ -56,11 +58,12 @@ class Provenance:
     """
 
     owner: Callable[[], Any]
-    load: Callable[[Any, Tensor], None]
+    load: Callable[[Any, Tensor, Provenance], None]
     ranks: TorchWorkers | None = None
     partial: bool = False
     copies: bool = False
     keys: list[str] = field(default_factory=list)
+    layers: dict[str, Schema] = field(default_factory=dict)
     planned: Callable[[], Any] = NoneType
     lengths: dict[str, int] = field(default_factory=dict)
     announced: Sequence[int] = ()
@@ -138,7 +141,7 @@ class StateEntry(Tensor):
 
     def replace_content(self, content: Tensor) -> None:
         if (owner := self.provenance.owner()) is not None:
-            self.provenance.load(owner, content)
+            self.provenance.load(owner, content, self.provenance)
         with unobserved():
             self.data = content.to(self.device, self.dtype)
 

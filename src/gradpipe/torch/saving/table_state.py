@@ -12,17 +12,19 @@ import contextvars
 import os
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from gradpipe.common.saved import Arrays, decode_json, encode_json, reading
+from gradpipe.common.saved import Arrays, Json, decode_json, encode_json, reading
 from gradpipe.kernels.runtime import memory
 from gradpipe.saving.older import states as older_states
 from gradpipe.saving.packing import pack
+from gradpipe.saving.schema import Schema, differences, refuse
 from gradpipe.tables.stores.sharded import ShardedStore
 from gradpipe.torch.distributed.workers import TorchWorkers
 from gradpipe.torch.training.backend import several_ranks
@@ -35,7 +37,7 @@ EXTRA = "_extra_state"
 MEETING_SECONDS = 20.0
 _SOURCE = "a table's saved state"
 _ALONE = "the other ranks did not call it"
-_NOTES = "entry"  # The array, beside the table's, that has the stamp and the fields' places.
+_NOTES = "entry"  # The array, beside the table's, that has the stamp and the layers' schemas.
 
 
 _left_out = contextvars.ContextVar("left_out", default=False)
@@ -96,16 +98,20 @@ def entries(
     anchor: TableParameter,
     key: str,
     state: Mapping[str, object],
-    places: Mapping[str, int] | None = None,
+    layers: Mapping[str, Schema],
 ) -> tuple[Parts, Stamp]:
-    """Make both entries. Layers that share a table get the same ones, as tied weights do."""
+    """Make both entries. Layers that share a table get the same ones, as tied weights do.
+
+    ``layers`` has the records to note, by the prefix of their layer.
+    """
     for entry in (entry for entry in state.values() if isinstance(entry, Parts)):
         if entry.provenance.owner() is anchor and key not in entry.provenance.keys:
             entry.provenance.keys.append(key)
+            _note_more(entry, layers)
             return entry, entry.stamp
     store = anchor.store
     arrays = store.snapshot()
-    provenance = Provenance(weakref.ref(anchor), load, keys=[key])
+    provenance = Provenance(weakref.ref(anchor), _load_in_place, keys=[key], layers=dict(layers))
     checksum = zlib.crc32(arrays["rows"].ravel().data) if "rows" in arrays else 0
     gathers = False
     if isinstance(store, ShardedStore) and store.peers.size > 1:
@@ -122,7 +128,7 @@ def entries(
         provenance.partial = True
         provenance.copies = True
     stamp = _stamp(decode_json(arrays["header"]).get("clock", 0), checksum)
-    notes = encode_json({"stamp": stamp, "places": dict(places or {})})
+    notes = encode_json({"stamp": stamp, "layers": layers})
     arrays[_NOTES] = notes
     content = torch.from_numpy(pack(arrays))[None]
     if gathers and provenance.ranks is not None:
@@ -135,11 +141,25 @@ def entries(
     return parts, parts.stamp
 
 
+def _note_more(entry: Parts, layers: Mapping[str, Schema]) -> None:
+    """Add the records of another layer that shares the table."""
+    noted = entry.provenance.layers
+    if layers.keys() <= noted.keys():
+        return
+    noted.update(layers)
+    rows = []
+    for arrays in parts_in(entry.plain(), _SOURCE):
+        arrays[_NOTES] = encode_json({**decode_json(arrays[_NOTES]), "layers": noted})
+        rows.append(torch.from_numpy(pack(arrays)))
+    with unobserved():
+        entry.data = rows[0][None] if len(rows) == 1 else pad_sequence(rows, batch_first=True)
+
+
 def is_loaded_stamp(anchor: TableParameter, weight: Tensor) -> bool:
     return anchor.loaded_stamp is not None and _agrees(weight, anchor.loaded_stamp)
 
 
-def _check_copied_stamp(anchor: TableParameter, weight: Tensor) -> None:
+def _check_copied_stamp(anchor: TableParameter, weight: Tensor, _: Provenance) -> None:
     if not is_loaded_stamp(anchor, weight):
         raise RuntimeError(
             f"Copying into the weight of {anchor.table!r} does not reach the table's rows, which "
@@ -157,14 +177,48 @@ def _agrees(weight: Tensor, stamp: float) -> bool:
         return any(float(weight) == float(cast.to(weight.dtype)) for cast in casts)
 
 
-def places_in(entry: object) -> dict[str, int]:
-    """Find the fields' places that an entry notes. What is wrong with it, `load` will say."""
+def _notes_in(entry: object) -> Json:
+    """Read an entry's notes. Older ones have none, and what is wrong with one, `load` will say."""
     try:
         with reading(_SOURCE):
-            places = decode_json(parts_in(entry, _SOURCE)[0][_NOTES])["places"]
-            return {name: int(number) for name, number in places.items()}
+            return dict(decode_json(parts_in(entry, _SOURCE)[0][_NOTES]))
     except ValueError:
         return {}
+
+
+def is_loaded(anchor: TableParameter, entry: object) -> bool:
+    """Say whether an entry is a copy of the one that the table has taken, as far as it tells."""
+    return _notes_in(entry).get("stamp") in (None, anchor.loaded_stamp)
+
+
+def noted_schemas(entry: object, prefix: str | None) -> list[Schema]:
+    """Return the records of the layer with this prefix, or else of all that had the table.
+
+    A state's keys may have gained or lost a common prefix since, such as ``module.``.
+    """
+    layers = _notes_in(entry).get("layers", {})
+    if prefix is None:
+        return list(layers.values())
+    if prefix in layers:
+        return [layers[prefix]]
+    alike = [name for name in layers if name.endswith(f".{prefix}") or prefix.endswith(f".{name}")]
+    return [layers[name] for name in alike or layers]
+
+
+def check_schema(candidates: Sequence[Schema], present: Schema, name: str) -> None:
+    """Refuse a load at once, as PyTorch would at its end, unless one of the candidates fits."""
+    try:
+        with reading(name.rstrip(".")):
+            refuse(min((differences(saved, present) for saved in candidates), key=len, default=[]))
+    except ValueError as error:
+        raise RuntimeError(str(error).removesuffix(" Nothing was changed.")) from None
+
+
+def _load_in_place(anchor: TableParameter, entry: Tensor, provenance: Provenance) -> None:
+    """Load what has been copied into a table's entry, as by ``torch.distributed.checkpoint``."""
+    for prefix, records in provenance.layers.items():
+        check_schema(noted_schemas(entry, prefix), records, prefix or "the layer")
+    load(anchor, entry)
 
 
 def load(anchor: TableParameter, entry: object, weight: Tensor | None = None) -> None:

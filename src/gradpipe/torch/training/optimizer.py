@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn, optim
 
 from gradpipe.common import checks
+from gradpipe.common.saved import decode_json, encode_json, reading
 from gradpipe.common.signals import held
 from gradpipe.pipeline.backend import Workers
 from gradpipe.pipeline.entries import TableGradients, apply_factors
@@ -33,10 +34,10 @@ from gradpipe.torch.embeddings import max_norm
 from gradpipe.torch.saving.entries import Parts, Provenance
 from gradpipe.torch.weights.anchor import WRAPPERS
 
-from . import optimizer_state
+from . import layout, optimizer_state
 from .backend import OPS, several_ranks
 from .model import SyncWatch
-from .optimizer_state import KEY, TABLE_STEPS
+from .optimizer_state import KEY, LAYOUT, TABLE_STEPS
 from .parameters import Parameters
 from .table_steps import tables_of
 from .updater import Updater
@@ -371,12 +372,13 @@ class Optimizer(Wrapper):
         """Pack all that this wrapper saves beside the wrapped optimizer's state."""
         ranks = self._rank()
         pipeline = self._pipeline
-        provenance = Provenance(weakref.ref(self), Optimizer._load_processors)
+        provenance = Provenance(weakref.ref(self), Optimizer._load_in_place)
         if isinstance(ranks, TorchWorkers):
             provenance.ranks = ranks_of(self._group)
             provenance.partial = pipeline.holding
         counts = self._updater.tables.steps.counts(self.inner_optimizer)
         values = {**pipeline.state(OPS, ranks), TABLE_STEPS: np.array(counts, np.int64)}
+        values[LAYOUT] = encode_json(layout.layout_of(self.inner_optimizer, parameters.view.names))
         if pipeline.holding:
             values |= max_norm.noted_values(parameters)
         return Parts.of(optimizer_state.packed(values), provenance)
@@ -384,14 +386,38 @@ class Optimizer(Wrapper):
     def _device(self) -> torch.device:
         return next((p.device for g in self.param_groups for p in g["params"]), torch.device("cpu"))
 
-    def _load_processors(self, entry: object, inner: dict[str, Any] | None = None) -> None:
+    def _load_in_place(self, entry: Tensor, _: Provenance) -> None:
+        self._load_processors(entry)
+
+    def _saved_places(self, saved_layout: Any, inner: dict[str, Any] | None) -> Any:
+        """Find each parameter in a state, or return None if that has no layout to tell by."""
+        with reading("the optimizer's state"):
+            if saved_layout is not None:
+                names = self._follow_parameters().view.names
+                present = layout.layout_of(self.inner_optimizer, names)
+                return layout.saved_places(decode_json(saved_layout), present)
+            if inner is not None:
+                layout.check_settings(inner, self.inner_optimizer)
+        return None
+
+    def _load_processors(
+        self, entry: object, inner: dict[str, Any] | None = None, by_place: bool = True
+    ) -> None:
         """Load the processors' state, and the wrapped optimizer's if given: both, or neither."""
         values = optimizer_state.unpacked(entry, self._rank(), self._device())
         parameters = self._follow_parameters()
         counts = values.pop(TABLE_STEPS, None)
+        places = self._saved_places(values.pop(LAYOUT, None), inner)
         limited_ids = max_norm.take_noted(values, len(parameters.tables))
         self._pipeline.check_saved(values, self._rank(), OPS)
         counts = optimizer_state.checked_counts(counts, len(parameters.tables))
+        if places is not None:
+            numbers = [table.index for table in parameters.tables]
+            limited_ids = layout.in_present_order(limited_ids, numbers, places)
+            counts = counts and layout.in_present_order(counts, numbers, places)
+            # A state from torch.distributed.checkpoint has been matched by name already.
+            if inner is not None and by_place:
+                inner = layout.reordered(inner, places)
         with held:
             if inner is not None:
                 self.inner_optimizer.load_state_dict(inner)
@@ -405,7 +431,7 @@ class Optimizer(Wrapper):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
         inner, entry = optimizer_state.split(state_dict, tables_of(self))
-        self._load_processors(entry, inner)
+        self._load_processors(entry, inner, by_place=KEY in state_dict)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

@@ -19,6 +19,7 @@ from .backend import as_numpy, dtype_name, on_host
 
 KEY = "gradpipe"
 TABLE_STEPS = "table steps"  # A key among the processors' values: see `table_steps.py`.
+LAYOUT = "layout"  # And another: see `layout.py`.
 _SOURCE = "the optimizer's state"
 State = dict[str, Any]
 

@@ -6,11 +6,10 @@ import itertools
 import os
 import re
 import time
-import urllib.parse
 from collections.abc import Callable
 from typing import TypeVar
 
-from gradpipe.common import checks
+from gradpipe.common import checks, urls
 from gradpipe.common.signals import patiently
 
 T = TypeVar("T")
@@ -37,8 +36,12 @@ class Server:
     def __init__(self, url: str, name: str, timeout: float) -> None:
         self._name = name
         self._timeout = timeout
-        parts = urllib.parse.urlsplit(url)
-        self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        if re.match(r"\w+://[^/?#@]*:[^@]*[/?#][^@]*@", _SECRETS.sub("", url)):
+            raise ValueError(
+                "The password in the URL has a '/', '?' or '#', which ends a URL's host. Encode it "
+                f"with urllib.parse.quote(password, safe=''), or set {PASSWORD} instead."
+            )
+        self.address = urls.shown(_SECRETS.sub("", url))
         redis = checks.optional_import("redis", "redis", "RedisTable")
         self._errors = redis.exceptions
         self.client = redis.Redis.from_url(  # What the URL says overrides these.
