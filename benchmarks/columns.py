@@ -4,6 +4,7 @@ import contestants as c
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from measure import cycle, ms, race, show, spread
 from workloads import WORKLOADS, Workload, fill, keys_of, strings_of
@@ -62,6 +63,40 @@ def strings():
             yield [name, ms(t["strings"]), ms(t["integers"]), ratio]
 
     show(["`fields` on strings of 10 bytes, in", "step", "on integers", "times as long"], rows())
+
+
+def conversions():
+    """A step on columns that must be converted, beside one on the same ids as they are needed."""
+    rng = np.random.default_rng(8)
+    text = np.char.mod("%d", keys_of(np.arange(FIELDS.rows))).astype(object)
+
+    def ratio(field, given, ready):
+        layer = DynamicFeatures(dict.fromkeys(NAMES, field), rule=RULE)
+        step = stepper(layer, text.__getitem__, torch.randn(len(ready[0]), layer.dim))
+        t = race({"given": cycle(step, given), "ready": cycle(step, ready)})
+        return ms(t["given"]), ms(t["ready"]), spread(t["given"] / t["ready"])
+
+    def frames(column_of):
+        return [pa.table(list(map(column_of, batch.T)), NAMES) for batch in FIELDS.batches()]
+
+    def lists(numbers):
+        offsets = np.r_[
+            0, np.sort(rng.integers(len(numbers), size=len(numbers) // 8)), len(numbers)
+        ]
+        return pa.ListArray.from_arrays(offsets, pa.array(text[numbers]))
+
+    strings = frames(lambda numbers: pa.array(text[numbers]))
+    bags = frames(lists)
+    joined = [pa.table([pc.binary_join(c, "|") for c in frame.columns], NAMES) for frame in bags]
+    bag = gp.Field(FIELDS.dim, combiner="sum", separator="|")
+    rows = [
+        [
+            'Integers, for `kind="string"`',
+            *ratio(gp.Field(FIELDS.dim, kind="string"), frames(keys_of), strings),
+        ],
+        ["Text with a `separator`", *ratio(bag, joined, bags)],
+    ]
+    show(["`fields` from an Arrow table", "step", "on strings, or lists", "times as long"], rows)
 
 
 def mixed_fields():

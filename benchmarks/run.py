@@ -17,6 +17,7 @@ SECTIONS = {
     "against_tfra": "in_keras",
     "whole_model": "criteo",
     "strings": "columns",
+    "conversions": "columns",
     "mixed_fields": "columns",
     "field_memory": "columns",
     "strings_in_keras": "criteo",

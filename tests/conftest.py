@@ -16,6 +16,7 @@ if os.environ.get("DISABLE_V2_BEHAVIOR"):
 
     tf.compat.v1.disable_v2_behavior()
 
+gc.set_threshold(50_000)  # As support/sitecustomize.py does for the programs that tests start.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

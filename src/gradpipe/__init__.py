@@ -22,8 +22,8 @@ from .processors.checks import CheckGradient, FilterNoneGrad, RequireGradients, 
 from .processors.clipping import AdaptiveClip, AutoClip, GlobalNormClip, NormClip, ValueClip
 from .processors.monitoring import PrintGradient, SummaryGradient
 from .processors.selection import Freeze, MapGradient, ScaleGradient, TrainOnly
+from .saving.loader.warm_start import WarmStart
 from .saving.older.moved import register_earlier_paths as _register_earlier_paths
-from .saving.warm_start import WarmStart
 from .tables.redis_table import RedisTable
 from .tables.table import Stats, Table
 

@@ -16,8 +16,9 @@ from gradpipe.common.saved import Json
 from gradpipe.engine.options import Options
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.ids.space import IdSpace
-from gradpipe.saving import chunks, one_table, report, tfra
+from gradpipe.saving import one_table, report, tfra
 from gradpipe.saving.catalog import OpenVersion
+from gradpipe.saving.format import chunks
 from gradpipe.saving.places import place_of
 from gradpipe.saving.progress import progress_bar
 from gradpipe.tables.stores.local import LocalStore
@@ -43,6 +44,8 @@ def _plain_ids(space: IdSpace, keys: np.ndarray) -> np.ndarray:
     ids = space.public(keys)
     if ids.dtype != object:
         return ids
+    if space.kind == "uuid":
+        return ids.astype(str)
     if not all(isinstance(text, str) and not text.endswith("\0") for text in ids):
         raise ValueError(
             "Some ids are not UTF-8 or end in a NUL, which a NumPy string array cannot hold. "

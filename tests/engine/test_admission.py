@@ -10,7 +10,7 @@ from rig import contents, same, zeros_table
 import gradpipe as gp
 from gradpipe.common.saved import decode_json, encode_json
 from gradpipe.engine.members import admission
-from gradpipe.saving.manifest import entries_in
+from gradpipe.saving.format.manifest import entries_in
 
 SIZE = 5000
 

@@ -187,7 +187,7 @@ def test_torchrecs_batches():
         (pd.Series([1.5, 2]), ValueError, r"1\.5 is not a whole number.*Int64"),
         (pd.Series([2.0**53, 2]), ValueError, r"below 2\*\*53"),
         (pd.Series([1, 2], dtype="float32"), TypeError, "float32"),
-        (pd.Series(pd.to_datetime(["2020", "2021"])), TypeError, "datetime"),
+        (pd.Series(pd.to_datetime(["2020-01-01 12:00"] * 2)), TypeError, "datetime"),
         (pa.array([{"x": 1}] * 2), TypeError, "struct"),
         ([1, "a"], TypeError, "int and str"),
         ([[1, 2], [3]], ValueError, "combiner"),

@@ -43,11 +43,9 @@ def through_bytes(value, **options):
 
 
 def by_state_dict(layer, folder):
-    other = gt.DynamicFeatures(dict(reversed(fields(tables()).items())), output="dict")
+    other = gt.DynamicFeatures(fields(tables()))
     other.load_state_dict(through_bytes(layer.state_dict()))
-    ordered = gt.DynamicFeatures(fields(tables()))
-    ordered.load_state_dict(other.state_dict())
-    return ordered
+    return other
 
 
 def by_keras_file(layer, folder):

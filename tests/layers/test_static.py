@@ -340,7 +340,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     for message, rows, ids, row_dtype in (
         (r"to_static\(model, row_dtype=None\)", [[3, 4]], ["b"], None),
         (r"to_static\(model, row_dtype='float16'\)", [[3, 4]], ["b"], "float16"),
-        (r"shape \(2, 3\)", [[3, 4, 5]], ["b"], "int8"),
+        ("saved with dim=3", [[3, 4, 5]], ["b"], "int8"),
         ("without strings", [[3, 4]], [7], "int8"),
         ("without strings", [[3, 4]], [0], "int8"),
     ):

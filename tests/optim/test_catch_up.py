@@ -472,7 +472,9 @@ def test_a_follower_serves_the_trainers_values(rule, served_late, tmp_path):
             assert follower.restore() == version
             same(served.keys(), known)
             close(served.lookup(known), expected, 1e-5, 1e-6)
-            assert version < 6 or served.store.local._contents.head is head
+            # Shrinking all rows in place could not be undone, so a table without a history is new.
+            in_place = version >= 6 and (served_late or not rule.weight_decay)
+            assert not in_place or served.store.local._contents.head is head
             head = served.store.local._contents.head
     assert served.state(known) == {}
 
@@ -480,7 +482,7 @@ def test_a_follower_serves_the_trainers_values(rule, served_late, tmp_path):
 def test_a_background_save_holds_the_rows_that_an_era_rewrites(tmp_path):
     own = train(adamw(), 2 * ERA - 1, size=1)
     before = contents(own)
-    request = CaptureRequest(None, None, lambda *_: True, 1 << 24, False, True)
+    request = CaptureRequest(None, None, lambda *_: True, 1 << 24, False, True, False)
     capture = own.store.local.capture(request)
     own.apply_gradients([], [])
     assert (contents(own)["stamps"] != before["stamps"]).sum() > 10

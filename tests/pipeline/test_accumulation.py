@@ -6,7 +6,7 @@ import torch
 from rig import Stock, close, make, same, zeros_table
 
 import gradpipe as gp
-from gradpipe.torch.training.optimizer_state import unpacked
+from gradpipe.torch.training.optimizer_state import LAYOUT, unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 INF, NAN = float("inf"), float("nan")
@@ -87,6 +87,7 @@ def test_nothing_table_sized_is_held(framework):
         held = unpacked(
             rig.optimizer.state_dict()["gradpipe"], rig.optimizer._workers, torch.device("cpu")
         )
+        del held[LAYOUT]  # The parameters' names.
     else:
         held = rig.optimizer._core.memory.save()
     assert max(np.asarray(value).size for value in held.values()) == 8

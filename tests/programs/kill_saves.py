@@ -12,7 +12,8 @@ from busy_tables import advance, busy_table
 from rig import contents
 
 import gradpipe as gp
-from gradpipe.saving import chunks, places
+from gradpipe.saving import places
+from gradpipe.saving.format import chunks
 
 chunks.CHUNK_BYTES = 1024
 

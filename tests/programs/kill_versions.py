@@ -20,7 +20,9 @@ import torch.distributed as dist
 from rig import same
 from versioned_jobs import job, served, train
 
-from gradpipe.saving import chunks, places, writing
+from gradpipe.saving import places
+from gradpipe.saving.format import chunks
+from gradpipe.saving.writer import writing
 from gradpipe.torch import ShardedTable
 
 path, size, scratch = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
@@ -77,7 +79,7 @@ def expected(step):
 
 
 def check(server, checkpoints, step=None):
-    if (step := checkpoints.restore(step)) is not None:
+    if (step := checkpoints.restore(step, missing_ok=True)) is not None:
         same(served(server), expected(step))
     return step
 

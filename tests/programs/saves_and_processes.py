@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import gradpipe.torch as gt
-from gradpipe.saving import notes, places
+from gradpipe.saving import places
+from gradpipe.saving.writer import notes
 
 torch.set_num_threads(1)
 FOLDER = sys.argv[2]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import gradpipe as gp
-from gradpipe.saving import chunks
+from gradpipe.saving.format import chunks
 
 chunks.CHUNK_BYTES = 2048
 FOLDER, IDS = Path(sys.argv[1]), np.arange(400)

@@ -21,7 +21,7 @@ from rig import Stock, contents, same
 
 import gradpipe as gp
 from gradpipe.optim import formulas
-from gradpipe.saving import chunks
+from gradpipe.saving.format import chunks
 
 chunks.CHUNK_BYTES = 512
 WATCHED = str(Path(gp.__file__).parent), "torch/optim/", "keras/src/optimizers/"
@@ -188,7 +188,9 @@ def versions(folder, front):
     for _ in range(3):
         action = random_action(0)
         action(calm), action(victim), action(reader)
-    for trial in range(100 if front == "torch" else 40):
+    for trial in range(400):
+        if trial >= (100 if front == "torch" else 40) and any(under_lock):
+            break
         action = rng.choice(
             [look_up, random_action(0), save_version, save_table], p=[0.5, 0.3, 0.1, 0.1]
         )

@@ -201,7 +201,7 @@ def shards_catch_up(folder):
             saver.save(step)
             if step == 19:
                 follower = make([], {"t": served}).checkpoints(folder / "late", serving=True)
-            follower.restore()
+            follower.restore(partial=True)
             close(served.lookup(served.keys()), dense.detach()[served.keys()], 0, 1e-5)
     sharded.save(folder / "late table")
     for table in (*parts.values(), gp.Table.load(folder / "late table")):

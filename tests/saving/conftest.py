@@ -1,6 +1,6 @@
 import pytest
 
-from gradpipe.saving import chunks
+from gradpipe.saving.format import chunks
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ from versioned_jobs import full_after, job, served, train, whole
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.saving import chunks, places
+from gradpipe.saving import places
 from gradpipe.saving import progress as _progress
+from gradpipe.saving.format import chunks
 
 S3 = ["s3"] * ("MINIO_FOR_TESTS" in os.environ)  # See test_checkpoints_apart.py.
 

@@ -18,7 +18,8 @@ from versioned_jobs import job, served, train
 import gradpipe as gp
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
-from gradpipe.saving import chunks, places
+from gradpipe.saving import places
+from gradpipe.saving.format import chunks
 from gradpipe.torch.lightning import CheckpointCallback
 
 IDS = np.random.default_rng(0).integers(30, size=24)

@@ -11,7 +11,7 @@ from rig import same
 import gradpipe as gp
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
-from gradpipe.saving.manifest import checksum
+from gradpipe.saving.format.manifest import checksum
 
 FRONTS = pytest.mark.parametrize("front", [gt, gk], ids=["torch", "keras"])
 SAVED = ["user", "item", "city"]

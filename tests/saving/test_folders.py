@@ -20,9 +20,9 @@ import gradpipe as gp
 from gradpipe._command import main
 from gradpipe.common.file_locks import locked
 from gradpipe.engine.options import Options
-from gradpipe.saving import chunks
-from gradpipe.saving.manifest import entries_in
-from gradpipe.saving.packing import pack, unpack
+from gradpipe.saving.format import chunks
+from gradpipe.saving.format.manifest import entries_in
+from gradpipe.saving.format.packing import pack, unpack
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 

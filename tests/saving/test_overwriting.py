@@ -12,7 +12,7 @@ from rig import make, same
 import gradpipe as gp
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
-from gradpipe.saving import familiar
+from gradpipe.saving.writer import familiar
 from gradpipe.torch.lightning import CheckpointCallback
 
 REFUSED = {"expected_exception": FileExistsError, "match": "overwrite=True"}
@@ -144,7 +144,7 @@ def test_a_callback_refuses_before_it_trains(build, fit, callback, tmp_path):
         with pytest.raises(**REFUSED):
             fit(restarted := build(), each)
         assert (len(restarted.rows.table), steps()) == (0, [2, 4, 6])
-    fit(build(), callback(tmp_path))
+    fit(build(), callback(tmp_path, resume_epoch=False))
     fit(build(), callback(tmp_path, resume=False, overwrite=True))
     assert steps() == [6, 8, 10]
 
@@ -153,7 +153,8 @@ def test_lightnings_own_checkpoint_resumes_only_the_run_that_saved_there(tmp_pat
     folder, other, file = tmp_path / "run", tmp_path / "other", tmp_path / "run.ckpt"
     fit_lightning(Module(), CheckpointCallback(other))
     fit_lightning(first := Module(), CheckpointCallback(folder)).save_checkpoint(file)
-    fit_lightning(first, CheckpointCallback(folder))  # A version that is newer than the file.
+    again = CheckpointCallback(folder, resume_epoch=False)
+    fit_lightning(first, again)  # A version that is newer than the file.
     with pytest.raises(**REFUSED):
         fit_lightning(Module(), CheckpointCallback(other), epochs=2, ckpt_path=file)
     fit_lightning(resumed := Module(), CheckpointCallback(folder), epochs=2, ckpt_path=file)

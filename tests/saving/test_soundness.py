@@ -22,8 +22,8 @@ import gradpipe.torch as gt
 from gradpipe._command import main
 from gradpipe.engine.members import index
 from gradpipe.kernels.runtime import memory
-from gradpipe.saving import chunks
-from gradpipe.saving.manifest import checksum
+from gradpipe.saving.format import chunks
+from gradpipe.saving.format.manifest import checksum
 
 
 def filled(rows=5000, **options):

@@ -16,8 +16,9 @@ from rig import close, contents, make, same, zeros_table
 
 import gradpipe as gp
 from gradpipe._command import main
-from gradpipe.saving import chunks, places
-from gradpipe.saving.manifest import checksum
+from gradpipe.saving import places
+from gradpipe.saving.format import chunks
+from gradpipe.saving.format.manifest import checksum
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -47,8 +48,9 @@ def test_incremental_saves_load_as_the_table_was(tmp_path, strings):
         loaded = gp.Table.load(tmp_path)
         same(contents(loaded), contents(table))
         table = loaded if number % 2 else table
-        gone = table.keys()[:5]
-        table.remove(gone)
+        before = table.keys()
+        table.restrict(len(table) - 5)
+        gone = np.setdiff1d(before, table.keys())
         table.upsert(gone[:2], np.ones((2, 4)))
         advance(table, strings)
     grown = size(tmp_path)
@@ -198,7 +200,8 @@ def test_damage_always_gives_a_clear_error(tmp_path, seed):
         (lambda m: part(m)["header"].update(rows=3), "its chunks hold 60"),
         (lambda m: part(m)["header"].update(slots=[]), "array 'state'"),
         (lambda m: part(m)["header"].update(clock=-1), "clock"),
-        (lambda m: part(m)["chunks"][0].update(bytes=10**15), "cut short"),
+        (lambda m: part(m)["chunks"][0].update(bytes=10**15), "out of range"),
+        (lambda m: part(m)["chunks"][0].update(bytes=10**6), "cut short"),
         (lambda m: part(m)["chunks"][0].update(file="../other.safetensors"), "in its folder"),
     ],
 )

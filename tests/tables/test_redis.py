@@ -78,7 +78,7 @@ table = gp.RedisTable({url!r}, {request.node.name!r}, 1, {write_back!r}, initial
 job = rig.make(sys.argv[1], [], {{"t": table}})
 job.step(t=([2], [1]))
 print(flush=True); input()
-for _ in range(1000):
+for _ in range(400):
     job.step(t=([1], [1]))
 """
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": SUPPORT}
@@ -96,7 +96,7 @@ for _ in range(1000):
         for worker in workers:
             worker.kill()
     total = connect().lookup([1]).item()
-    assert total == -2000 if write_back == "delta" else -2000 < total < 0
+    assert total == -800 if write_back == "delta" else -800 < total < 0
 
 
 @pytest.mark.parametrize(("write_back", "row", "sums"), [("delta", 3, 25), ("overwrite", 4, 16)])

@@ -158,5 +158,5 @@ def test_each_folder_has_its_own_cursor(tmp_path):
         added = sum(file.stat().st_size for file in set(folder.rglob("*.safetensors")) - old)
         assert (added < 5000) == (number >= 2)
         same(contents(gp.Table.load(folder)), contents(table))
-        table.remove([number])
+        table.restrict(len(table) - 1)
         train(table, [100 + number])

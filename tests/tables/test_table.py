@@ -218,7 +218,7 @@ def test_the_first_ids_fix_the_kind():
     [
         (lambda t: t.upsert([1.0], [[1, 1]]), "ids are float"),
         (lambda t: t.lookup(np.ones(2, np.float32)), "ids are float32"),
-        (lambda t: t.lookup([True]), "ids are bool"),
+        (lambda t: t.lookup([1j]), "ids are complex"),
         (lambda t: t.lookup([1, "a"]), "int and str"),
         (lambda t: t.lookup([[1], [1, 2]]), "different lengths"),
         (lambda t: t.lookup([-1, 2**63]), "neither int64 nor uint64"),

@@ -154,7 +154,7 @@ def test_a_checkpoint_resumes_and_refuses_another_optimizer(tmp_path):
     same(resumed.model(EVERY), whole.model(EVERY))
     other = Job(False, "Adagrad", tmp_path)
     other.train()
-    with pytest.raises(ValueError, match="do not fit"):
+    with pytest.raises(ValueError, match="is Adam, but this one is Adagrad"):
         tf.train.Checkpoint(model=other.model).read(tmp_path / "saved")
 
 

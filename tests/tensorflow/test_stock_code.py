@@ -316,8 +316,9 @@ def test_the_fields_of_a_dict_are_found_by_name(tmp_path, built):
     for each in (model, other):
         train(each)
     close(out(other), out(model))
-    other.get_layer("fields").field_layers[0].name = "c"
-    with pytest.raises(ValueError, match=r"those of the fields \['a', 'b'\]"):
+    renamed = other.get_layer("fields").field_layers[0]
+    renamed.name = renamed.column = "c"
+    with pytest.raises(ValueError, match="'c' is new; 'b' is missing"):
         other.load_weights(tmp_path / "m.weights.h5")
 
 
@@ -334,7 +335,7 @@ def test_fields_in_another_order_are_refused(output, how, tmp_path):
     train(model), train(model)
     transfer(how, model, alike, tmp_path)
     same(out(alike), out(model))
-    with pytest.raises(ValueError, match=r"fields \['a', 'b'\], but this layer has \['b', 'a'\]"):
+    with pytest.raises(ValueError, match=r"'b' is new; 'a' is missing|in (the|another) order"):
         transfer(how, model, other, tmp_path)
     assert not any(map(len, other.get_layer("fields").tables.values()))
 
@@ -344,7 +345,7 @@ def test_another_order_is_refused_where_keras_finds_the_layer_twice(tmp_path):
     for model, fields in ((saved, "ab"), (loaded, "ba")):
         model.features = DynamicFeatures(dict.fromkeys(fields, 1))  # It is in `layers` too.
         model.built = True
-    with pytest.raises(ValueError, match="the same order"):
+    with pytest.raises(ValueError, match=r"saved in the order \['a', 'b'\]"):
         transfer("m.weights.h5", saved, loaded, tmp_path)
 
 

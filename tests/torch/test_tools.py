@@ -294,7 +294,7 @@ def test_copies_are_independent_and_go_on_alike(how):
 def test_loading_a_state_that_does_not_fit():
     layer = DynamicEmbedding(2)
     layer.table.upsert([1], [[1, 2]])
-    with pytest.raises(RuntimeError, match="dim 3, but this table has dim 2"):
+    with pytest.raises(RuntimeError, match="saved with dim=3, but has 2"):
         layer.load_state_dict(DynamicEmbedding(3).state_dict())
     with pytest.raises(RuntimeError, match="upsert"):
         layer.load_state_dict(nn.Embedding(5, 2).state_dict())

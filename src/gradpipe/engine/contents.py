@@ -102,7 +102,8 @@ class Contents:
         describe_initializer(options, self.head)
         self.set_seed(seed)
         self.index = Index(self.head)
-        self.space = IdSpace(self.index)
+        is_whole = shard is None or shard.shards == 1
+        self.space = IdSpace(self.index, options.kind, is_whole=is_whole)
         self.eviction = Eviction(self.head, self.index, options)
         self.sightings: Sightings | None = None
         if options.min_count > 1:

@@ -34,10 +34,12 @@ def upsert(table: Contents, keys: ndarray, kind: str | None, rows: ndarray) -> N
     owned = table.owned(keys)
     keys = keys[owned]
     rows = rows[owned]
+    kind = table.space.kind_with(keys, kind)
     table.reserve(len(keys))
     scratch = memory.empty((2 * len(keys),), np.int64)
     handles = table.space.handles(keys, remember=True)
-    table.space.kind = table.space.kind or kind
+    table.space.kind = kind
+    table.space.note(keys)
     positions_before = table.index.find(handles)
     is_new = positions_before < 0
     table.preserve(handles)

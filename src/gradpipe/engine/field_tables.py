@@ -46,4 +46,4 @@ class FieldTables:
 
     def of_strings(self) -> list[int]:
         """Return the fields whose ids are strings."""
-        return [number for number, table in enumerate(self.tables) if table.space.kind == "string"]
+        return [number for number, table in enumerate(self.tables) if table.space.has_strings]

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from gradpipe.common import checks
 from gradpipe.common.config import to_config
 from gradpipe.common.saved import Json
+from gradpipe.ids.keys import KINDS
 from gradpipe.init import Normal, Uniform
 from gradpipe.optim.history import check_closed_form
 from gradpipe.optim.slots import Slots
@@ -72,11 +73,13 @@ class Options:
     catch_up: bool = False
     row_dtype: str = "float32"
     storage: Storage = "host"
+    kind: str | None = None
 
     def __post_init__(self) -> None:
         checks.integer("dim", self.dim, 1, 2**20)
         checks.integer("min_count", self.min_count, 1, 255)
         checks.integer("sketch_size", self.sketch_size, 4, 2**30)
+        checks.choice("kind", self.kind, (None, *KINDS))
         checks.choice("eviction", self.eviction, ("lru", "lfu"))
         checks.choice("row_dtype", self.row_dtype, ("float32", "bfloat16"))
         if not isinstance(self.storage, OnDisk):

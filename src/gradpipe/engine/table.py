@@ -450,6 +450,8 @@ class LocalTable:
     ) -> None:
         """Take TFRA's rows and slots. The first optimizer that trains on them translates those."""
         contents = self._contents.blank(self.seed)
+        if self.options.kind not in (None, "int64"):
+            raise ValueError(f"TFRA's files have int64 ids. Leave out kind={self.options.kind!r}.")
         contents.space.kind = "int64"
         contents.use_slots(tuple(state))
         for ids, values in rows:

@@ -8,6 +8,7 @@ cannot read list views. Arrow's "Columnar Format" describes each layout.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import nanoarrow
@@ -15,7 +16,8 @@ import numpy as np
 from numpy import ndarray
 
 from .column import Column, offsets_for
-from .keys import NESTED, refusal
+from .conversion import as_uuids
+from .keys import NESTED, objects, refusal
 from .strings import MISSING, Strings
 
 Selection = slice | ndarray  # Some of an array's elements: a range of them, or their numbers.
@@ -38,6 +40,9 @@ _NUMBERS: dict[str, np.dtype] = {
     "f": np.dtype(np.float32),
     "g": np.dtype(np.float64),
 }
+_DATES = {"tdD": "D", "tdm": "ms", "tss:": "s", "tsm:": "ms", "tsu:": "us", "tsn:": "ns"}  # Units.
+_BOOLEANS = "b"
+_DECIMALS = "d:"  # The precision and the scale follow, and perhaps the bits.
 _STRINGS: dict[str, np.dtype] = {"u": _INT32, "z": _INT32, "U": _INT64, "Z": _INT64}
 _LISTS: dict[str, np.dtype] = {"+l": _INT32, "+L": _INT64}
 _LIST_VIEWS: dict[str, np.dtype] = {"+vl": _INT32, "+vL": _INT64}
@@ -45,10 +50,10 @@ _STRING_VIEWS = "vu", "vz"
 _NULLS = "n"
 _FIXED_STRINGS = "w:"  # The size follows.
 _FIXED_LISTS = "+w:"
+_EXTENSION = b"ARROW:extension:name"  # A key of the metadata.
+_UUIDS = b"arrow.uuid"
 _NAMES_OF_REFUSED = {
-    "b": "bool",
-    "d": "decimal",
-    "t": "dates or times",
+    "t": "times",
     "+s": "structs",
     "+m": "maps",
     "+u": "unions",
@@ -140,6 +145,14 @@ class _Array:
             return Column.missing(len(self._places(selection)))
         if self._format in _NUMBERS:
             return self._read_numbers(selection)
+        if self._format == _BOOLEANS:
+            return Column.of(self._bits(1, selection), self._present(selection))
+        if self._format in _DATES:
+            counts = self._values(1, _INT32 if self._format == "tdD" else _INT64)[selection]
+            dates = counts.astype(f"datetime64[{_DATES[self._format]}]")
+            return Column.of(dates, self._present(selection))
+        if self._format.startswith(_DECIMALS):
+            return self._read_decimals(selection)
         if self._format in _LISTS or self._format in _LIST_VIEWS:
             return self._read_lists(selection)
         if self._format.startswith(_FIXED_LISTS):
@@ -162,6 +175,8 @@ class _Array:
 
     def _offsets(self, dtype: np.dtype) -> ndarray:
         """View where each string or list starts, and then where the last one ends."""
+        if not self.length:  # Its buffer may have no bytes.
+            return np.zeros(1, dtype)
         return self._buffer(1, dtype, self.length + 1, self._first)
 
     def _places(self, selection: Selection) -> ndarray:
@@ -174,7 +189,11 @@ class _Array:
         """Say which of the selected elements are not null, or give None if the array has none."""
         if not self._imported.null_count or not self._addresses[0]:
             return None
-        bits = self._buffer(0, _BYTE, (self._first + self.length + 7) // 8)
+        return self._bits(0, selection)
+
+    def _bits(self, number: int, selection: Selection) -> ndarray:
+        """Read a buffer that has one bit for each element."""
+        bits = self._buffer(number, _BYTE, (self._first + self.length + 7) // 8)
         if isinstance(selection, slice):
             first_byte, first_bit = divmod(self._first + selection.start, 8)
             count = first_bit + selection.stop - selection.start
@@ -193,6 +212,14 @@ class _Array:
         if dictionary is None:
             return Column.of(values.copy(), present)
         return _Array(dictionary)._decode(values.astype(np.int64), present)
+
+    def _read_decimals(self, selection: Selection) -> Column:
+        _, scale, *bits = map(int, self._format.removeprefix(_DECIMALS).split(","))
+        size = bits[0] // 8 if bits else 16
+        data = self._buffer(1, _BYTE, size * self.length, size * self._first).reshape(-1, size)
+        digits = [int.from_bytes(row.tobytes(), "little", signed=True) for row in data[selection]]
+        decimals = objects(Decimal(f"{number}e{-scale}") for number in digits)
+        return Column.of(decimals, self._present(selection))
 
     def _decode(self, codes: ndarray, present: ndarray | None) -> Column:
         """Read this dictionary's entries for ``codes``, at the cost of the shorter of the two."""
@@ -219,6 +246,8 @@ class _Array:
         elif self._format.startswith(_FIXED_STRINGS):
             strings = self._strings_of_fixed_size(selection)
             present = self._present(selection)
+            if dict(self._imported.schema.metadata or {}).get(_EXTENSION) == _UUIDS:
+                return as_uuids(Column.of(strings, present))
         else:
             raise _refusal_of(self._format)
         if present is not None:

@@ -20,6 +20,7 @@ from .keys import NO_IDS, NO_POSITIONS, UNEVEN, Id, check_kind, naming
 from .reading import column_of, padding_key
 from .space import IdSpace
 from .strings import MISSING, Strings
+from .table_kind import MOST_BYTES_OF_NEW_ID
 
 T = TypeVar("T")
 # A column for each field, or signed integers of shape ``[fields, ...]`` that stand for those.
@@ -200,7 +201,7 @@ def batch_of(
     All must have one shape. ``offsets`` divide each of them into bags.
     """
     names = names or [f"field {number}" for number in range(len(spaces))]
-    columns = even_columns(given, names)
+    columns = even_columns(given, names, kinds=[space.declared_kind for space in spaces])
     if offsets is not None:
         columns = [column_of(column) for column in columns]
         offsets = checked_offsets(offsets, len(columns[0].values))
@@ -209,16 +210,20 @@ def batch_of(
 
 
 def even_columns(
-    given: Sequence[object] | ndarray, names: Sequence[str], *, of_frame: bool = False
+    given: Sequence[object] | ndarray,
+    names: Sequence[str],
+    *,
+    of_frame: bool = False,
+    kinds: Sequence[str | None] = (),
 ) -> Columns:
     """Read a container of ids for each field. All must have one shape, with no lists."""
     matrix = _as_integer_matrix(given)
     if matrix is not None and len(matrix) == len(names):
         return matrix
     columns = []
-    for name, ids in zip(names, given, strict=True):
+    for name, ids, kind in zip(names, given, kinds or [None] * len(names), strict=True):
         with naming(name):
-            column = column_of(ids, of_frame=of_frame)
+            column = column_of(ids, of_frame=of_frame, kind=kind)
             if column.offsets is not None:
                 raise ValueError(UNEVEN)
         columns.append(column)
@@ -266,31 +271,54 @@ def build_batch(
     """
     if isinstance(columns, ndarray):
         if paddings.count(paddings[0]) == len(paddings) and _take_int64(spaces, training):
-            return _batch_of_matrix(columns, training, paddings[0])
+            batch = _batch_of_matrix(columns, training, paddings[0])
+            _note_negative_ids(spaces, batch)
+            return batch
         columns = [column_of(np.asarray(ids)) for ids in columns]
-    batch = _batch_of_columns(columns, training, names)
+    columns = list(columns)
     new_kinds: dict[IdSpace, str | None] = {}  # Nothing is fixed until every field has passed.
+    for number, space in enumerate(spaces):
+        if columns[number].kind not in (space.kind, None):
+            with naming(names[number]):
+                column = columns[number] = space.converted(columns[number])
+            kind = new_kinds.get(space, space.kind)
+            if kind is None or space.widens(column.values, column.kind, kind):
+                new_kinds[space] = column.kind
+    batch = _batch_of_columns(columns, training, names)
     masks: dict[int, ndarray] = {}
     for number, column in enumerate(columns):
+        space = spaces[number]
         if column.strings is not None:
             batch.strings[number] = column.strings
+            if training and column.strings.lengths.max(initial=0) > MOST_BYTES_OF_NEW_ID:
+                with naming(names[number]):
+                    space.check_sizes(column.keys())
         if column.present is not None:
             batch.present[number] = masks[number] = column.present
-        space = spaces[number]
-        kind = space.kind or new_kinds.get(space)
+        kind = new_kinds.get(space, space.kind)
         if column.kind is None or (column.kind == kind and paddings[number] is None):
             continue
         with naming(names[number]):
             check_kind(column.values, column.kind, kind)
-            new_kinds[space] = kind or column.kind
             if paddings[number] is not None:
-                masks[number] = _mask_without(column, paddings[number], new_kinds[space])
+                masks[number] = _mask_without(column, paddings[number], kind)
     if masks:
         batch.keep_only(joined_per_id(columns, masks, bool))
     if training:
         for space, kind in new_kinds.items():
-            space.kind = space.kind or kind
+            space.kind = kind
+    _note_negative_ids(spaces, batch)
     return batch
+
+
+def _note_negative_ids(spaces: Sequence[IdSpace], batch: Batch) -> None:
+    """Keep tables from turning unsigned while a negative id may be on its way to a row."""
+    if not batch.training or not any(space.can_be_unsigned for space in spaces):
+        return
+    if batch.ids.min(initial=0) < 0:
+        for number, space in enumerate(spaces):
+            if space.can_be_unsigned:
+                space.note(batch.ids[batch.span(number)])
 
 
 def joined_per_id(

@@ -20,7 +20,7 @@ class Column:
         shape: The shape that was given. For lists, that of all their elements.
         present: Which values are not missing, if any is. A missing one's value means nothing.
         offsets: If each example is a list, where each starts, and then where the last one ends.
-        kind: The kind of its ids, once checked. None if it has no ids.
+        kind: The kind of its ids, once checked; UUIDs have theirs at once. None if it has no ids.
     """
 
     values: ndarray
@@ -68,6 +68,7 @@ class Column:
         column = cls.of(np.concatenate(values, dtype=dtype, casting="unsafe"), present)
         if strings:
             column.strings = Strings.joined(strings)
+            column.kind = next(filter(None, (chunk.kind for chunk in chunks)), None)
         if chunks[0].offsets is not None:
             column.offsets = offsets_for(np.concatenate([chunk.sizes for chunk in chunks]))
         return column
@@ -134,6 +135,23 @@ class Column:
             return self.flat() if self.shape[1:] == (1,) else None
         sizes = self.sizes
         return self.flat().spread(sizes == 1) if sizes.max(initial=0) <= 1 else None
+
+    def last_of_each(self, count: int, is_padding: ndarray) -> Column:
+        """Give each list's last ``count`` values in a row, which missing values fill up.
+
+        Padding at a list's end is dropped first, and other padding becomes missing.
+        """
+        assert self.offsets is not None
+        places_after = np.arange(1, len(self.values) + 1)
+        after_last_id = np.maximum.accumulate(np.where(is_padding, 0, places_after))
+        ends = np.append(0, after_last_id)[self.offsets[1:]]
+        starts = np.maximum(self.offsets[:-1], ends - count)
+        places = starts[:, None] + np.arange(count)
+        present = places < ends[:, None]
+        present[present] = ~is_padding[places[present]]
+        column = self.take(places.reshape(-1), present.reshape(-1))
+        column.shape = places.shape
+        return column
 
     def keys(self) -> ndarray:
         """Give the keys of the ids that are present: see `gradpipe.ids.keys`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy import ndarray
 from . import arrow
 from .reading import library_of
 
+ColumnName = Any  # Text, or a number if a file had no header.
 _MOST_COLUMNS_SHOWN = 50  # In an error.
 
 
@@ -20,7 +22,7 @@ def columns_by_name(frame: object, names: Sequence[str]) -> dict[str, Any]:
     if columns is None:
         raise ValueError(
             f"The input, a {type(frame).__name__}, has no columns named {list(names)}. Pass a "
-            "dict, a data frame or an Arrow table that has them."
+            "dict, a data frame, an Arrow table or a list of records that has them."
         )
     return dict(zip(names, columns, strict=True))
 
@@ -30,6 +32,8 @@ def named_columns(frame: Any, names: Sequence[str]) -> list[Any] | None:
 
     Gives None for anything whose columns have no names, such as a matrix.
     """
+    if are_records(frame):
+        frame = joined_records(frame)
     available = _column_names(frame)
     if available is None:
         return None
@@ -44,6 +48,19 @@ def named_columns(frame: Any, names: Sequence[str]) -> list[Any] | None:
     if isinstance(frame, tuple):
         return [getattr(frame, name) for name in names]
     return [frame[name] for name in names]
+
+
+def are_records(given: Any) -> bool:
+    """Say whether it is a list with a mapping for each example."""
+    return type(given) in (list, tuple) and bool(given) and isinstance(given[0], Mapping)
+
+
+def joined_records(records: Sequence[Any]) -> dict[Any, list[Any]]:
+    """Make a column of each key. It has a missing value for a record without that key."""
+    if not all(isinstance(record, Mapping) for record in records):
+        raise TypeError("Some records are no mappings. Pass a dict for each example.")
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: [record.get(name) for record in records] for name in names}
 
 
 def _column_names(frame: Any) -> Collection[object] | None:
@@ -62,9 +79,30 @@ def _lacks_columns(missing: list[str], available: list[object]) -> ValueError:
     shown = available[:_MOST_COLUMNS_SHOWN]
     more = f" and {len(available) - len(shown)} more" if len(available) > len(shown) else ""
     return ValueError(
-        f"The input lacks {missing}. Its columns are {shown}{more}. Give it a column with the "
-        "exact name of each field."
+        f"The input lacks {missing}. Its columns are {shown}{more}. "
+        f"{_likely_cause(missing[0], available)}Give it a column with the exact name of each field."
     )
+
+
+def _likely_cause(name: str, available: list[object]) -> str:
+    """Say in a sentence why a column may be missing, or give nothing."""
+    by_plain_name = {str(column).strip("\ufeff\"' \t").casefold(): column for column in available}
+    wanted = str(name).casefold()
+    if wanted in by_plain_name:
+        return f"{by_plain_name[wanted]!r} differs from {name!r} only in case, spacing or quotes. "
+    for plain_name, column in by_plain_name.items():
+        for separator in ";\t|, ":
+            if wanted in [part.strip("\"' ") for part in plain_name.split(separator)]:
+                return f"{column!r} has it inside: was the file's separator {separator!r}? "
+    nearest = difflib.get_close_matches(wanted, by_plain_name, 1)
+    if nearest:
+        return f"The nearest to {name!r} is {by_plain_name[nearest[0]]!r}. "
+    is_nameless = [
+        not text or text.startswith(("unnamed: ", "_duplicated_")) for text in by_plain_name
+    ]
+    if len(available) == 1 or any(is_nameless):
+        return "Has the file a title row above its header? "
+    return ""
 
 
 def fields_first(matrix: object, names: Sequence[str]) -> ndarray:

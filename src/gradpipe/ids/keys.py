@@ -7,6 +7,7 @@ bytes.
 from __future__ import annotations
 
 import hashlib
+import uuid
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,14 +16,15 @@ from numpy.typing import ArrayLike
 
 from .strings import Strings
 
-KINDS = ("int64", "uint64", "string")
+KINDS = ("int64", "uint64", "string", "uuid")
+TEXT_KINDS = ("string", "uuid")
 NO_IDS = np.empty(0, np.int64)
 NO_POSITIONS = np.empty(0, np.int32)
 UNEVEN = "ids are lists of different lengths. Pad them, or use a bag layer."
 NESTED = "each example is a list of lists. Flatten those, so that it is one list of ids."
 
-Id = int | str | bytes | np.integer
-Ids = ArrayLike | Sequence[object]  # One id, or any nesting of lists, arrays and tensors.
+Id = int | str | bytes | np.integer | uuid.UUID
+Ids = ArrayLike | Id | Sequence[object]  # One id, or any nesting of lists, arrays and tensors.
 
 
 def objects(items: Iterable[object], count: int = -1) -> ndarray:
@@ -60,26 +62,30 @@ def refusal(dtype: str) -> TypeError:
     return TypeError(f"ids are {dtype}, which {why}. Pass int64, uint64 or strings, of one kind.")
 
 
+class MixedIds(TypeError):
+    """Some ids are text and others numbers or UUIDs, which only a declared kind can reconcile."""
+
+
 def check_kind(keys: ndarray, kind: str | None, target: str | None) -> None:
     """Raise unless keys of ``kind`` mean the same in a table of ``target`` ids."""
     if kind is None or target is None or kind == target:
         return
-    if "string" in (kind, target):
+    if kind in TEXT_KINDS or target in TEXT_KINDS:
         raise TypeError(
             f"ids are of kind {kind}, but the table's first ids made it a table of {target} ids. "
-            "Convert them, or use another table."
+            "Convert them, or declare kind= for the table, which then takes both."
         )
-    if keys.min() < 0:
+    if keys.min(initial=0) < 0:
         raise ValueError(
             f"some {kind} ids do not fit {target}, the kind that the table's first ids fixed. "
-            "Use one integer type throughout."
+            "Declare kind='uint64' for the table, or kind='string' if some ids are negative."
         )
 
 
 class naming:
     """A context that says which layer or field an error about its input belongs to."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: object) -> None:
         self._name = name
 
     def __enter__(self) -> None:
@@ -90,7 +96,8 @@ class naming:
             raise named_error(self._name, error) from None
 
 
-def named_error(name: str, error: TypeError | ValueError) -> Exception:
+def named_error(name: object, error: TypeError | ValueError) -> Exception:
     """Make an error like this one, which says the layer or field that it belongs to."""
     error_type = TypeError if isinstance(error, TypeError) else ValueError
-    return error_type(f"{name}: {error}")
+    shown = name if str(name).isprintable() else repr(name)
+    return error_type(f"{shown}: {error}")

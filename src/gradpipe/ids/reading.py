@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +10,12 @@ from numpy import ndarray
 
 from . import arrow, objects
 from .column import Column
-from .keys import UNEVEN, Id, check_kind, naming, refusal
+from .conversion import as_kind
+from .keys import TEXT_KINDS, UNEVEN, Id, MixedIds, check_kind, naming, refusal
 
 EXACT_IN_FLOAT64 = 2**53  # Below this, float64 holds every integer.
 _INT64 = np.dtype(np.int64)
-_SCALAR_TYPES = {str, bytes, int, type(None)}
+_SCALAR_TYPES = {str, bytes, bytearray, int, type(None)}
 _OBJECTS_OR_TEXT = "OUST"  # NumPy's kinds of dtype.
 
 
@@ -25,30 +27,40 @@ class ParsedIds(NamedTuple):
     shape: tuple[int, ...]
 
 
-def column_of(given: object, *, of_frame: bool = False, allow_lists: bool = False) -> Column:
+def column_of(
+    given: object, *, of_frame: bool = False, allow_lists: bool = False, kind: str | None = None
+) -> Column:
     """Read and check a column of ids.
 
     Args:
         given: Any container of ids.
         of_frame: Whether it is a frame's column, where blanks turn integers into float64.
         allow_lists: Whether a Python list may hold lists of different lengths.
+        kind: A declared kind, to which numbers of any type and their text are converted.
     """
     if type(given) is ndarray and given.dtype == _INT64 and given.size:
-        return Column(given.ravel(), given.shape, None, None, None, "int64")
+        return as_kind(Column(given.ravel(), given.shape, None, None, None, "int64"), kind)
     if isinstance(given, Column):
-        return given
-    column = _read(given)
+        return as_kind(given, kind)
+    try:
+        column = _read(given)
+    except MixedIds:
+        if kind is None:
+            raise
+        column = _read(objects.as_text(given))
     if column.offsets is not None and isinstance(given, list | tuple) and not allow_lists:
         raise ValueError(UNEVEN)
     if column.values.dtype == np.float64 and column.values.size:
-        if not of_frame and not _is_of_a_frame_library(given):
+        if not (of_frame or kind) and not _is_of_a_frame_library(given):
             raise refusal("float64")
         _convert_whole_floats(column)
-    return as_ids(column)
+    return as_kind(as_ids(column), kind)
 
 
 def as_ids(column: Column) -> Column:
     """Check that a column holds ids, set its kind, and make its values int64, all in place."""
+    if column.values.dtype.kind in "bMO":
+        _convert_to_integers(column)
     values = column.values
     present = column.present
     if values.dtype.kind == "f" and values.size:
@@ -57,8 +69,9 @@ def as_ids(column: Column) -> Column:
     if not has_ids:
         column.values = np.zeros(len(values), np.int64)
         column.strings = None
+        column.kind = None
     elif column.strings is not None:
-        column.kind = "string"
+        column.kind = column.kind or "string"
     elif values.dtype.kind in "iu":
         is_uint64 = values.dtype.kind == "u" and values.dtype.itemsize == 8
         column.kind = "uint64" if is_uint64 else "int64"
@@ -67,6 +80,24 @@ def as_ids(column: Column) -> Column:
     else:
         raise refusal(values.dtype.name)
     return column
+
+
+def _convert_to_integers(column: Column) -> None:
+    """Turn a column's booleans into 0 and 1, its dates into days, or its decimals into integers."""
+    values = column.values
+    if values.dtype.kind == "O":
+        values = objects.read(np.where(column.mask, values, 0).tolist()).values
+    elif values.dtype.kind == "M":
+        present = column.mask & ~np.isnat(values)
+        days = values.astype("datetime64[D]")
+        if (present & (days != values)).any():
+            raise TypeError(
+                f"ids are {values.dtype.name} with times of day, and only dates are ids. Round "
+                "them to days, or pass whole numbers such as hours."
+            )
+        column.present = None if present.all() else present
+        values = days.view(np.int64)
+    column.values = values.astype(np.int64) if values.dtype == bool else values
 
 
 def _convert_whole_floats(column: Column) -> None:
@@ -100,9 +131,12 @@ def weights_of(given: object, ids: Column | None) -> ndarray:
     return np.where(ids.mask, weights.values, 0).astype(np.float32)
 
 
-def parse(ids: object) -> ParsedIds:
-    """Read ids for a call on a table, which takes neither lists nor missing values."""
-    column = column_of(ids)
+def parse(ids: object, kind: str | None = None) -> ParsedIds:
+    return parsed(column_of(ids, kind=kind))
+
+
+def parsed(column: Column) -> ParsedIds:
+    """Give a column's keys, or raise if it has lists or missing values."""
     if column.offsets is not None:
         raise ValueError(UNEVEN)
     if column.present is not None:
@@ -112,12 +146,23 @@ def parse(ids: object) -> ParsedIds:
 
 def padding_key(padding_id: Id, kind: str | None) -> ndarray:
     """Give ``padding_id`` as a vector of one key, for a table whose ids are of this ``kind``."""
-    padding = parse(padding_id)
+    padding = parse(padding_id, "uuid" if kind == "uuid" else None)
     if padding.shape:
         raise ValueError(f"padding_id is {padding_id!r}, which is not one id. Pass a single id.")
     with naming(f"padding_id {padding_id!r}"):
         check_kind(padding.keys, padding.kind, kind)
     return padding.keys[:1]
+
+
+def padding_of_kind(padding_id: Id | None, kind: str | None) -> Id | None:
+    """Give a layer's ``padding_id`` in its table's declared kind. A UUID becomes its text."""
+    if isinstance(padding_id, uuid.UUID):
+        padding_id = str(padding_id)
+    if padding_id is None or kind is None or parse(padding_id).kind == kind:
+        return padding_id
+    with naming(f"padding_id {padding_id!r}"):
+        keys = parse(padding_id, kind).keys
+    return keys[0].decode() if kind in TEXT_KINDS else keys.view(kind).item()
 
 
 def library_of(given: object) -> str:
@@ -135,11 +180,11 @@ def _is_of_a_frame_library(given: object) -> bool:
 
 
 def _has_polars_objects(given: object) -> bool:
-    """Say whether it is a column of Python's objects, which polars exports as their addresses."""
+    """Say whether it is a column that polars exports in no type of Arrow's, or as addresses."""
     dtype: Any = getattr(given, "dtype", None)
     while hasattr(dtype, "inner"):
         dtype = dtype.inner
-    return type(dtype).__name__ == "Object" and hasattr(given, "to_list")
+    return type(dtype).__name__ in ("Object", "Int128", "UInt128") and hasattr(given, "to_list")
 
 
 def _read(given: Any) -> Column:
@@ -148,6 +193,12 @@ def _read(given: Any) -> Column:
         return arrow.read(given)
     if type(given) is list and given and type(given[0]) in _SCALAR_TYPES:
         return objects.read(given)
+    if type(given) is list or type(given) is tuple:
+        types = objects.check_nesting(given)
+        if any(issubclass(item_type, bytearray | np.ma.MaskedArray) for item_type in types):
+            return objects.read(list(given))  # NumPy would look into those, and drop the masks.
+    elif type(given) is bytearray:
+        given = bytes(given)
     is_whole_frame = hasattr(type(given), "columns")
     if isinstance(given, ndarray) or is_whole_frame:
         return _read_as_array(given)

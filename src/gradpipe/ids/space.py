@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import uuid
 
 import numpy as np
 from numpy import ndarray
@@ -16,21 +17,26 @@ from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 
 from . import arena as arenas
 from .arena import FORGOTTEN, Arena, RowIndex, StringField
-from .keys import KINDS, NO_IDS, NO_POSITIONS, check_kind, join_strings, objects, split_strings
-from .reading import parse
+from .keys import KINDS, NO_IDS, NO_POSITIONS, TEXT_KINDS, join_strings, objects, split_strings
 from .strings import Strings
+from .table_kind import TableKind
 
 
-class IdSpace:
+class IdSpace(TableKind):
     """One table's ids, which its lock guards. It has an ``index`` if its rows are in this process.
 
     Attributes:
-        kind: The table's kind of id, or None until the first ids have fixed it.
         expects_strings: Whether a graph will bring strings, though none may have come yet.
     """
 
-    def __init__(self, index: RowIndex | None = None) -> None:
-        self.kind: str | None = None
+    def __init__(
+        self,
+        index: RowIndex | None = None,
+        declared_kind: str | None = None,
+        *,
+        is_whole: bool = False,
+    ) -> None:
+        super().__init__(declared_kind, is_whole=is_whole)
         self.expects_strings = False
         self._index = index
 
@@ -40,10 +46,10 @@ class IdSpace:
 
     def accept(self, ids: object, *, fix_kind: bool = False) -> tuple[ndarray, tuple[int, ...]]:
         """Return the keys and the shape of a user's ids. With ``fix_kind``, they fix the kind."""
-        keys, kind, shape = parse(ids)
-        check_kind(keys, kind, self.kind)
-        if fix_kind and self.kind is None:
-            self.kind = kind
+        keys, kind, shape = self.parse(ids)
+        new_kind = self.kind_with(keys, kind)
+        if fix_kind:
+            self.kind = new_kind
         return keys, shape
 
     def handles(self, keys: ndarray, *, remember: bool = False) -> ndarray:
@@ -59,7 +65,7 @@ class IdSpace:
         return handles
 
     def keys(self, handles: ndarray) -> ndarray:
-        return self.arena.locate(handles).keys() if self.kind == "string" else handles
+        return self.arena.locate(handles).keys() if self.has_strings else handles
 
     def lengths(self, handles: ndarray) -> ndarray:
         """Return the bytes in each of these strings."""
@@ -67,7 +73,9 @@ class IdSpace:
 
     def public(self, keys: ndarray) -> ndarray:
         """Return keys as users see them. Bytes that are not UTF-8 stay bytes."""
-        if self.kind == "string":
+        if self.kind == "uuid":
+            return objects((uuid.UUID(key.decode()) for key in keys), len(keys))
+        if self.has_strings:
             return objects(map(_decoded, keys), len(keys))
         return keys.view(np.uint64) if self.kind == "uint64" else keys
 
@@ -77,30 +85,30 @@ class IdSpace:
 
     def release(self, handles: ndarray) -> None:
         """Note that these ids have lost their rows. A held gradient may still refer to them."""
-        if self.kind == "string":
+        if self.has_strings:
             self.arena.locate(handles, 0)
 
     def erase(self, handles: ndarray) -> None:
         """Keep released strings out of `waiting`, unless a gradient for the next update is held."""
-        if self.kind == "string" and not self.arena.has_gradient:
+        if self.has_strings and not self.arena.has_gradient:
             self.arena.locate(handles, 1)
 
     def forget(self, handles: ndarray) -> None:
         """Note that these ids have lost their rows, and that no gradient refers to them."""
-        if self.kind == "string":
+        if self.has_strings:
             self.arena.locate(handles, FORGOTTEN)
 
     def waiting(self) -> list[bytes]:
         """List the strings without rows that a gradient held for the next update may refer to."""
-        return sorted(self.keys(self.arena.waiting() if self.kind == "string" else NO_IDS))
+        return sorted(self.keys(self.arena.waiting() if self.has_strings else NO_IDS))
 
     def tick(self) -> None:
         """Note that an update has passed. Strings without a row or gradient for two may go."""
-        if self.kind == "string":
+        if self.has_strings:
             self.arena.tick()
 
     def forget_unused(self) -> None:
-        if self.kind == "string":
+        if self.has_strings:
             self.arena.forget_unused()
 
     def adopt(self, other: IdSpace) -> None:
@@ -110,7 +118,7 @@ class IdSpace:
 
     @property
     def bytes(self) -> int:
-        return self.arena.bytes if self.kind == "string" else 0
+        return self.arena.bytes if self.has_strings else 0
 
     def pack(self, keys: ndarray) -> ndarray:
         """Put keys in an int64 message that means the same in another process.
@@ -120,9 +128,10 @@ class IdSpace:
         """
         if keys.dtype != object:
             return np.concatenate([[KINDS.index(self.kind or "int64"), len(keys), 0], keys])
+        kind_number = KINDS.index(self.kind or "string")
         data, lengths = join_strings(keys)
         text = np.pad(data, (0, -len(data) % 8)).view(np.int64)
-        return np.concatenate([[KINDS.index("string"), len(keys), len(data)], lengths, text])
+        return np.concatenate([[kind_number, len(keys), len(data)], lengths, text])
 
     def unpack(self, messages: ndarray) -> tuple[ndarray, ndarray]:
         """Return the keys in the first message, and all that follows it."""
@@ -132,10 +141,11 @@ class IdSpace:
         end = text_start + math.ceil(text_bytes / 8)
         keys = messages[3:text_start]
         if count:
-            if kind == "string":
+            if kind in TEXT_KINDS:
                 keys = split_strings(messages[text_start:end].view(np.uint8)[:text_bytes], keys)
-            check_kind(keys, kind, self.kind)
-            self.kind = self.kind or kind
+            self.kind = self.kind_with(keys, kind)
+            if self.kind == "int64":
+                self.note(keys)
         return keys, messages[end:]
 
 

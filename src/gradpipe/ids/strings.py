@@ -64,6 +64,11 @@ class Strings:
         return cls.from_offsets(offsets, data.ctypes.data, data)
 
     @classmethod
+    def from_rows(cls, matrix: ndarray) -> Strings:
+        """Take each row of a uint8 matrix for a string."""
+        return cls.from_lengths(matrix.reshape(-1), np.full(len(matrix), matrix.shape[1]))
+
+    @classmethod
     def from_bytes(cls, items: Sequence[bytes] | ndarray) -> Strings:
         lengths = np.fromiter(map(len, items), np.int64, len(items))
         return cls.from_lengths(np.frombuffer(b"".join(items), np.uint8), lengths)
@@ -89,6 +94,11 @@ class Strings:
         bounds = [0, *np.cumsum(self.lengths).tolist()]
         keys = [data[start:end] for start, end in itertools.pairwise(bounds)]
         return np.fromiter(keys, object, len(keys))
+
+    def shown(self, number: int) -> str:
+        """Quote the start of one string, for a message."""
+        (key,) = self[number : number + 1].keys()
+        return repr(key[:80].decode(errors="replace"))
 
     def hashes(self) -> ndarray:
         """Give each string's `gradpipe.ids.keys.string_hash`."""

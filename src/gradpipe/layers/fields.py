@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradpipe.common import checks
+from gradpipe.ids.frames import ColumnName
 from gradpipe.ids.keys import Id, Ids, naming, string_hash
 from gradpipe.ids.reading import padding_key
 from gradpipe.kernels.bags import COMBINERS
+from gradpipe.saving.names import field_label
 from gradpipe.tables.base_table import BaseTable, TableOptions
 from gradpipe.tables.table import Table
 
@@ -46,6 +48,10 @@ class Field:
         share: The name of the field whose table this one uses.
         table: An existing table to use.
         weights: The name of the column that has a weight for each id of the bags.
+        separator: Split each example's text at this, into a bag or a sequence. Spaces around an id
+            are dropped, and empty text is an empty list.
+        max_len: Each example is a sequence, of which the last ``max_len`` ids are read, as
+            ``[batch, max_len, dim]``. Zeros fill it up at the end; ``masks`` marks the real ids.
         **options: A layer's (``padding_id``, ``max_norm``, ``default_row``, and in Keras
             ``mask_padding``) and a `Table`'s. They replace the defaults of ``DynamicFeatures``.
 
@@ -56,29 +62,40 @@ class Field:
 
     dim: int | None
     combiner: str | None
-    share: str | None
+    share: ColumnName | None
     table: BaseTable | None
-    weights: str | None
+    weights: ColumnName | None
     _options: FieldOptions
+    separator: str | None = None
+    max_len: int | None = None
 
     def __init__(
         self,
         dim: int | None = None,
         *,
         combiner: str | None = None,
-        share: str | None = None,
+        share: ColumnName | None = None,
         table: BaseTable | None = None,
-        weights: str | None = None,
+        weights: ColumnName | None = None,
+        separator: str | None = None,
+        max_len: int | None = None,
         **options: Unpack[FieldOptions],
     ) -> None:
         _check_option_names(options, FieldOptions)
         if dim is not None:
             checks.integer("dim", dim, 1, 2**20)
         checks.choice("combiner", combiner, (None, *COMBINERS))
-        if weights is not None and not (isinstance(weights, str) and combiner):
+        if weights is not None and not (isinstance(weights, str | int) and combiner):
             raise ValueError(
                 "weights names the column of a bag's weights. Pass it with a combiner."
             )
+        if separator is not None and not (isinstance(separator, str) and separator):
+            raise ValueError(f"separator is {separator!r}. Pass the text between ids, such as '|'.")
+        if max_len is not None:
+            checks.integer("max_len", max_len, 1, 2**20)
+            if combiner is not None:
+                raise ValueError("max_len makes a sequence, and a combiner a bag. Pass only one.")
+            max_len = int(max_len)
         if share is not None and (table is not None or set(options) & set(_TABLE_OPTIONS)):
             raise ValueError(
                 f"A field with share={share!r} uses that field's table, so it takes no table or "
@@ -87,6 +104,7 @@ class Field:
         vars(self).update(  # The class is frozen, so its attributes cannot be assigned.
             dim=dim, combiner=combiner, share=share, table=table, weights=weights, _options=options
         )
+        vars(self).update(separator=separator, max_len=max_len)
 
     @property
     def options(self) -> Mapping[str, Any]:
@@ -110,7 +128,9 @@ class ResolvedField(NamedTuple):
 
     table: BaseTable
     combiner: str | None
-    weights: str | None
+    weights: ColumnName | None
+    separator: str | None
+    max_len: int | None
     layer_options: dict[str, Any]
 
 
@@ -172,13 +192,12 @@ def pretrained(
     return layer
 
 
-def _checked_field_names(names: Iterable[str]) -> list[str]:
-    listed = [] if isinstance(names, str | int) else list(names)
-    are_names = all(isinstance(name, str) and name for name in listed)
-    if not listed or not are_names or len(set(listed)) < len(listed):
+def _checked_field_names(names: Iterable[ColumnName]) -> list[ColumnName]:
+    given = [] if isinstance(names, str | int) else names
+    listed = [name.item() if isinstance(name, np.generic) else name for name in given]
+    are_names = all(isinstance(name, str | int) for name in listed)
+    if not listed or not are_names or len(set(map(field_label, listed))) < len(listed):
         raise ValueError(f"fields is {names!r}. Pass a list of distinct names.")
-    if any("." in name or "/" in name for name in listed):
-        raise ValueError("A field's name has '.' or '/', which separate name parts. Rename it.")
     return listed
 
 
@@ -209,7 +228,7 @@ def resolve_collection(
 
 
 def resolve_features(
-    fields: Mapping[str, Field | int], output: str, defaults: Mapping[str, Any]
+    fields: Mapping[ColumnName, Field | int], output: str, defaults: Mapping[str, Any]
 ) -> dict[str, ResolvedField]:
     """Check the arguments of ``DynamicFeatures``, and give each field its table and options."""
     checks.choice("output", output, ("concat", "dict"))
@@ -223,6 +242,10 @@ def resolve_features(
             field_or_dim = fields[name]
             field = field_or_dim if isinstance(field_or_dim, Field) else Field(field_or_dim)
             declared[name] = field
+            if field.max_len is not None and output != "dict":
+                raise ValueError("max_len makes a sequence. Give the layer output='dict'.")
+            if field.separator is not None and field.combiner is None and output != "dict":
+                raise ValueError("a separator makes lists. Add a combiner, or output='dict'.")
             if field.share is None:
                 tables[name] = _table_for(name, field, defaults)
     resolved = {}
@@ -264,4 +287,6 @@ def _resolve_field(field: Field, table: BaseTable, defaults: Mapping[str, Any]) 
         options.pop(name, None)
     check_layer(options.get("padding_id"), options.get("max_norm"))
     resolve_table(field.dim or table.dim, table, {})  # A shared table must have the field's width.
-    return ResolvedField(table, field.combiner, field.weights, options)
+    return ResolvedField(
+        table, field.combiner, field.weights, field.separator, field.max_len, options
+    )

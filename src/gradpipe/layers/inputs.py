@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gradpipe.ids.column import Column
+from gradpipe.ids.conversion import as_kind, split
+from gradpipe.ids.keys import MixedIds
+from gradpipe.ids.reading import column_of, padding_key
 
 from .layer import FieldSchema
 from .ops import Bags, Tensor, TensorOps
@@ -37,15 +42,49 @@ def check_dense_shape(shape: Sequence[int | None], field: FieldSchema, as_dict: 
     """Raise unless a frame's column of this shape suits its field. A size may be unknown."""
     if not len(shape):
         raise ValueError("the column is one id. Pass one for each example.")
-    if field.combiner is not None:
+    if field.combiner is not None or field.max_len is not None:
         if len(shape) > 2:
             raise ValueError(f"the column has shape {tuple(shape)}. Pass [batch, n], or lists.")
     elif not as_dict and tuple(shape[1:]) not in ((), (1,), (None,)):
         raise not_one_id(f"shape {tuple(shape)}")
 
 
+def text_in_a_bag() -> ValueError:
+    return ValueError(
+        "the field takes lists, but the column has one text for each example, which may be a "
+        "list that was written to a file. Give the field a separator=, or pass lists."
+    )
+
+
+def takes_lists(field: FieldSchema) -> bool:
+    """Say whether the field itself declares that each example is a list."""
+    return (field.combiner, field.separator, field.max_len) != (None, None, None)
+
+
+def field_column(given: object, field: FieldSchema) -> Column:
+    """Read a frame's column as a field's ids: in its declared kind, and with any text split."""
+    if not takes_lists(field):
+        column = column_of(given, of_frame=True, allow_lists=True, kind=field.kind)
+        are_even_lists = isinstance(given, list | tuple) and len(column.shape) == 2
+        return column.rows_as_bags() if are_even_lists else column  # As uneven ones would be.
+    try:
+        column = column_of(given, of_frame=True, allow_lists=True)
+    except MixedIds:
+        kind = "string" if field.kind or field.separator else None
+        column = column_of(given, of_frame=True, allow_lists=True, kind=kind)
+    is_flat = column.offsets is None and len(column.shape) == 1
+    if field.separator is not None:
+        column = split(column, field.separator) if is_flat else column
+        return as_kind(column, field.kind or "string")
+    if is_flat and column.kind == "string":
+        raise text_in_a_bag()
+    return as_kind(column, field.kind)
+
+
 def fitted(column: Column, field: FieldSchema, as_dict: bool) -> Column:
     """Shape a frame's column for its field: as bags, as single ids, or in a dict as a sequence."""
+    if field.max_len is not None:
+        return _last_ids(column, field, field.max_len)
     if column.offsets is None:
         if len(column.shape) == 1:
             return column
@@ -58,6 +97,20 @@ def fitted(column: Column, field: FieldSchema, as_dict: bool) -> Column:
     if single_ids is None:
         raise not_one_id("lists")
     return single_ids
+
+
+def _last_ids(column: Column, field: FieldSchema, count: int) -> Column:
+    if column.offsets is None:
+        check_dense_shape(column.shape, field, True)
+        column = column.rows_as_bags()
+    is_padding = np.zeros(len(column.values), bool)
+    if field.padding_id is not None and column.kind is not None:
+        key = padding_key(field.padding_id, column.kind)
+        if column.strings is None:
+            is_padding = column.values == key
+        else:
+            is_padding = column.strings.equal(key[0])[column.values]
+    return column.last_of_each(count, is_padding & column.mask)
 
 
 def find_padding(ops: TensorOps, field: FieldSchema, ids: TensorIds) -> Tensor:

@@ -13,8 +13,10 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Container, Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
+from gradpipe.ids.frames import ColumnName
 from gradpipe.ids.keys import Id
 
 from .ops import Bags, Tensor, TensorOps
@@ -27,12 +29,15 @@ Output = Literal["concat", "stack", "dict"]
 class FieldSchema(NamedTuple):
     """All that a field's output depends on, beside its ids and its rows."""
 
-    name: str
+    name: ColumnName
     dim: int
     combiner: str | None
     padding_id: Id | None
     max_norm: float | None
     has_default_row: bool
+    kind: str | None = None
+    separator: str | None = None
+    max_len: int | None = None
 
 
 class LayerInput(NamedTuple):
@@ -43,11 +48,13 @@ class LayerInput(NamedTuple):
         weights: For each field whose bags have weights, a vector of those.
         sequences: The fields that give a row for each of an example's ids. Each has the structure
             that `TensorOps.unflatten` gives back to its rows.
+        masks: For each field with a ``max_len`` and a default row, which of its ids are real.
     """
 
     ids: Any
     weights: Mapping[int, Tensor]
     sequences: Mapping[int, Any]
+    masks: Mapping[int, Tensor] = MappingProxyType({})
 
 
 class Route(enum.Enum):
@@ -134,6 +141,7 @@ class Layer:
 
     def __init__(self, fields: Sequence[FieldSchema], output: Output) -> None:
         self.fields = tuple(fields)
+        self.kinds = [field.kind for field in fields]
         self.output = output
         self._parts_by_case: dict[Hashable, list[Part]] = {}
 
@@ -200,7 +208,9 @@ class Layer:
         if bags is not None and field.combiner is not None:
             return pool(ops, rows, bags, field.combiner)
         if number in given.sequences:
-            return ops.unflatten(rows, given.sequences[number])
+            rows = ops.unflatten(rows, given.sequences[number])
+        if number in given.masks:
+            rows = ops.where(given.masks[number][..., None], rows, 0.0)
         return rows
 
 

@@ -74,6 +74,12 @@ class TensorOps(Protocol):
     def take(self, tensor: Tensor, positions: Tensor) -> Tensor:
         """Gather along the first axis."""
 
+    def as_int64(self, ids: Tensor) -> Tensor:
+        """Convert integers of any type. Those of uint64 keep their bits."""
+
+    def is_unsigned(self, ids: Tensor) -> bool:
+        """Say whether they are uint64."""
+
     def is_padding(self, ids: Tensor, padding_id: Id) -> Tensor:
         """Say which of the ids equal this one."""
 

@@ -8,6 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from gradpipe.common.saved import Json
 from gradpipe.ids.reading import parse
+from gradpipe.saving.names import field_label
 from gradpipe.saving.schema import Schema
 
 from .layer import FieldSchema, Output
@@ -25,6 +26,8 @@ def settings_of(field: FieldSchema) -> Json:
         "padding_id": padding_id,
         "max_norm": None if field.max_norm is None else float(field.max_norm),
         "default_row": field.has_default_row,
+        "separator": field.separator,
+        "max_len": field.max_len,
     }
 
 
@@ -36,11 +39,11 @@ def schema_of_fields(
     *,
     saved_by_place: bool = False,
 ) -> Schema:
-    """Describe a layer of several fields, from each one's `settings_of` and its table.
+    """Describe a layer of several fields by their labels, from their `settings_of` and tables.
 
     Their order counts unless the output is a dict, and the rows are saved by name too.
     """
-    names = list(settings)
+    names = [field_label(name) for name in settings]
     ordered = saved_by_place or output != "dict"
     checksum = zlib.crc32(json.dumps(names if ordered else sorted(names)).encode())
     users: dict[int, list[str]] = {}
@@ -48,10 +51,10 @@ def schema_of_fields(
         users.setdefault(id(table), []).append(name)
     first_users = {key: min(sharing) for key, sharing in users.items() if len(sharing) > 1}
     schema = {}
-    for place, (name, table) in enumerate(zip(names, tables, strict=True)):
+    for place, (column, name, table) in enumerate(zip(settings, names, tables, strict=True)):
         schema[name] = {
-            **settings[name],
-            "weighted": name in weighted,
+            **settings[column],
+            "weighted": column in weighted,
             "output": output,
             "shared_as": first_users.get(id(table)),
             "field": name,

@@ -74,8 +74,11 @@ def _read_field(
     return Rows(table.rows_at(positions, ops), unmatched, bags)
 
 
-def find_integers(ops: TensorOps, sorted_ids: Tensor, count: int, ids: Tensor) -> Tensor:
+def find_integers(
+    ops: TensorOps, sorted_ids: Tensor, count: int, kind: str | None, given: Tensor
+) -> Tensor:
     """Give the position of each of some flat ids among ``count`` sorted ones, or else ``count``."""
+    ids = ops.as_int64(given)
     if ops.for_onnx:
         positions = ops.zeros_like(ids)
         for stride in strides(count):
@@ -83,7 +86,10 @@ def find_integers(ops: TensorOps, sorted_ids: Tensor, count: int, ids: Tensor) -
             positions = ops.where(ids < ops.take(sorted_ids, further), positions, further)
     else:
         positions = ops.search_sorted(sorted_ids, ids)
-    return ops.where(ops.equal(ops.take(sorted_ids, positions), ids), positions, count)
+    is_found = ops.equal(ops.take(sorted_ids, positions), ids)
+    if ops.is_unsigned(given) != (kind == "uint64"):  # -1 and 2**64 - 1 have the same bits.
+        is_found = is_found & ~(ids < 0)
+    return ops.where(is_found, positions, count)
 
 
 def strides(count: int) -> list[int]:

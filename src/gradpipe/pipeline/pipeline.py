@@ -100,7 +100,7 @@ class Pipeline:
         return [
             store
             for store in self._stores
-            if store.space.kind == "string" or store.space.expects_strings
+            if store.space.has_strings or store.space.expects_strings
         ]
 
     def health(self) -> Health:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gradpipe.common.saved import Json, reading
 
-from .manifest import FORMAT, check_contents, checksum, entries_in, parsed
+from .format.manifest import FORMAT, check_contents, checksum, entries_in, parsed
 from .places import IN_USE, UNFINISHED, Local, Place
 
 _MANIFEST_NAME = re.compile(r"([0-9a-f]{16})-step-(0|[1-9]\d{0,18})\.json")
@@ -159,8 +159,7 @@ class Catalog:
         first_unsafe: float = math.inf
         if not alone:
             first_unsafe = kept[0].serial if kept else 0
-            times = self.chunks.modified(self.chunks.names())
-            needed |= {name for name, at in times.items() if time.time() - at < self._grace}
+            needed |= self._recent(self.chunks, self.chunks.names())
         unneeded = []
         for name in set(self.chunks.names()) - needed:
             if not _CHUNK_OR_NOTE.fullmatch(name) or (spared and name.startswith(spared)):
@@ -168,6 +167,11 @@ class Catalog:
             if last_unreadable < _serial(name) < first_unsafe:
                 unneeded.append(name)
         self.chunks.delete(unneeded)
+
+    def _recent(self, place: Place, names: list[str]) -> set[str]:
+        """Find the files that a saver who is still at work may have written."""
+        times = place.modified(names)
+        return {name for name, at in times.items() if time.time() - at < self._grace}
 
     def _retire_all_but(self, kept: list[Version], alone: bool) -> bool:
         """Retire the older and the unfinished manifests, and say whether there were any others."""
@@ -181,8 +185,8 @@ class Catalog:
             elif _version_in(name.removesuffix(IN_USE)):
                 self.manifests.retire(name)
             elif _version_in(name.removesuffix(UNFINISHED)):
-                is_abandoned = alone or (kept and _serial(name) < kept[0].serial)
-                if is_abandoned:
+                is_overtaken = kept and _serial(name) < kept[0].serial
+                if alone or (is_overtaken and not self._recent(self.manifests, [name])):
                     self.manifests.delete([name])
         if others:
             self.manifests.sync()

@@ -20,19 +20,19 @@ from gradpipe.ids.keys import join_strings
 from gradpipe.tables.stores.peers import on_first_rank, own_result
 from gradpipe.tables.stores.protocol import Store
 
-from . import warm_start
 from .catalog import Catalog, OpenVersion, Version
-from .chains import Wishes
-from .exiting import finish_at_exit
-from .familiar import shared_by
-from .manifest import OF_ONE_TABLE, WINDOW
+from .format.manifest import OF_ONE_TABLE, WINDOW
+from .loader import warm_start
+from .loader.reading import Read, listed, read_version
+from .loader.restoring import Followed, Restoring, local_of, no_changes
+from .loader.warm_start import WarmStart
 from .older.table_folder import is_table_folder
 from .places import place_of
-from .reading import Read, listed, read_version
-from .restoring import Followed, Restoring, local_of, no_changes
 from .subject import Subject
-from .warm_start import WarmStart
-from .writing import Save, SaveRequest
+from .writer.chains import Wishes
+from .writer.exiting import finish_at_exit
+from .writer.familiar import shared_by
+from .writer.writing import Save, SaveRequest
 
 T = TypeVar("T")
 
@@ -143,10 +143,11 @@ class BaseCheckpoints:
         holding = subject.is_holding()
         sections = subject.sections()
         for store, (name, *_) in tables.items():
-            if holding and store.replicated and store.space.kind == "string":
+            if holding and store.replicated and store.space.has_strings:
                 with store.lock:  # Each rank's window has strings of its own.
                     text, lengths = join_strings(store.space.waiting())
-                sections.setdefault(WINDOW, {}).update({f"{name}:text": text, name: lengths})
+                strings = {f"{name}:text": text, f"{name}:lengths": lengths}
+                sections.setdefault(WINDOW, {}).update(strings)
         followed_saves = min(self._keep or _MOST_FOLLOWED, _MOST_FOLLOWED)
         purges = self._keep is not None
         return SaveRequest(
@@ -300,7 +301,7 @@ class BaseCheckpoints:
             rename: Maps the name that a field or a layer had to the one that it has.
         """
         rename = dict(rename or {})
-        if not all(isinstance(name, str) and name for pair in rename.items() for name in pair):
+        if not all(isinstance(name, str | int) for pair in rename.items() for name in pair):
             raise TypeError(f"rename is {rename!r}. Pass a dict from old names to new ones.")
         with self._one_call_at_a_time():
             found = self._load(step, lambda restoring: warm_start.stage(restoring, rename))

@@ -17,6 +17,17 @@ _PART = re.compile(r"[^./:]+")
 _NUMBER = re.compile(r"(^| )\d+$")
 
 
+def field_label(name: object) -> str:
+    """Spell a field's name as one part of a path. Most names stay as they are."""
+    return str(name).replace(".", "_dot_").replace("/", "_slash_") or "no_name_"
+
+
+def as_part_of(name: object, paths: Iterable[str]) -> str:
+    """Spell a name as a field's if some path has it so, and else as a path of layers."""
+    label = field_label(name)
+    return label if any(label in path for path in paths) else str(name)
+
+
 def shapes_fit(saved: Shape, wanted: Shape) -> bool:
     return saved is None or wanted is None or saved == wanted
 

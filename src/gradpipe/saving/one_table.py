@@ -14,12 +14,12 @@ from gradpipe.tables.stores.local import LocalStore
 from gradpipe.tables.stores.peers import Peers
 
 from .catalog import Catalog, OpenVersion, Version
-from .chains import Wishes, cursor_name
-from .manifest import OF_ONE_TABLE
+from .format.manifest import OF_ONE_TABLE
+from .loader.reading import Advance, check_chunks_are_there, read_version, saved_parts
 from .older.table_folder import CatalogWithTableFolder, delete_table_folder
 from .places import Place
-from .reading import Advance, check_chunks_are_there, read_version, saved_parts
-from .writing import Save, SaveRequest
+from .writer.chains import Wishes, cursor_name
+from .writer.writing import Save, SaveRequest
 
 T = TypeVar("T")
 

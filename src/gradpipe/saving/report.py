@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from gradpipe.common.saved import Json, reading
 
-from . import chunks
 from .catalog import Catalog, OpenVersion, Version
-from .manifest import OF_ONE_TABLE, entries_in
+from .format import chunks
+from .format.manifest import OF_ONE_TABLE, entries_in
 from .progress import progress_bar
 
 Line = Sequence[object]
@@ -111,7 +111,8 @@ def _tables(manifest: Json) -> str:
     lines: list[Line] = [("table", "rows", "dim", "ids", "optimizer state", "shards", "size")]
     for table in manifest["tables"].values():
         size = _size(entry for part in table["parts"] for entry in part["chunks"])
-        lines.append((", ".join(table["names"]), *_summary(table).values(), size))
+        names = [name if name.isprintable() else repr(name) for name in table["names"]]
+        lines.append((", ".join(names), *_summary(table).values(), size))
     return _in_columns(lines)
 
 

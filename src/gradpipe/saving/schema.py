@@ -16,7 +16,7 @@ Schema = dict[str, Json]
 
 _SETTINGS = (
     *("dim", "combiner", "padding_id", "max_norm", "default_row"),
-    *("mask_padding", "weighted", "output"),
+    *("mask_padding", "separator", "max_len", "weighted", "output"),
 )
 _MOST_LISTED = 10
 

@@ -11,12 +11,12 @@ from gradpipe.engine.snapshots.chunks import Change
 from gradpipe.tables.stores.peers import Peers
 from gradpipe.tables.stores.protocol import Store
 
-from .gate import Gate
-from .manifest import MODEL, OPTIMIZER, OTHERS
+from .format.manifest import MODEL, OPTIMIZER, OTHERS
+from .format.trees import Tree
+from .loader.gate import Gate
 from .names import Shape, Shapes
 from .others import Stateful
 from .schema import Schema
-from .trees import Tree
 
 Weights = Mapping[str, Any]  # All of a model's state but its local tables, by name.
 

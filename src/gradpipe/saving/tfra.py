@@ -18,7 +18,7 @@ from gradpipe.engine.table import ImportedBlock, LocalTable
 from gradpipe.ids.batch import has_repeats
 from gradpipe.optim.slots import Slot
 
-from .reading import Advance
+from .loader.reading import Advance
 
 _SHARD = re.compile(r"(.+)_mht_(\d+)of(\d+)_rank(\d+)_size(\d+)-(?:keys|values)")
 _BLOCK_BYTES = 16 << 20

@@ -14,8 +14,8 @@ from gradpipe.common import checks
 from gradpipe.engine.options import Initializer, Storage, TableSettings
 from gradpipe.engine.plan import Plan
 from gradpipe.ids.batch import MAX_IDS, batch_of, has_repeats
-from gradpipe.ids.keys import Id, Ids, check_kind
-from gradpipe.ids.reading import column_of, parse
+from gradpipe.ids.keys import Id, Ids
+from gradpipe.ids.reading import column_of
 from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 from gradpipe.optim import slots as slot_module
 from gradpipe.optim.plan import run_update
@@ -38,6 +38,7 @@ class TableOptions(TypedDict, total=False):
     catch_up: bool
     row_dtype: str
     storage: Storage
+    kind: str | None
 
 
 class BaseTable:
@@ -116,7 +117,7 @@ class BaseTable:
                 "A ShardedTable's gradients must be combined across ranks first. Train it through "
                 "a layer, with gp.AllReduce()."
             )
-        column = column_of(ids)
+        column = column_of(ids, kind=self._store.options.kind)
         values = self._one_for_each("grads", grads, column.shape)
         group, plan = self._planned(cast(Ids, column), True)
         gradients = group.gradients(plan, values, DEFAULT_THREADS)
@@ -147,7 +148,7 @@ class BaseTable:
         return np.ascontiguousarray(values, np.float32).reshape(count, self.dim)
 
     def keys(self) -> ndarray:
-        """The ids that have rows, sorted: int64, uint64, or an object array of strings."""
+        """The ids that have rows, sorted: int64, uint64, or an object array of strings or UUIDs."""
         return self._store.space.sorted_ids(self._store.keys())
 
     def state(self, ids: Ids) -> dict[str, ndarray]:
@@ -167,8 +168,9 @@ class BaseTable:
         The last row of a repeated id counts. ``min_count`` does not apply, and ``max_rows`` is
         enforced by the next update.
         """
-        keys, kind, shape = parse(ids)
-        check_kind(keys, kind, self._store.space.kind)
+        keys, kind, shape = self._store.space.parse(ids)
+        self._store.space.kind_with(keys, kind)  # It raises if the ids do not fit.
+        self._store.space.check_sizes(keys)
         values = self._one_for_each("rows", rows, shape)
         if keys.dtype == object or has_repeats(keys):
             last = list({key: i for i, key in enumerate(keys.tolist())}.values())

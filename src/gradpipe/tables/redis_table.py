@@ -23,7 +23,7 @@ class RedisTable(BaseTable):
         dim: The width of a row.
         write_back: ``"delta"`` atomically adds each worker's change to the row and to additive
             state, so that no update is lost. ``"overwrite"`` lets the last writer win.
-        initializer, seed, rule: As for `Table`. The first worker's seed is kept on the server.
+        initializer, seed, rule, kind: As for `Table`. The server keeps the first worker's seed.
         timeout: Seconds for each call. One that fails is tried again for as long, and at least
             twice, so that a step outlasts a restart of the server.
         catch_up: Refused, since the workers' updates have no one order.
@@ -53,6 +53,7 @@ class RedisTable(BaseTable):
         initializer: Initializer = DEFAULT_INITIALIZER,
         seed: int | None = None,
         rule: Rule | None = None,
+        kind: str | None = None,
         timeout: float = 10.0,
         catch_up: bool = False,
         check_saved: bool = True,
@@ -62,7 +63,7 @@ class RedisTable(BaseTable):
                 "A RedisTable cannot have catch_up=True: its workers do not wait for each other, "
                 "so no one order of updates exists to catch up with. Use a Table or a ShardedTable."
             )
-        options = Options(dim, initializer, rule)
+        options = Options(dim, initializer, rule, kind=kind)
         self._store = RedisStore(url, name, options, write_back, seed, timeout, check_saved)
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from gradpipe.common.saved import Arrays
 from gradpipe.ids.keys import NO_IDS, check_kind, hashes
-from gradpipe.saving.packing import pack, unpack
+from gradpipe.saving.format.packing import pack, unpack
 from gradpipe.tables.stores.peers import everyones
 from gradpipe.tables.stores.sharded import ShardedStore, joined_keys, places_by_owner
 

@@ -15,7 +15,6 @@ from numpy import ndarray
 from gradpipe.common import checks
 from gradpipe.common.saved import Arrays
 from gradpipe.ids.keys import Id, Ids
-from gradpipe.ids.reading import parse
 from gradpipe.tables.stores.peers import together
 from gradpipe.tables.stores.sharded import ShardedStore
 
@@ -69,7 +68,7 @@ class AllShards:
         return sum(ShardCall(self._store, "len").everyones(len(self._local)))
 
     def __contains__(self, id: Id) -> bool:
-        check_one_id(parse(id)[2])
+        check_one_id(self._store.space.parse(id).shape)
         return bool(self._ask_owners("in", id, self._local.usage)["last_update"] >= 0)
 
     def keys(self) -> ndarray:
@@ -108,7 +107,7 @@ class AllShards:
         return store.space.public(rng.permutation(drawn))
 
     def _ask_owners(self, name: str, ids: Ids, question: Callable[[Ids], Arrays]) -> Arrays:
-        keys, kind, shape = parse(ids)
+        keys, kind, shape = self._store.space.parse(ids)
         call = ShardCall(self._store, name, keys, kind)
         if self._store.space.kind is None:  # No shard has ever had a row.
             return question(ids)
@@ -196,7 +195,7 @@ class BaseShardedTable(Table):
         """Remove the rows that any rank names, and return how many there were in all shards."""
         if (store := _split_store(self)) is None:
             return super().remove(ids)
-        keys, kind, _ = parse(ids)
+        keys, kind, _ = self._store.space.parse(ids)
         call = ShardCall.of_edit(store, "remove", keys, kind)
         owned_keys = call.keys_for_this_shard()
         return sum(together(store.peers, lambda: store.remove(owned_keys)))

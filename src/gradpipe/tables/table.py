@@ -89,6 +89,8 @@ class Table(BaseTable):
             random, so that small ones count on average. Arithmetic and state stay float32.
         storage: Where rows and state live: ``"host"`` memory, `OnDisk`, or in PyTorch the
             ``"device"`` that the layer is on. Checkpoints do not depend on it.
+        kind: ``"int64"``, ``"uint64"``, ``"string"`` or ``"uuid"``. Other ids are converted to it,
+            so that 7, 7.0 and ``"7"`` are one. By default the first ids fix it, and others raise.
 
     Example:
         >>> table = gp.Table(2)
@@ -118,9 +120,10 @@ class Table(BaseTable):
         catch_up: bool = False,
         row_dtype: str = "float32",
         storage: Storage = "host",
+        kind: str | None = None,
     ) -> None:
         limits = min_count, max_rows, eviction, ttl, sketch_size
-        options = Options(dim, initializer, rule, *limits, catch_up, row_dtype, storage)
+        options = Options(dim, initializer, rule, *limits, catch_up, row_dtype, storage, kind)
         self._store = LocalStore(options, seed_of(initializer) if seed is None else seed)
 
     def __repr__(self) -> str:
@@ -215,7 +218,8 @@ class Table(BaseTable):
         def read_settings(opened: OpenVersion, saved: Json) -> dict[str, Any]:
             with reading(opened.source):
                 names = [name for name in SAVED if name not in given]
-                settings = {name: from_config(saved["options"][name], _not_saved) for name in names}
+                config = {"kind": None, **saved["options"]}  # Release 0.1 had no such option.
+                settings = {name: from_config(config[name], _not_saved) for name in names}
                 if not given:  # Otherwise, what is wrong may not be the file's fault.
                     Options(**settings)
             return settings

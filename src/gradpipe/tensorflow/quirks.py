@@ -6,6 +6,7 @@ Each function names a test that fails if the framework changes.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from gradpipe.common.callers import called_from, frames, module_of
-from gradpipe.saving.gate import Gate, GuardedMethod
+from gradpipe.saving.loader.gate import Gate, GuardedMethod
 
 from .graph import Variable
 
@@ -99,6 +100,15 @@ def in_gradient_of_loop() -> bool:
     Test: test_a_gradient_passes_through_a_function_but_not_through_a_loop
     """
     return "WhileBodyGrad" in type(tf.compat.v1.get_default_graph()).__name__
+
+
+def is_model_input(symbolic: keras.KerasTensor) -> bool:
+    """Say whether it is what ``keras.Input`` gave, and not the result of an operation.
+
+    Test: test_a_cast_that_may_change_ids_is_refused
+    """
+    history = getattr(symbolic, "_keras_history", None)
+    return history is not None and isinstance(history.operation, keras.layers.InputLayer)
 
 
 # Code that takes a table's placeholder for the matrix
@@ -193,6 +203,14 @@ def saver_is_building_restore() -> bool:
 
 
 # Exporting
+
+
+def replace_export(model: keras.Model, export: Callable[..., None]) -> None:
+    """Give a model another ``export``, since Keras's own takes no further endpoint.
+
+    Test: test_an_exported_model_takes_a_request_without_masks
+    """
+    vars(model)["export"] = functools.partial(export, model)
 
 
 def keras_is_exporting() -> bool:

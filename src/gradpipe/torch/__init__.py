@@ -8,6 +8,7 @@ from .distributed.sharded import ShardedTable  # noqa: E402
 from .distributed.towers import average_gradients  # noqa: E402
 from .embeddings.features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
 from .embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
+from .embeddings.records import collate  # noqa: E402
 from .export.static import to_static  # noqa: E402
 from .saving.checkpoints import Checkpoints  # noqa: E402
 from .training.optimizer import Optimizer  # noqa: E402
@@ -23,5 +24,6 @@ __all__ = [
     "ShardedTable",
     "SparseAdam",
     "average_gradients",
+    "collate",
     "to_static",
 ]

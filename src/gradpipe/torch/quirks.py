@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradpipe.common.callers import called_from, frames, module_of
-from gradpipe.saving.gate import Gate, GuardedMethod
+from gradpipe.saving.loader.gate import Gate, GuardedMethod
 
 from .older import is_exporting
 

@@ -17,7 +17,7 @@ from gradpipe.common import checks
 from gradpipe.common.saved import Arrays, Json
 from gradpipe.engine.members.index import MAX_ROWS
 from gradpipe.engine.storage import rounding
-from gradpipe.ids.keys import KINDS, split_strings
+from gradpipe.ids.keys import KINDS, TEXT_KINDS, split_strings
 from gradpipe.kernels.history import FIELDS
 from gradpipe.optim.history import History
 from gradpipe.optim.slots import Slot, Slots
@@ -87,7 +87,7 @@ def checked_keys(arrays: Arrays, kind: str | None) -> ndarray:
     ids = checked_array(arrays, "ids", np.int64, (None,))
     if kind is None and len(ids):
         raise ValueError("it has ids, but no kind of id")
-    if kind != "string":
+    if kind not in TEXT_KINDS:
         return ids
     return split_strings(checked_array(arrays, "text", np.uint8, (None,)), ids)
 

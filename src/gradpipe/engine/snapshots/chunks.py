@@ -27,6 +27,14 @@ class ChangedIds(NamedTuple):
     Attributes:
         changed: The ids whose rows are new or may have other values, sorted.
         removed: The ids that have lost their rows, sorted.
+
+    Example:
+        >>> trained = gt.DynamicFeatures({"item": 1})
+        >>> trained.tables["item"].upsert([7], [[1.0]])
+        >>> gt.Checkpoints("run", trained).save(1)
+        >>> follower = gt.Checkpoints("run", gt.DynamicFeatures({"item": 1}))
+        >>> follower.restore(), follower.changes["item"].changed
+        (1, array([7]))
     """
 
     changed: ndarray

@@ -68,7 +68,7 @@ class FrozenRows:
     def _count_that_fit(self, numbers: ndarray, room: int) -> int:
         """Say how many of these rows, from the first on, take at most so many bytes."""
         numbers = numbers[: max(room, 0) // self._row_bytes]
-        if self._table.space.kind != "string":
+        if not self._table.space.has_strings:
             return len(numbers)
         sizes = self._row_bytes + self._table.space.lengths(self._handles[numbers])
         return int(np.cumsum(sizes).searchsorted(room, "right"))

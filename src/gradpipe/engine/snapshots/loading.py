@@ -112,6 +112,12 @@ def share_of(
     header = checking.joined_header(
         headers, min(headers[0]["dim"], table.dim) if widen else table.dim
     )
+    declared = table.options.kind
+    if None not in (declared, header["kind"]) and declared != header["kind"]:
+        raise ValueError(
+            f"it has {header['kind']} ids, but this table has kind={declared!r}. Declare the kind "
+            "that was saved"
+        )
     if not same_split and wanted.number:  # So that they count once in all of the new shards.
         header["admissions"] = header["evictions"] = 0
     return Share(parts, header, same_split)
@@ -122,7 +128,7 @@ def take_header(table: Contents, header: Json) -> None:
     for name in COUNTERS:
         setattr(table.head, name, header[name])
     table.head.generation = checking.checked_generation(header)
-    table.space.kind = header["kind"]
+    table.space.kind = header["kind"] or table.options.kind
     table.scalars = header["scalars"]
     table.edits = header["edits"]
     table.set_seed(header["seed"])
@@ -198,6 +204,7 @@ def _widened(table: Contents, saved: SavedRows) -> SavedRows:
 def put_rows(table: Contents, saved: SavedRows, saved_floor: int) -> None:
     """Add or replace those of the rows that the table owns."""
     saved = saved.select(table.owned(saved.keys))
+    table.space.note(saved.keys)
     handles = table.space.handles(saved.keys, remember=True)
     if has_repeats(handles):
         raise ValueError("it lists an id twice")

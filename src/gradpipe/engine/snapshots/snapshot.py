@@ -59,7 +59,7 @@ def _arrays_of(table: Contents, owned: bool) -> Arrays:
 def _members_by_key(table: Contents) -> Members:
     """List all ids in the order of their keys, so that equal tables give equal snapshots."""
     handles = table.index.members().handles
-    if table.space.kind == "string":
+    if table.space.has_strings:
         handles = handles[np.argsort(table.space.keys(handles))]
     else:
         handles.view(table.space.kind or "int64").sort()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from gradpipe.common.saved import Json, reading
 from gradpipe.saving.catalog import Catalog, OpenVersion, Version
-from gradpipe.saving.manifest import CHUNK_NAME, OF_ONE_TABLE, check_contents, parsed
+from gradpipe.saving.format.manifest import CHUNK_NAME, OF_ONE_TABLE, check_contents, parsed
 from gradpipe.saving.places import Place
 
 _MANIFEST = "manifest.json"

@@ -13,7 +13,7 @@ import tensorflow as tf
 from gradpipe.common.saved import VERSION, Arrays, encode_json, reading
 from gradpipe.engine.initializers import seed_of
 from gradpipe.engine.options import Options
-from gradpipe.saving.packing import pack, unpack
+from gradpipe.saving.format.packing import pack, unpack
 from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.sharded_table import BaseShardedTable
 from gradpipe.tables.stores.local import LocalStore

@@ -9,24 +9,23 @@ import keras
 import tensorflow as tf
 
 from gradpipe.common.saved import Json
-from gradpipe.ids.frames import check_matrix_shape, columns_by_name, named_columns
+from gradpipe.ids.frames import ColumnName, check_matrix_shape, columns_by_name, named_columns
 from gradpipe.ids.keys import Id, naming
-from gradpipe.ids.reading import column_of, weights_of
 from gradpipe.layers.fields import Defaults, Field, resolve_collection, resolve_features
-from gradpipe.layers.inputs import TensorIds, fitted
+from gradpipe.layers.inputs import TensorIds, field_column
 from gradpipe.layers.layer import LayerInput, Output
 from gradpipe.layers.schema import column_slices
+from gradpipe.saving.names import field_label
 from gradpipe.tables.table import AnyTable, Table
 from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.saving.keras_files import table_for
 
 from .field_layers import SETTINGS, FieldLayers
-from .inputs import GivenIds, check_symbolic, flat_weights
+from .inputs import GivenIds
 from .layers import DynamicEmbedding, DynamicEmbeddingBag
 from .ops import in_shape
+from .reading import MISSING, FieldTensors, SequenceMask
 from .table_layer import LayerOptions, TableLayer
-
-_MISSING = "{}.missing"
 
 
 class FeatureOptions(LayerOptions, Defaults, total=False):
@@ -53,7 +52,7 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
 
     def __init__(
         self,
-        fields: Sequence[str],
+        fields: Sequence[ColumnName],
         dim: int,
         *,
         tables: Mapping[str, AnyTable] | None = None,
@@ -68,10 +67,12 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
         values = padding_id, max_norm, default_row, mask_padding
         shared: Json = dict(zip(SETTINGS, values, strict=True), trainable=self.trainable)
         with keras.name_scope(self.name):
-            layers: list[TableLayer] = [
-                DynamicEmbedding(dim, table=cast(Table, t), name=n, **shared)
-                for n, t in resolved.items()
-            ]
+            layers: dict[ColumnName, TableLayer] = {
+                name: DynamicEmbedding(
+                    dim, table=cast(Table, table), name=field_label(name), **shared
+                )
+                for name, table in resolved.items()
+            }
         self._hold(layers, "stack")
         self.dim = dim
 
@@ -127,10 +128,10 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
             shape = columns[0].shape[: 1 if columns[0].ragged else None]
         else:
             check_matrix_shape(ids.shape, self.fields)
-            columns = [ids]
+            columns = [ids] * len(self.fields)
             shape = ids.shape[:-1]
-        for column in columns:
-            check_symbolic(self.name, column.dtype, of_frame=column is not ids)
+        for layer, column in zip(self.field_layers, columns, strict=True):
+            layer.note_symbolic(column, of_frame=column is not ids)
         return keras.KerasTensor((*shape, len(self.fields), self.dim), self.compute_dtype)
 
     def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
@@ -150,7 +151,9 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
     def from_config(cls, config: Json) -> Any:
         load = keras.saving.deserialize_keras_object
         links = zip(config["fields"], config["tables"], strict=True)
-        tables = {name: table_for(link, f"{config['name']}.{name}") for name, link in links}
+        tables = {
+            name: table_for(link, f"{config['name']}.{field_label(name)}") for name, link in links
+        }
         return cls(**{**config, "tables": tables, "padding_id": load(config["padding_id"])})
 
 
@@ -176,86 +179,94 @@ class DynamicFeatures(FieldLayers[Table]):
 
     def __init__(
         self,
-        fields: Mapping[str, Field | int],
+        fields: Mapping[ColumnName, Field | int],
         *,
         output: str = "concat",
         **defaults: Unpack[FeatureOptions],
     ) -> None:
         super().__init__(defaults)
         resolved = resolve_features(fields, output, defaults)
-        layers: list[TableLayer] = []
+        layers: dict[ColumnName, TableLayer] = {}
         with keras.name_scope(self.name):
             for name, field in resolved.items():
-                options = {**field.layer_options, "table": field.table, "name": name}
+                options = {**field.layer_options, "table": field.table, "name": field_label(name)}
                 options |= {"trainable": self.trainable, "dtype": self.dtype_policy}
                 if field.combiner or options.get("padding_id") is None:
                     options.pop("mask_padding", None)  # A default is for the fields that it fits.
                 dim = field.table.dim
                 if field.combiner is None:
-                    layers.append(DynamicEmbedding(dim, **options))
+                    layers[name] = DynamicEmbedding(dim, **options)
                 else:
-                    layers.append(DynamicEmbeddingBag(dim, combiner=field.combiner, **options))
+                    layers[name] = DynamicEmbeddingBag(dim, combiner=field.combiner, **options)
+                layers[name].separator = field.separator
+                layers[name].max_len = field.max_len
         self._hold(layers, cast(Output, output))
         self._as_dict = output == "dict"
-        self.dim = sum(layer.dim for layer in layers)
-        self._weighted_by = tuple((name, f.weights) for name, f in resolved.items() if f.weights)
+        self.dim = sum(layer.dim for layer in layers.values())
+        self._weighted_by = tuple(
+            (name, field.weights) for name, field in resolved.items() if field.weights is not None
+        )
 
     @property
     def slices(self) -> dict[str, slice]:
         """Each field's columns in the output."""
-        return column_slices({layer.name: layer.dim for layer in self.field_layers})
+        return column_slices({layer.column: layer.dim for layer in self.field_layers})
 
-    def _columns(self, frame: Any) -> dict[str, Any]:
+    def _columns(self, frame: Any, layers: Sequence[TableLayer]) -> dict[ColumnName, Any]:
+        """Find these fields' columns and their weights. `tensors` has given them by labels."""
+        weighted_by = dict(self._weighted_by)
+        names = [layer.column for layer in layers]
+        names += [weighted_by[name] for name in names if name in weighted_by]
+        keys = names
+        if isinstance(frame, Mapping):
+            keys = [field_label(name) if field_label(name) in frame else name for name in names]
         with naming(self.name):
-            return columns_by_name(frame, [*self.fields, *dict(self._weighted_by).values()])
+            found = columns_by_name(frame, keys)
+        return {name: found[key] for name, key in zip(names, keys, strict=True)}
 
-    def _inputs(self, frame: Any) -> list[tuple[GivenIds, Tensor]]:
-        """Return each field's ids, and its weights or None."""
-        columns = self._columns(frame)
+    def _read(self, frame: Any, layers: Sequence[TableLayer]) -> list[FieldTensors]:
+        columns = self._columns(frame, layers)
         weighted_by = dict(self._weighted_by)
         found = []
-        for layer in self.field_layers:
-            weights = columns[weighted_by[layer.name]] if layer.name in weighted_by else None
-            missing = frame.get(_MISSING.format(layer.name)) if isinstance(frame, Mapping) else None
-            found.append(self._field_input(layer, columns[layer.name], weights, missing))
+        for layer in layers:
+            ids = columns[layer.column]
+            weights = columns[weighted_by[layer.column]] if layer.column in weighted_by else None
+            missing = _missing(frame, layer)
+            found.append(layer.reader().field(ids, weights, missing, self._as_dict))
         return found
-
-    def _field_input(
-        self, layer: TableLayer, ids: Any, weights: Any, missing: Tensor
-    ) -> tuple[GivenIds, Tensor]:
-        is_bag = layer.combiner is not None
-        with naming(layer.name):
-            column = None if tf.is_tensor(ids) else column_of(ids, of_frame=True, allow_lists=True)
-            if not (weights is None or tf.is_tensor(weights)):
-                weights = tf.constant(weights_of(weights, column))
-            if column is not None:
-                ids = fitted(column, layer.schema(), self._as_dict)
-        given = layer.ids_in(ids, of_frame=True, lists=is_bag or not self._as_dict)
-        if missing is not None:
-            given = given._replace(present=~tf.cast(GivenIds(missing).flat.values, tf.bool))
-        with naming(layer.name):
-            given = given if is_bag or self._as_dict else given.single(layer.name)
-            return given, None if weights is None else flat_weights(weights, given)
 
     def tensors(self, frame: Any) -> dict[str, Tensor]:
         """A frame's fields as a dict of tensors, for ``fit``, ``predict`` and ``tf.data``.
 
-        Lists become ragged. No id is reserved for a missing value, so beside each field's ids
-        there is a mask, ``"<field>.missing"``. `inputs` declares these to a functional model.
+        Lists become ragged, or dense with a ``max_len``. No id is reserved for a missing value, so
+        beside each field's ids there is a mask, ``"<field>.missing"``. `inputs` declares these to
+        a functional model.
         """
         weighted_by = dict(self._weighted_by)
+        layers = self.field_layers
         tensors = {}
-        for layer, (ids, weights) in zip(self.field_layers, self._inputs(frame), strict=True):
+        for layer, (ids, weights) in zip(layers, self._read(frame, layers), strict=True):
             tensors[layer.name] = ids.tensor
-            none_missing = tf.zeros(tf.shape(ids.flat.values), tf.bool)
-            missing = none_missing if ids.present is None else ~ids.present
-            tensors[_MISSING.format(layer.name)] = ids.shaped_like(missing)
+            tensors[layer.name + MISSING] = ~ids.mask
             if weights is not None:
-                tensors[weighted_by[layer.name]] = ids.shaped_like(weights)
+                tensors[field_label(weighted_by[layer.column])] = ids.shaped_like(weights)
         return tensors
 
     def inputs(self, frame: Any) -> dict[str, keras.KerasTensor]:
-        """A ``keras.Input`` for each of `tensors`, with the types that this frame has."""
+        """A ``keras.Input`` for each of `tensors`. A field with no kind has this frame's."""
+        columns = self._columns(frame, self.field_layers)
+        tensors = self.tensors(frame)
+        for layer in self.field_layers:
+            ids = columns[layer.column]
+            space = layer.embeddings.store.space
+            has_kind = space.kind or space.expects_strings or layer.padding_id is not None
+            with naming(layer.column):
+                if not (has_kind or tf.is_tensor(ids) or field_column(ids, layer.schema()).kind):
+                    raise ValueError(
+                        "the column is blank in this frame, so its type is not known. Declare the "
+                        "field's kind=, or pass a frame in which it has an id."
+                    )
+            space.expects_strings |= tensors[layer.name].dtype == tf.string
         return {
             name: keras.Input(
                 tuple(tensor.shape[1:]),
@@ -263,18 +274,33 @@ class DynamicFeatures(FieldLayers[Table]):
                 ragged=isinstance(tensor, tf.RaggedTensor),
                 name=name,
             )
-            for name, tensor in self.tensors(frame).items()
+            for name, tensor in tensors.items()
         }
+
+    @plain_python
+    def masks(self, frame: Any) -> dict[ColumnName, Tensor]:
+        """For each field with a ``max_len``, ``[batch, max_len]`` flags that mark the real ids."""
+        layers = [layer for layer in self.field_layers if layer.max_len is not None]
+        columns = self._columns(frame, layers)
+        masks = {}
+        for layer in layers:
+            ids = columns[layer.column]
+            if isinstance(ids, keras.KerasTensor):
+                masks[layer.column] = SequenceMask.of(layer.schema())(ids, _missing(frame, layer))
+            else:
+                masks[layer.column] = self._read(frame, [layer])[0].ids.mask
+        return masks
 
     @plain_python
     def call(self, frame: Any, training: bool | None = None) -> Any:
         by_field = []
         weighted = {}
         sequences = {}
-        for number, (ids, weights) in enumerate(self._inputs(frame)):
+        masks = {}
+        for number, (ids, weights) in enumerate(self._read(frame, self.field_layers)):
             layer = self.field_layers[number]
             if layer.combiner is not None:
-                with naming(layer.name):
+                with naming(layer.column):
                     by_field.append(_in_bags(ids))
             else:
                 by_field.append(ids.flat)
@@ -282,7 +308,9 @@ class DynamicFeatures(FieldLayers[Table]):
                     sequences[number] = ids.tensor
             if weights is not None:
                 weighted[number] = weights
-        given = LayerInput(by_field, weighted, sequences)
+            if layer.max_len is not None and layer.default_row is not None:
+                masks[number] = ids.mask
+        given = LayerInput(by_field, weighted, sequences, masks)
         return self._look_up(
             self.field_layers, "dict" if self._as_dict else "concat", given, training
         )
@@ -290,30 +318,52 @@ class DynamicFeatures(FieldLayers[Table]):
     def compute_mask(self, frame: Any, mask: Tensor = None) -> Any:
         if not self._as_dict or not any(layer.mask_padding for layer in self.field_layers):
             return None
-        given = self._columns(frame)
-        return {layer.name: layer.compute_mask(given[layer.name]) for layer in self.field_layers}
+        columns = self._columns(frame, self.field_layers)
+        of_sequences = self.masks(frame)
+        masks: dict[ColumnName, Tensor] = {}
+        for layer in self.field_layers:
+            ids = columns[layer.column]
+            if not layer.mask_padding or (layer.separator is not None and layer.max_len is None):
+                masks[layer.column] = None
+            elif layer.max_len is not None:
+                masks[layer.column] = of_sequences[layer.column]
+            elif isinstance(ids, keras.KerasTensor):
+                masks[layer.column] = layer.compute_mask(ids)
+            else:
+                masks[layer.column] = layer.compute_mask(self._read(frame, [layer])[0].ids)
+        return masks
 
     def compute_output_spec(self, frame: Any, training: bool | None = None) -> Any:
-        given = self._columns(frame)
+        columns = self._columns(frame, self.field_layers)
         specs = {}
         for layer in self.field_layers:
-            ids = given[layer.name]
-            one_row = layer.combiner is not None
-            check_symbolic(layer.name, ids.dtype, of_frame=True)
-            shape = *ids.shape[: 1 if one_row else None], layer.dim
-            ragged = ids.ragged and not one_row
-            specs[layer.name] = keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
+            ids = columns[layer.column]
+            layer.note_symbolic(ids, of_frame=True)
+            specs[layer.column] = self._spec_of_field(layer, ids)
         if self._as_dict:
             return specs
         return keras.KerasTensor((ids.shape[0], self.dim), self.compute_dtype)
+
+    def _spec_of_field(self, layer: TableLayer, ids: keras.KerasTensor) -> keras.KerasTensor:
+        batch = ids.shape[0]
+        dtype = self.compute_dtype
+        if layer.combiner is not None:
+            return keras.KerasTensor((batch, layer.dim), dtype)
+        if layer.max_len is not None:
+            return keras.KerasTensor((batch, layer.max_len, layer.dim), dtype)
+        if layer.separator is not None and len(ids.shape) == 1:
+            return keras.KerasTensor((batch, None, layer.dim), dtype, ragged=True)
+        return keras.KerasTensor((*ids.shape, layer.dim), dtype, ragged=ids.ragged)
 
     def get_config(self) -> Json:
         weighted_by = dict(self._weighted_by)
         fields = []
         for layer, link in zip(self.field_layers, self._links(), strict=True):
             config = layer.get_config()
-            field = {key: config[key] for key in ("name", "combiner", *SETTINGS) if key in config}
-            fields.append({**field, "table": link, "weights": weighted_by.get(layer.name)})
+            field = {key: config[key] for key in ("combiner", *SETTINGS) if key in config}
+            field |= {"name": layer.column, "weights": weighted_by.get(layer.column)}
+            field |= {"separator": layer.separator, "max_len": layer.max_len}
+            fields.append({**field, "table": link})
         output = "dict" if self._as_dict else "concat"
         return {**super().get_config(), "fields": fields, "output": output}
 
@@ -323,10 +373,15 @@ class DynamicFeatures(FieldLayers[Table]):
         for saved in config["fields"]:
             field = dict(saved)
             name = field.pop("name")
-            field["table"] = table_for(field["table"], f"{config['name']}.{name}")
+            field["table"] = table_for(field["table"], f"{config['name']}.{field_label(name)}")
             field["padding_id"] = keras.saving.deserialize_keras_object(field["padding_id"])
             fields[name] = Field(**field)
         return cls(**{**config, "fields": fields})
+
+
+def _missing(frame: Any, layer: TableLayer) -> Tensor | None:
+    """Find the mask that `DynamicFeatures.tensors` has put beside a field's ids."""
+    return frame.get(layer.name + MISSING) if isinstance(frame, Mapping) else None
 
 
 def _in_bags(ids: GivenIds) -> TensorIds:

@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from gradpipe.common.saved import Json, decode_json, encode_json
+from gradpipe.ids.frames import ColumnName, are_records, joined_records
 from gradpipe.layers.layer import Output
 from gradpipe.layers.schema import schema_of_fields
 from gradpipe.saving.schema import Schema
@@ -42,8 +43,11 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
     _weighted_by: tuple[tuple[str, str], ...] = ()
     field_layers: list[TableLayer]
 
-    def _hold(self, layers: list[TableLayer], output: Output) -> None:
-        """Take the fields' layers."""
+    def _hold(self, by_name: Mapping[ColumnName, TableLayer], output: Output) -> None:
+        """Take the fields' layers, each of which is named by its field's label."""
+        for name, layer in by_name.items():
+            layer.column = name
+        layers = list(by_name.values())
         self.field_layers = layers
         self.live_tables = LiveTables([layer.embeddings for layer in layers])
         self._output = output
@@ -54,6 +58,8 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
     @plain_python
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Hide a dict from Keras, which would walk through its lists and refuse a mix of types."""
+        if arguments and are_records(arguments[0]):
+            arguments = joined_records(arguments[0]), *arguments[1:]
         if arguments and isinstance(arguments[0], dict):
             columns = arguments[0].values()
             if not all(tf.is_tensor(c) or isinstance(c, keras.KerasTensor) for c in columns):
@@ -61,18 +67,18 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
         return super().__call__(*arguments, **options)
 
     @property
-    def fields(self) -> tuple[str, ...]:
+    def fields(self) -> tuple[ColumnName, ...]:
         """The fields' names, in the order of the output."""
-        return tuple(layer.name for layer in self.field_layers)
+        return tuple(layer.column for layer in self.field_layers)
 
     @property
-    def tables(self) -> Mapping[str, AnyTable | Table]:
+    def tables(self) -> Mapping[ColumnName, AnyTable | Table]:
         """Each field's table."""
-        return MappingProxyType({layer.name: layer.table for layer in self.field_layers})
+        return MappingProxyType({layer.column: layer.table for layer in self.field_layers})
 
     def all_rows(self, field: str) -> tuple[Tensor, Tensor]:
         """`DynamicEmbedding.all_rows`, of one field."""
-        ids, rows = {layer.name: layer for layer in self.field_layers}[field].all_rows()
+        ids, rows = {layer.column: layer for layer in self.field_layers}[field].all_rows()
         return ids, tf.cast(rows, self.compute_dtype)
 
     def _links(self) -> list[Json]:
@@ -83,7 +89,7 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
 
         :meta private:
         """
-        settings = {layer.name: layer.saved_schema()[""] for layer in self.field_layers}
+        settings = {layer.column: layer.saved_schema()[""] for layer in self.field_layers}
         tables = [layer.table for layer in self.field_layers]
         return schema_of_fields(settings, tables, self._output, dict(self._weighted_by))
 
@@ -105,7 +111,7 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        store["fields"] = encode_json(self.fields)
+        store["fields"] = encode_json([layer.name for layer in self.field_layers])
         store[SCHEMA] = encode_json(self.saved_schema())
 
     def _saved_schema_in(self, entries: dict[str, Any]) -> Schema:
@@ -114,7 +120,7 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
             del entries["fields"]
             return decode_json(entries.pop(SCHEMA))
         present = self.saved_schema()
-        names = decode_json(entries.pop("fields")) if "fields" in entries else self.fields
+        names = decode_json(entries.pop("fields")) if "fields" in entries else list(present)
         return {name: {**present.get(name, {}), "place": place} for place, name in enumerate(names)}
 
     def load_own_variables(self, store: Any) -> None:

@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from gradpipe.common.saved import Json
 from gradpipe.ids.column import Column
-from gradpipe.ids.keys import Id, objects, refusal
-from gradpipe.ids.reading import column_of
+from gradpipe.ids.keys import TEXT_KINDS, Id, objects, refusal
 from gradpipe.layers.inputs import TensorIds, not_one_id
 from gradpipe.layers.ops import Bags
 from gradpipe.tensorflow import quirks
@@ -48,6 +47,12 @@ class GivenIds(NamedTuple):
             values if values.shape.rank == 1 else tf.reshape(values, [-1]), self.present
         )
 
+    @property
+    def mask(self) -> Tensor:
+        """Which ids are not missing, in their structure."""
+        all_present = tf.ones(tf.shape(self.flat.values), tf.bool)
+        return self.shaped_like(all_present if self.present is None else self.present)
+
     def in_bags(self) -> TensorIds:
         """Take the last axis of dense ids for the bags, or the rows of ragged ones."""
         ids = self.tensor
@@ -77,14 +82,14 @@ class GivenIds(NamedTuple):
             return GivenIds(tf.reshape(tensor, tf.shape(tensor)[:1]), self.present)
         sizes = tensor.row_lengths()
         values, present, _ = self.flat
-        with _checked(name, sizes <= 1, not_one_id("lists")):
+        with checked(name, sizes <= 1, not_one_id("lists")):
             places = tf.where(sizes > 0, tensor.row_starts() + 1, 0)
         present = sizes > 0 if present is None else tf.gather(tf.pad(present, [[1, 0]]), places)
         after_a_blank = tf.concat([tf.zeros(1, values.dtype), values], 0)
         return GivenIds(tf.gather(after_a_blank, places), present)
 
 
-def _checked(name: str, condition: Tensor, error: Exception) -> Any:
+def checked(name: str, condition: Tensor, error: Exception) -> Any:
     """Raise now if that can be, and else before what is made in this context."""
     if tf.executing_eagerly():
         if not tf.reduce_all(condition):
@@ -100,7 +105,7 @@ def _are_ids(dtype: Any) -> bool:
 
 
 def check_symbolic(name: str, dtype: str, *, of_frame: bool = False) -> None:
-    if not (_are_ids(dtype) or (of_frame and dtype == "float64")):
+    if not (_are_ids(dtype) or dtype == "bool" or (of_frame and dtype == "float64")):
         remedy = "Start the model with keras.Input(shape, dtype='int64'), or 'string'."
         quirks.track_layers_of_sequentials()
         raise FloatIds(f"{name}: {refusal(dtype)} {remedy}")
@@ -111,13 +116,14 @@ def _stand_in(name: str, floats: Tensor, strings: bool) -> Tensor:
 
     To load or export a subclassed model, Keras traces it on float32 and throws the graph away.
     """
-    with _checked(name, tf.constant(False), refusal(floats.dtype.name)):
+    with checked(name, tf.constant(False), refusal(floats.dtype.name)):
         return tf.as_string(floats) if strings else tf.cast(floats, tf.int64)
 
 
-def from_column(column: Column, strings: bool) -> GivenIds:
-    """Turn a column into tensors. One with no ids is taken for ``strings``, or else for int64."""
-    kind = column.kind or ("string" if strings else "int64")
+def from_column(column: Column, kind_if_blank: str) -> GivenIds:
+    """Turn a checked column into tensors."""
+    kind = column.kind or kind_if_blank
+    kind = "string" if kind in TEXT_KINDS else kind
     values = column.values.view(np.uint64) if kind == "uint64" else column.values
     if kind == "string":
         values = objects([b""] * len(values))
@@ -129,19 +135,20 @@ def from_column(column: Column, strings: bool) -> GivenIds:
 
 
 def as_ids(
-    name: str, given: Any, strings: bool, *, of_frame: bool = False, lists: bool = False
+    name: str,
+    given: Tensor,
+    strings: bool,
+    *,
+    of_frame: bool = False,
+    lists: bool = False,
 ) -> GivenIds:
-    """Convert any container of ids to tensors, without loss.
+    """Take a dense, ragged or sparse tensor for ids, without loss.
 
     Args:
         strings: Whether strings are expected.
         of_frame: Whether it is a frame's column, which may be float64.
         lists: Whether a sparse tensor's rows are lists. Otherwise its gaps are missing values.
     """
-    if isinstance(given, GivenIds):
-        return given
-    if not tf.is_tensor(given):
-        return from_column(column_of(given, of_frame=of_frame, allow_lists=lists), strings)
     if isinstance(given, tf.SparseTensor) and lists and given.shape.rank != 1:
         given = rows_of(given)
     if isinstance(given, tf.SparseTensor):
@@ -151,6 +158,8 @@ def as_ids(
         present = tf.sparse.to_dense(given.with_values(present), validate_indices=False)
         ids.set_shape(given.shape)
         return GivenIds(ids, tf.reshape(present, [-1]))
+    if given.dtype == tf.bool:
+        return GivenIds(tf.cast(given, tf.int64))
     if _are_ids(given.dtype):
         return GivenIds(given)
     if isinstance(given, tf.RaggedTensor):
@@ -160,7 +169,7 @@ def as_ids(
         present = ~tf.math.is_nan(given)
         values = tf.where(present, given, 0)
         error = ValueError("ids are float64, but not all are whole and below 2**53. Use strings.")
-        with _checked(name, (tf.abs(values) < 2.0**53) & tf.equal(values, tf.floor(values)), error):
+        with checked(name, (tf.abs(values) < 2.0**53) & tf.equal(values, tf.floor(values)), error):
             return GivenIds(tf.cast(values, tf.int64), tf.reshape(present, [-1]))
     graph = getattr(tf.compat.v1.get_default_graph(), "name", "")
     if graph.startswith(("serving_default", "scratch_graph")):

@@ -17,7 +17,7 @@ from gradpipe.layers.layer import LayerInput
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow.graph import Tensor, plain_python
 
-from .inputs import PaddingMask, check_symbolic, flat_weights
+from .inputs import PaddingMask, flat_weights
 from .ops import TensorFlowOps, in_shape
 from .table_layer import LayerOptions, TableLayer
 
@@ -70,7 +70,7 @@ class DynamicEmbedding(TableLayer[AnyTable]):
         return (*ids_shape, self.dim)
 
     def compute_output_spec(self, ids: Tensor, training: bool | None = None) -> Any:
-        check_symbolic(self.name, ids.dtype)
+        self.note_symbolic(ids)
         return keras.KerasTensor((*ids.shape, self.dim), self.compute_dtype, ragged=ids.ragged)
 
 
@@ -119,7 +119,7 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         """``weights`` has the structure of ``ids``."""
         with naming(self.name):
             if not tf.is_tensor(ids):
-                ids = column_of(ids, allow_lists=True)
+                ids = column_of(ids, allow_lists=True, kind=self.schema().kind)
                 if ids.kind is None and len(ids.shape) == 1 and ids.offsets is None:
                     ids.shape = (*ids.shape, 1)  # Lists that are all missing.
             if not (weights is None or tf.is_tensor(weights)):
@@ -140,7 +140,7 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
     def compute_output_spec(
         self, ids: Tensor, weights: Tensor = None, training: bool | None = None
     ) -> Any:
-        check_symbolic(self.name, ids.dtype)
+        self.note_symbolic(ids)
         return keras.KerasTensor((*ids.shape[:-1], self.dim), self.compute_dtype)
 
     def get_config(self) -> Json:

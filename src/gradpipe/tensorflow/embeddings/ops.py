@@ -69,10 +69,12 @@ class TensorFlowOps:
         return tf.gather(tensor, positions)
 
     def as_int64(self, ids: Tensor) -> Tensor:
-        """Convert integers of any type. Those of uint64 keep their bits."""
         if ids.dtype == tf.uint64 and not self.for_onnx:
             return tf.bitcast(ids, tf.int64)
         return tf.cast(ids, tf.int64)
+
+    def is_unsigned(self, ids: Tensor) -> bool:
+        return ids.dtype == tf.uint64
 
     def is_padding(self, ids: Tensor, padding_id: Id) -> Tensor:
         kind = ids.dtype.name if ids.dtype in (tf.string, tf.uint64) else "int64"

@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike
 
 from gradpipe.common.saved import Json, decode_json, encode_json
 from gradpipe.ids import keys
-from gradpipe.ids.keys import Id, naming
+from gradpipe.ids.frames import ColumnName
+from gradpipe.ids.keys import Id
+from gradpipe.ids.reading import padding_of_kind
 from gradpipe.layers import frozen
 from gradpipe.layers.fields import check_layer, pretrained, resolve_table
 from gradpipe.layers.layer import FieldSchema, Layer, LayerInput, Output, Source
@@ -20,6 +22,7 @@ from gradpipe.layers.static import StaticSource
 from gradpipe.saving.schema import Schema
 from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting
 from gradpipe.tables.table import AnyTable
+from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.distributed.peers import StrategyPeers
 from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.saving.keras_files import SCHEMA, TableLink, check_schema, table_for
@@ -29,6 +32,7 @@ from . import inputs
 from .inputs import GivenIds
 from .lookup import LiveSource, LiveTables, no_export
 from .ops import TensorFlowOps, limit_norm
+from .reading import FieldReader, SymbolicInput
 
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable", "activity_regularizer", "autocast")
 STOCK_SETTINGS = (
@@ -123,6 +127,10 @@ class IdLayer(keras.layers.Layer):
 
 class TableLayer(IdLayer, Generic[AnyTable]):
     combiner: str | None = None
+    separator: str | None = None
+    max_len: int | None = None
+    column: ColumnName = None  # Its name as a field, of which its own is the label.
+    _symbolic_input = SymbolicInput()
 
     def __init__(
         self,
@@ -148,7 +156,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             )
         resolved.store.ensure_seed(draw_seed)
         self.dim = resolved.dim
-        self.padding_id = padding_id
+        self.padding_id = padding_of_kind(padding_id, resolved.store.options.kind)
         self.max_norm = max_norm
         with keras.name_scope(self.name):
             anchor = Anchor.of(resolved)
@@ -210,7 +218,11 @@ class TableLayer(IdLayer, Generic[AnyTable]):
 
     def schema(self) -> FieldSchema:
         options = self.combiner, self.padding_id, self.max_norm
-        return FieldSchema(self.name, self.dim, *options, self.default_row is not None)
+        has_default_row = self.default_row is not None
+        kind = self.embeddings.store.options.kind
+        name = self.name if self.column is None else self.column
+        lists = self.separator, self.max_len
+        return FieldSchema(name, self.dim, *options, has_default_row, kind, *lists)
 
     def saved_schema(self) -> Schema:
         """Describe the layer as one field, called ``""``.
@@ -220,14 +232,23 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         return {"": {**settings_of(self.schema()), "mask_padding": self.mask_padding}}
 
     def ids_in(self, given: Any, *, of_frame: bool = False, lists: bool = False) -> GivenIds:
-        """Convert a container of this table's ids: see `inputs.as_ids`.
+        """Convert a container of this table's ids: see `FieldReader.ids`.
 
         :meta private:
         """
-        has_strings = self.embeddings.store.space.kind == "string"
-        strings = has_strings or isinstance(self.padding_id, str | bytes)
-        with naming(self.name):
-            return inputs.as_ids(self.name, given, strings, of_frame=of_frame, lists=lists)
+        return self.reader().ids(given, of_frame=of_frame, lists=lists)
+
+    def reader(self) -> FieldReader:
+        """:meta private:"""
+        return FieldReader(self.schema(), self.embeddings.store.space, self._symbolic_input)
+
+    def note_symbolic(self, ids: keras.KerasTensor, *, of_frame: bool = False) -> None:
+        """Check the ids of a functional model, and note their form for its later calls.
+
+        :meta private:
+        """
+        inputs.check_symbolic(self.name, ids.dtype, of_frame=of_frame)
+        self._symbolic_input = SymbolicInput(quirks.is_model_input(ids), ids.ragged)
 
     # Keras's own
 

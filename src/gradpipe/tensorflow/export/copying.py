@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.saving.gate import GuardedMethod
+from gradpipe.saving.loader.gate import GuardedMethod
 
 _Trackable = tf.__internal__.tracking.Trackable
 _CONTAINERS = collections.OrderedDict, dict, list, set

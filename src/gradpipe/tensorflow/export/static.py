@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.ids.keys import NO_IDS, Id
+from gradpipe.ids.keys import NO_IDS, TEXT_KINDS, Id, check_kind
 from gradpipe.layers import frozen, static
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.tables.table import Table
@@ -18,6 +18,7 @@ from gradpipe.tensorflow.embeddings.table_layer import IdLayer, TableLayer
 from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.weights.anchor import Anchor
 
+from . import endpoints
 from .copying import Copier
 
 
@@ -31,7 +32,7 @@ class StaticRows(tf.Module):
         self.count = len(keys)
         self.rows = tf.Variable(rows, trainable=False, name="rows")
         self.scales = None if scales is None else tf.Variable(scales, False, name="scales")
-        if self.count and self.kind == "string":
+        if self.count and self.kind in TEXT_KINDS:
             pairs = tf.lookup.KeyValueTensorInitializer(tf.constant(keys), np.arange(self.count))
             self.strings = tf.lookup.StaticHashTable(pairs, self.count)
         elif self.count:
@@ -40,11 +41,11 @@ class StaticRows(tf.Module):
     def find(self, ids: Tensor, ops: TensorFlowOps) -> Tensor:
         if not self.count:
             return tf.zeros(tf.shape(ids), tf.int64)
-        if (self.kind == "string") != (ids.dtype == tf.string):
-            raise TypeError(f"ids are {ids.dtype.name}, but the table has {self.kind} ids.")
-        if self.kind != "string":
+        if (self.kind in TEXT_KINDS) != (ids.dtype == tf.string):
+            check_kind(NO_IDS, ids.dtype.name, self.kind)
+        if self.kind not in TEXT_KINDS:
             sorted_ids = tf.convert_to_tensor(self.ids)
-            return static.find_integers(ops, sorted_ids, self.count, ops.as_int64(ids))
+            return static.find_integers(ops, sorted_ids, self.count, self.kind, ids)
         if ops.for_onnx and not quirks.onnx_takes_lookup_tables():
             raise ValueError(
                 "This way to ONNX would leave out the vocabulary of a table of strings. Call "
@@ -59,11 +60,13 @@ class StaticRows(tf.Module):
         keys = self._keys()
         order = frozen.listed_order(keys, self.kind, padding_id)
         ids = keys[order].view(np.uint64) if self.kind == "uint64" else keys[order]
-        return tf.constant(ids, self.kind), self.rows_at(order, TensorFlowOps())
+        return tf.constant(ids, "string" if self.kind in TEXT_KINDS else self.kind), self.rows_at(
+            order, TensorFlowOps()
+        )
 
     def _keys(self) -> np.ndarray:
         with tf.init_scope():
-            if self.count and self.kind == "string":
+            if self.count and self.kind in TEXT_KINDS:
                 texts, positions = self.strings.export()
                 return texts.numpy()[np.argsort(positions)]
             return self.ids.numpy()[:-1] if self.count else NO_IDS
@@ -73,7 +76,8 @@ def to_static(model: keras.Model, *, row_dtype: frozen.RowDtype | None = None) -
     """A copy of a built ``model``, whose tables are frozen into stock tensors.
 
     Its ``export()`` writes a SavedModel or an ONNX file that runs without gradpipe. Unknown ids
-    give zeros.
+    give zeros. If its inputs have masks of missing values, a SavedModel has a second endpoint,
+    ``serve_without_masks``.
 
     Args:
         model: Any model with gradpipe's layers in it, or one such layer.
@@ -93,8 +97,8 @@ def to_static(model: keras.Model, *, row_dtype: frozen.RowDtype | None = None) -
     static_rows = {}  # By the id of a table's anchor.
     for anchor in {id(layer.embeddings): layer.embeddings for layer in layers}.values():
         static_rows[id(anchor)] = StaticRows(anchor.store, row_dtype)
-        empty = Anchor.of(Table(anchor.store.dim, seed=0))
-        empty.store.space.kind = anchor.store.space.kind
+        empty = Anchor.of(Table(anchor.store.dim, seed=0, kind=anchor.store.options.kind))
+        empty.store.space.take_kind_of(anchor.store.space)
         empty.trainable = False
         empty.link.is_static = True
         copier.replace(anchor, empty)
@@ -106,6 +110,7 @@ def to_static(model: keras.Model, *, row_dtype: frozen.RowDtype | None = None) -
         copier.copy(layer).static_rows = layer.static_rows or static_rows[id(layer.embeddings)]
     if isinstance(copy, keras.Model):
         copy.compiled = False
+        quirks.replace_export(copy, endpoints.export)
     if isinstance(copy, keras.Sequential):
         copy.output_names = None  # Without the attribute, tf2onnx guesses names and fails.
     return copy

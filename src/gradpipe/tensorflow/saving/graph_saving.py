@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
-from gradpipe.saving.packing import pack
+from gradpipe.saving.format.packing import pack
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import Tensor, Variable, callback
 from gradpipe.tensorflow.training.owners import StateOwner

@@ -15,7 +15,7 @@ import tensorflow as tf
 from gradpipe.common.config import from_config
 from gradpipe.common.saved import VERSION, Arrays, Json, decode_json, encode_json, reading
 from gradpipe.engine.snapshots import snapshot
-from gradpipe.saving.packing import pack, unpack
+from gradpipe.saving.format.packing import pack, unpack
 from gradpipe.saving.schema import Schema, differences, refuse
 from gradpipe.tables.base_table import BaseTable
 from gradpipe.tables.redis_table import RedisTable, connection_of
@@ -155,7 +155,7 @@ class TableLink:
     def get_config(self, layer: str = "table") -> Json:
         config = {**self.store.options.to_config(f"{layer}."), "seed": self.store.seed}
         if isinstance(self.table, RedisTable):
-            config = {key: config[key] for key in ("dim", "initializer", "rule", "seed")}
+            config = {key: config[key] for key in ("dim", "initializer", "rule", "seed", "kind")}
             config |= connection_of(self.table, layer)
             if quirks.model_is_being_copied():
                 raise cannot_copy(config["name"])

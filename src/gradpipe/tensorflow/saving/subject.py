@@ -18,7 +18,7 @@ from numpy import ndarray
 from gradpipe.common.saved import Arrays, Json, decode_json, encode_json
 from gradpipe.engine.snapshots.chunks import Change
 from gradpipe.saving import names, schema
-from gradpipe.saving.gate import Gate
+from gradpipe.saving.loader.gate import Gate
 from gradpipe.saving.names import Shape, Shapes
 from gradpipe.saving.others import Stateful, stateful
 from gradpipe.saving.schema import Schema

@@ -110,7 +110,7 @@ def _merge_tables(entries: Sequence[Entry], ops: TensorFlowBackend) -> None:
 def _check_same_table(lookup: FieldOfLookup, parameter: Parameter) -> None:
     """Refuse another table's gradient if it names strings, by numbers that only that one knows."""
     source = lookup.whole.group.stores[lookup.field]
-    has_strings = source.space.kind == "string" or source.space.expects_strings
+    has_strings = source.space.has_strings or source.space.expects_strings
     if source is not parameter.store and has_strings:
         raise Refused(
             f"{parameter.name} was given the gradient of another table, whose ids are strings. "

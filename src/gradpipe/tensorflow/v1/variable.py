@@ -172,7 +172,7 @@ class SlotReader(_Readable):
         self.name = name
         self.dim = table.dim
         self._first_value = first_value
-        self.key_dtype = tf.string if table.store.space.kind == "string" else tf.int64
+        self.key_dtype = tf.string if table.store.space.has_strings else tf.int64
         self.params = self  # TFRA's programs read a slot through this attribute.
 
     def _read(self, keys: ndarray) -> ndarray:

@@ -16,7 +16,7 @@ from gradpipe.engine.options import (
 )
 from gradpipe.pipeline.backend import Parameter
 from gradpipe.rules import Rule
-from gradpipe.saving.packing import pack
+from gradpipe.saving.format.packing import pack
 from gradpipe.tables.sharded_table import BaseShardedTable
 from gradpipe.tables.stores.local import LocalStore
 from gradpipe.tables.stores.sharded import ShardedStore
@@ -71,11 +71,12 @@ class ShardedTable(BaseShardedTable):
         catch_up: bool = False,
         row_dtype: str = "float32",
         storage: Storage = "host",
+        kind: str | None = None,
         process_group: dist.ProcessGroup | None = None,
         gather: bool = True,
     ) -> None:
         limits = min_count, max_rows, eviction, ttl, sketch_size
-        options = Options(dim, initializer, rule, *limits, catch_up, row_dtype, storage)
+        options = Options(dim, initializer, rule, *limits, catch_up, row_dtype, storage, kind)
         if several_ranks():
             store = ShardedStore(options, seed, ranks_of(process_group), draw_seed)
             store.gathers = gather

@@ -7,12 +7,14 @@ from types import MappingProxyType
 from typing import Any, Generic, Unpack, cast
 
 from numpy import ndarray
-from torch import Tensor
+from torch import Tensor, nn
 
-from gradpipe.ids.keys import Id, Ids
+from gradpipe.ids.frames import ColumnName
+from gradpipe.ids.keys import Id, Ids, naming
 from gradpipe.layers.fields import Defaults, Field, resolve_collection, resolve_features
 from gradpipe.layers.layer import Output
 from gradpipe.layers.schema import column_slices, schema_of_fields
+from gradpipe.saving.names import field_label
 from gradpipe.saving.schema import Schema
 from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.table import AnyTable, Table
@@ -20,33 +22,48 @@ from gradpipe.torch.older import uncompiled
 from gradpipe.torch.saving.table_state import EXTRA, check_schema
 
 from . import inputs
-from .id_layer import IdLayer
+from .id_layer import IdLayer, field_schema
 from .layers import DynamicEmbedding, DynamicEmbeddingBag
 
 
 class FieldLayers(IdLayer, Generic[AnyTable]):
     """Each field is a layer of its own, which holds its table and its settings."""
 
-    fields: tuple[str, ...]
+    fields: tuple[ColumnName, ...]
 
     def _add_fields(self, layers: Mapping[str, IdLayer]) -> None:
         self._no_settings += "padding_id", "max_norm", "default_row"  # Each field has its own.
         self.fields = tuple(layers)
-        self._modules.update(layers)  # Not add_module: a field may be called "type".
+        for name, layer in layers.items():
+            self._modules[field_label(name)] = layer  # Not add_module: it may be called "type".
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Let a field have the name of an attribute, such as ``dim`` or ``training``."""
+        if name in vars(self).get("fields", ()) and not isinstance(value, nn.Module):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def _layers(self) -> list[Any]:
         modules = self._modules
-        return [modules[name] for name in self.fields]
+        return [modules.get(name) or modules[field_label(name)] for name in self.fields]
+
+    def field_layers(self) -> dict[ColumnName, Any]:
+        """Give each field's layer by its name.
+
+        :meta private:
+        """
+        return dict(zip(self.fields, self._layers(), strict=True))
 
     @property
-    def tables(self) -> Mapping[str, AnyTable | Table]:
+    def tables(self) -> Mapping[ColumnName, AnyTable | Table]:
         """Each field's table."""
         layers = zip(self.fields, self._layers(), strict=True)
         return MappingProxyType({name: layer.table for name, layer in layers})
 
     def all_rows(self, field: str) -> tuple[Tensor | ndarray, Tensor]:
         """`DynamicEmbedding.all_rows`, of one field."""
-        return dict(zip(self.fields, self._layers(), strict=True))[field].all_rows()
+        return self.field_layers()[field].all_rows()
 
     def saved_schema(self) -> Schema:
         """Describe the fields by name.
@@ -74,11 +91,14 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
         """Check all fields before any is loaded."""
         saved: Schema = {}
         present = self.saved_schema()
-        for name, layer in zip(self.fields, self._layers(), strict=True):
+        for name, layer in zip(present, self._layers(), strict=True):
             candidates = layer.noted_schemas(state, f"{prefix}{name}.", prefix)
             saved |= next((records for records in candidates if name in records), {})
         if saved:
             saved_names = {key[len(prefix) :].partition(".")[0] for key in state if EXTRA in key}
+            checksums = {record["fields_crc32"] for record in [*saved.values(), *present.values()]}
+            if len(checksums) == 1:  # safetensors leaves out a table that another layer has too.
+                saved_names |= present.keys()
             unchecked = {name: present.get(name, {}) for name in saved_names - saved.keys()}
             check_schema([saved | unchecked], present, prefix or type(self).__name__)
         super()._load_from_state_dict(state, prefix, *rest)
@@ -108,7 +128,7 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
 
     def __init__(
         self,
-        fields: Sequence[str],
+        fields: Sequence[ColumnName],
         dim: int,
         *,
         tables: Mapping[str, AnyTable] | None = None,
@@ -128,14 +148,15 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
     @uncompiled
     def forward(self, ids: Ids | Mapping[str, Ids]) -> Tensor:
         wiring = self._wired(ids, self.fields, self._layers(), "stack")
-        return wiring.look_up(inputs.for_collection(ids, self.fields, type(self).__name__))
+        kinds = wiring.layer.kinds
+        return wiring.look_up(inputs.for_collection(ids, self.fields, kinds, type(self).__name__))
 
 
 class DynamicFeatures(FieldLayers[Table]):
     """Maps a data frame to its fields' rows: any mix of widths, kinds of id, bags and tables.
 
-    Columns are found by name in a dict, a pandas or polars frame, an Arrow table or batch, or a
-    ``KeyedJaggedTensor``. Other columns are ignored, and missing values read as zeros.
+    Columns are found by name in a dict, a list of records, a pandas or polars frame, an Arrow table
+    or batch, or a ``KeyedJaggedTensor``. Others are ignored, and missing values read as zeros.
 
     Args:
         fields: For each column a `gradpipe.Field`, or a width.
@@ -151,7 +172,7 @@ class DynamicFeatures(FieldLayers[Table]):
 
     def __init__(
         self,
-        fields: Mapping[str, Field | int],
+        fields: Mapping[ColumnName, Field | int],
         *,
         output: str = "concat",
         **defaults: Unpack[Defaults],
@@ -167,6 +188,8 @@ class DynamicFeatures(FieldLayers[Table]):
                 layers[name] = DynamicEmbeddingBag(
                     field.table.dim, combiner=field.combiner, **options
                 )
+            layers[name].separator = field.separator
+            layers[name].max_len = field.max_len
             if field.weights is not None:
                 self.weighted_by[name] = field.weights
         self._add_fields(layers)
@@ -177,6 +200,19 @@ class DynamicFeatures(FieldLayers[Table]):
     def slices(self) -> dict[str, slice]:
         """Each field's columns in the output."""
         return column_slices({name: table.dim for name, table in self.tables.items()})
+
+    @uncompiled
+    def masks(self, frame: Any) -> dict[ColumnName, Tensor]:
+        """For each field with a ``max_len``, ``[batch, max_len]`` flags that mark the real ids."""
+        layers = self.field_layers()
+        fields = [field_schema(name, layer) for name, layer in layers.items() if layer.max_len]
+        columns = inputs.frame_columns(frame, fields, {}, type(self).__name__)
+        masks = {}
+        for field in fields:
+            with naming(field.name):
+                found = inputs.field_input(columns[field.name], None, field, True)
+            masks[field.name] = inputs.mask_of(found.ids).to(layers[field.name].weight.device)
+        return masks
 
     @uncompiled
     def forward(self, frame: Any) -> Any:

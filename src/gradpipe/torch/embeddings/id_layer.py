@@ -66,7 +66,15 @@ def _settings_of(field: Any) -> tuple[object, ...]:
 def field_schema(name: str, field: Any) -> FieldSchema:
     has_default_row = field._parameters.get("default_row") is not None
     return FieldSchema(
-        name, field.dim, field.combiner, field.padding_id, field.max_norm, has_default_row
+        name,
+        field.dim,
+        field.combiner,
+        field.padding_id,
+        field.max_norm,
+        has_default_row,
+        anchor_of(field).store.options.kind,
+        field.separator,
+        field.max_len,
     )
 
 

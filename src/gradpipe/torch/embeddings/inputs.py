@@ -15,25 +15,29 @@ from gradpipe.ids.batch import check_examples, even_columns
 from gradpipe.ids.column import Column, checked_offsets, offsets_for
 from gradpipe.ids.keys import naming, refusal
 from gradpipe.ids.reading import column_of, weights_of
-from gradpipe.layers.inputs import fitted
+from gradpipe.layers.inputs import field_column, fitted, takes_lists
 from gradpipe.layers.layer import FieldSchema, LayerInput
 from gradpipe.torch.training.backend import OPS, as_numpy, dtype_name, on_host
 
+from .records import check_not_transposed
 
-def for_embedding(given: Any) -> LayerInput:
+
+def for_embedding(given: Any, kind: str | None) -> LayerInput:
     """Read ids of any shape, or lists of them."""
     ids = ids_of(given)
     if type(ids) is ndarray and ids.dtype.kind == "i":
         return LayerInput(ids[None], {}, {})
-    column = column_of(ids)
+    column = column_of(ids, kind=kind)
     if column.offsets is None:
         return LayerInput([column], {}, {})
     return LayerInput([column.flat()], {}, {0: _jagged_offsets(column, given)})
 
 
-def for_bag(given: Any, offsets: Any, weights: Any, include_last_offset: bool) -> LayerInput:
+def for_bag(
+    given: Any, offsets: Any, weights: Any, include_last_offset: bool, kind: str | None
+) -> LayerInput:
     """Read the arguments of ``nn.EmbeddingBag``, or lists."""
-    column = column_of(ids_of(given), allow_lists=True)
+    column = column_of(ids_of(given), allow_lists=True, kind=kind)
     bags = _in_bags(column, offsets, include_last_offset)
     if weights is None and _is_torchrecs(given):
         weights = given.weights_or_none()
@@ -58,7 +62,9 @@ def _in_bags(column: Column, offsets: Any, include_last_offset: bool) -> Column:
     )
 
 
-def for_collection(given: Any, names: Sequence[str], layer_name: str) -> LayerInput:
+def for_collection(
+    given: Any, names: Sequence[str], kinds: Sequence[str | None], layer_name: str
+) -> LayerInput:
     """Read ``[..., fields]`` ids, or a column of one shape for each field."""
     with naming(layer_name):
         named = named_columns(given, names)
@@ -66,7 +72,7 @@ def for_collection(given: Any, names: Sequence[str], layer_name: str) -> LayerIn
             columns: Any = frames.fields_first(ids_of(given), names)
     if named is not None:
         columns = _stacked(named, names)
-    return LayerInput(even_columns(columns, names, of_frame=named is not None), {}, {})
+    return LayerInput(even_columns(columns, names, of_frame=named is not None, kinds=kinds), {}, {})
 
 
 def named_columns(given: Any, names: Sequence[str]) -> list[Any] | None:
@@ -117,11 +123,33 @@ def for_features(
         with naming(field.name):
             inputs.append(field_input(columns[field.name], weights, field, as_dict))
     check_examples([field.name for field in fields], [found.examples for found in inputs])
-    return LayerInput(
-        [found.ids for found in inputs],
-        {n: found.weights for n, found in enumerate(inputs) if found.weights is not None},
-        {n: found.offsets for n, found in enumerate(inputs) if found.is_sequence},
-    )
+    ids = []
+    weights_by_field = {}
+    sequences = {}
+    masks = {}
+    for number, (field, found) in enumerate(zip(fields, inputs, strict=True)):
+        ids.append(found.ids)
+        if found.weights is not None:
+            weights_by_field[number] = found.weights
+        if found.is_sequence:
+            sequences[number] = found.offsets
+        if field.max_len is not None and field.has_default_row:
+            masks[number] = mask_of(found.ids)
+    return LayerInput(ids, weights_by_field, with_shared_offsets(sequences), masks)
+
+
+def mask_of(column: Column) -> Tensor:
+    return torch.from_numpy(column.mask.reshape(column.shape))
+
+
+def with_shared_offsets(sequences: Mapping[int, Tensor | None]) -> dict[int, Tensor | None]:
+    """Give sequences of equal lengths one tensor of offsets, or PyTorch could not join them."""
+    shared = dict(sequences)
+    by_content: dict[bytes, Tensor] = {}
+    for number, offsets in sequences.items():
+        if offsets is not None and len(sequences) > 1:
+            shared[number] = by_content.setdefault(on_host(offsets).tobytes(), offsets)
+    return shared
 
 
 def frame_columns(
@@ -129,14 +157,21 @@ def frame_columns(
 ) -> dict[str, Any]:
     """Find the columns of the fields and of their weights."""
     if _is_keyed(frame):
-        frame = _keyed_columns(frame, bags={field.name for field in fields if field.combiner})
+        frame = _keyed_columns(frame, bags={field.name for field in fields if takes_lists(field)})
     with naming(layer_name):
         names = [field.name for field in fields]
-        return frames.columns_by_name(frame, [*names, *weighted_by.values()])
+        columns = frames.columns_by_name(frame, [*names, *weighted_by.values()])
+    for name, column in columns.items():
+        if type(column) is list:
+            with naming(name):
+                check_not_transposed(column, frame)
+    return columns
 
 
 def field_input(given: Any, weights: Any, field: FieldSchema, as_dict: bool) -> FieldInput:
-    column = column_of(ids_of(given), of_frame=True, allow_lists=True)
+    if isinstance(given, Tensor) and given.dtype == torch.float64 and not given.is_nested:
+        given = as_numpy(given)  # As a loader collates a column that has had blanks.
+    column = field_column(ids_of(given), field)
     if weights is None and field.combiner and _is_torchrecs(given):
         weights = given.weights_or_none()
     if weights is not None:

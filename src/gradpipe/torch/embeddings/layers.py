@@ -51,7 +51,7 @@ class DynamicEmbedding(TableLayer[AnyTable]):
         name = type(self).__name__
         wiring = self._wired(ids, [name], [self], "concat")
         with naming(name):
-            given = inputs.for_embedding(ids)
+            given = inputs.for_embedding(ids, wiring.layer.kinds[0])
         return wiring.look_up(given)
 
 
@@ -108,5 +108,7 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         name = type(self).__name__
         wiring = self._wired(input, [name], [self], "concat")
         with naming(name):
-            given = inputs.for_bag(input, offsets, per_sample_weights, self.include_last_offset)
+            given = inputs.for_bag(
+                input, offsets, per_sample_weights, self.include_last_offset, wiring.layer.kinds[0]
+            )
         return wiring.look_up(given)

@@ -38,7 +38,7 @@ class TorchOps:
         return tensor.reshape(shape)
 
     def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-        return torch.where(condition, chosen, otherwise)
+        return torch.where(condition.to(chosen.device), chosen, otherwise)
 
     def equal(self, left: Tensor, right: Tensor) -> Tensor:
         return left == right
@@ -69,8 +69,16 @@ class TorchOps:
             return tensor.index_select(0, positions)
         return functional.embedding(positions, tensor)
 
+    def as_int64(self, ids: Tensor) -> Tensor:
+        if ids.dtype == torch.uint64 and not self.for_onnx:
+            return ids.view(torch.int64)
+        return ids.long()
+
+    def is_unsigned(self, ids: Tensor) -> bool:
+        return ids.dtype == torch.uint64
+
     def is_padding(self, ids: Tensor, padding_id: Any) -> Tensor:
-        return ids == padding_id
+        return self.as_int64(ids) == padding_id
 
     def limit_norm(self, rows: Tensor, max_norm: float) -> Tensor:
         return limit_norm(rows, max_norm)

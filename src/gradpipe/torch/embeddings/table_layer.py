@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from gradpipe.ids.keys import Id, Ids
+from gradpipe.ids.reading import padding_of_kind
 from gradpipe.layers import frozen
 from gradpipe.layers.fields import check_layer, pretrained, resolve_table
 from gradpipe.saving.older import states as older_states
@@ -39,6 +40,8 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     weight: TableParameter
     default_row: nn.Parameter | None
     combiner: str | None = None
+    separator: str | None = None
+    max_len: int | None = None
     _drawn = False  # Whether the layer drew its table's seed.
     # As a field, while its layer is saved: that one's prefix, and the records of this table.
     _note: tuple[str, Schema] | None = None
@@ -61,7 +64,7 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         self._drawn = resolved.store.seed is None
         resolved.store.ensure_seed(draw_seed)
         self.dim = resolved.dim
-        self.padding_id = padding_id
+        self.padding_id = padding_of_kind(padding_id, resolved.store.options.kind)
         self.max_norm = max_norm
         self._parameters["weight"] = TableParameter.of(resolved)
         self._parameters["default_row"] = nn.Parameter(torch.zeros(dim)) if default_row else None

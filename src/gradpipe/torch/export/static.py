@@ -60,6 +60,9 @@ class _Delegate:
     def all_rows(self, *field: str) -> Any:
         return self.frozen.all_rows(*field)
 
+    def masks(self, frame: Any) -> Any:
+        return self.frozen.masks(frame)
+
     def saved_schema(self) -> Schema:
         return self.frozen.saved_schema()
 
@@ -119,7 +122,9 @@ def _frozen_layers(layers: list[Any], row_dtype: str | None) -> dict[int, Any]:
     for layer in sorted(layers, key=lambda layer: isinstance(layer, FieldLayers)):  # Fields first.
         kind = next(static for live, static in _FROZEN.items() if isinstance(layer, live))
         if isinstance(layer, FieldLayers):
-            frozen = kind(layer, {name: copies[id(layer._modules[name])] for name in layer.fields})
+            frozen = kind(
+                layer, {name: copies[id(field)] for name, field in layer.field_layers().items()}
+            )
         else:
             if id(layer.table) not in tables:
                 tables[id(layer.table)] = StaticRows(layer, row_dtype)

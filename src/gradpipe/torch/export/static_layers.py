@@ -7,13 +7,15 @@ live layer reads them, and then become tensors.
 from __future__ import annotations
 
 import contextlib
+import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
+from torch.nn import functional
 
 from gradpipe.ids import frames
 from gradpipe.ids.column import Column
@@ -45,16 +47,14 @@ def _is_plain(ids: object) -> bool:
     return isinstance(ids, Tensor) and not ids.is_nested
 
 
-def _as_int64(ids: Tensor) -> Tensor:
+def _checked(ids: Tensor) -> Tensor:
     if ids.is_floating_point():
         raise refusal(dtype_name(ids.dtype))
-    if ids.dtype == torch.uint64 and not is_onnx_export():
-        return ids.view(torch.int64)
-    return ids.long()
+    return ids
 
 
 def _rows_as_bags(ids: Tensor) -> TensorIds:
-    return TensorIds(_as_int64(ids).reshape(-1), None, Bags(None, ids.shape))
+    return TensorIds(_checked(ids).reshape(-1), None, Bags(None, ids.shape))
 
 
 def _look_up(
@@ -75,11 +75,17 @@ class StaticEmbedding(StaticLayer):
 
     combiner: str | None = None
     padding_id: Id | None = None
+    kind: str | None = None  # The declared one.
+    separator: str | None = None
+    max_len: int | None = None
     _padded: tuple[object, dict[Any, int]] | None = None  # The table's vocabulary, and this one.
 
     def __init__(self, layer: DynamicEmbedding | DynamicEmbeddingBag, table: StaticRows) -> None:
         super().__init__()
         self.table = table
+        self.kind = layer.table.store.options.kind
+        self.separator = layer.separator
+        self.max_len = layer.max_len
         self.max_norm = layer.max_norm
         self.dim = self.embedding_dim = layer.dim
         self.padding_id = layer.padding_id
@@ -136,6 +142,8 @@ class StaticEmbedding(StaticLayer):
         if table.vocabulary is not None:
             ids = objects(text for text in table.vocabulary if self._number(text) != self.padding)
             positions = torch.tensor([table.vocabulary[text] for text in ids], dtype=torch.int64)
+            if table.kind == "uuid":
+                ids = objects(map(uuid.UUID, ids))
         else:
             keys = table.ids[:-1].numpy(force=True)
             positions = torch.from_numpy(frozen.listed_order(keys, table.kind, self.padding_id))
@@ -155,7 +163,15 @@ class StaticEmbedding(StaticLayer):
     def schema(self, name: str) -> FieldSchema:
         has_default_row = "default_row" in self._buffers
         return FieldSchema(
-            name, self.dim, self.combiner, self.padding, self.max_norm, has_default_row
+            name,
+            self.dim,
+            self.combiner,
+            self.padding,
+            self.max_norm,
+            has_default_row,
+            self.kind,
+            self.separator,
+            self.max_len,
         )
 
     def saved_schema(self) -> Schema:
@@ -164,11 +180,14 @@ class StaticEmbedding(StaticLayer):
     def as_tensors(self, column: Column) -> TensorIds:
         """Turn what a live layer would take into tensors, with numbers for strings."""
         device = self.table.ids.device
+        column = self.table.converted(column, self.kind)
         values = column.values
         if column.strings is not None:
             values = np.zeros_like(values)
             values[column.mask] = [self._number(key) for key in column.keys()]  # noqa: SIM118
         ids = torch.tensor(values, device=device).reshape(column.shape)
+        if column.kind == "uint64":
+            ids = ids.view(torch.uint64)
         present = None
         if column.present is not None:
             present = torch.tensor(column.present, device=device).reshape(column.shape)
@@ -184,8 +203,8 @@ class StaticEmbedding(StaticLayer):
 
     def forward(self, ids: Tensor) -> Tensor:
         if _is_plain(ids):
-            return self._look_up(LayerInput([TensorIds(_as_int64(ids))], {}, {}))
-        return self._look_up_columns(inputs.for_embedding(ids))
+            return self._look_up(LayerInput([TensorIds(_checked(ids))], {}, {}))
+        return self._look_up_columns(inputs.for_embedding(ids, self.kind))
 
 
 class StaticEmbeddingBag(StaticEmbedding):
@@ -200,13 +219,15 @@ class StaticEmbeddingBag(StaticEmbedding):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         if not _is_plain(input):
-            given = inputs.for_bag(input, offsets, per_sample_weights, self.include_last_offset)
+            given = inputs.for_bag(
+                input, offsets, per_sample_weights, self.include_last_offset, self.kind
+            )
             return self._look_up_columns(given)
         if offsets is None:
             ids = _rows_as_bags(input)
         else:
             starts = offsets[:-1] if self.include_last_offset else offsets
-            ids = TensorIds(_as_int64(input).reshape(-1), None, Bags(starts.long()))
+            ids = TensorIds(_checked(input).reshape(-1), None, Bags(starts.long()))
         weights = {} if per_sample_weights is None else {0: per_sample_weights.reshape(-1)}
         return self._look_up(LayerInput([ids], weights, {}))
 
@@ -261,9 +282,11 @@ class StaticEmbeddingCollection(_StaticFields):
         by_field = []
         for layer, column in zip(layers, columns, strict=True):
             if _is_plain(column):
-                by_field.append(TensorIds(_as_int64(column)))
+                by_field.append(TensorIds(_checked(column)))
             else:
-                by_field.append(layer.as_tensors(column_of(column, of_frame=named is not None)))
+                by_field.append(
+                    layer.as_tensors(column_of(column, of_frame=named is not None, kind=layer.kind))
+                )
         return _look_up(self._schemas(), layers, "stack", LayerInput(by_field, {}, {}))
 
 
@@ -279,36 +302,82 @@ class StaticFeatures(_StaticFields):
     def slices(self) -> dict[str, slice]:
         return column_slices({name: layer.dim for name, layer in self._by_name().items()})
 
+    def masks(self, frame: Any) -> dict[str, Tensor]:
+        """As `DynamicFeatures.masks`."""
+        layers = {name: layer for name, layer in self._by_name().items() if layer.max_len}
+        schemas = [layer.schema(name) for name, layer in layers.items()]
+        columns = inputs.frame_columns(frame, schemas, {}, type(self).__name__)
+        masks = {}
+        for name, layer in layers.items():
+            with naming(name):
+                masks[name] = _mask_of(self._read(layer, name, columns[name], None).ids)
+        return masks
+
+    def _read(self, layer: StaticEmbedding, name: str, column: Any, weights: Any) -> _FieldTensors:
+        field = layer.schema(name)
+        as_dict = self.output == "dict"
+        if _is_plain(column):
+            weights = None if weights is None else torch.as_tensor(weights).reshape(-1)
+            return _FieldTensors(_fitted_tensor(column, field, as_dict), weights, None)
+        field = field._replace(padding_id=layer.padding_id)
+        found = inputs.field_input(column, weights, field, as_dict)
+        return _FieldTensors(layer.as_tensors(found.ids), found.weights, found.offsets)
+
     def forward(self, frame: Any) -> Any:
         layers: list[Any] = list(self.layers)
         schemas = self._schemas()
-        as_dict = self.output == "dict"
         columns = inputs.frame_columns(frame, schemas, self.weighted_by, type(self).__name__)
         ids = []
         weights_by_field = {}
         sequences = {}
+        masks = {}
         for number, field in enumerate(schemas):
-            column = columns[field.name]
-            weights = (
-                columns[self.weighted_by[field.name]] if field.name in self.weighted_by else None
-            )
-            with naming(field.name):
-                if _is_plain(column):
-                    ids.append(_fitted_tensor(column, field, as_dict))
-                    weights = None if weights is None else torch.as_tensor(weights).reshape(-1)
-                else:
-                    found = inputs.field_input(column, weights, field, as_dict)
-                    ids.append(layers[number].as_tensors(found.ids))
-                    weights = found.weights
-                    sequences[number] = found.offsets
-            if weights is not None:
-                weights_by_field[number] = weights
-        return _look_up(schemas, layers, self.output, LayerInput(ids, weights_by_field, sequences))
+            name = field.name
+            weights = columns[self.weighted_by[name]] if name in self.weighted_by else None
+            with naming(name):
+                found = self._read(layers[number], name, columns[name], weights)
+            ids.append(found.ids)
+            if found.weights is not None:
+                weights_by_field[number] = found.weights
+            if found.offsets is not None:
+                sequences[number] = found.offsets
+            if field.max_len is not None and field.has_default_row:
+                masks[number] = _mask_of(found.ids)
+        given = LayerInput(ids, weights_by_field, inputs.with_shared_offsets(sequences), masks)
+        return _look_up(schemas, layers, self.output, given)
+
+
+class _FieldTensors(NamedTuple):
+    """One field of a frame. It has ``offsets`` if it is a jagged sequence."""
+
+    ids: TensorIds
+    weights: Tensor | None
+    offsets: Tensor | None
+
+
+def _mask_of(ids: TensorIds) -> Tensor:
+    return torch.ones_like(ids.values, dtype=torch.bool) if ids.present is None else ids.present
+
+
+def _last_ids(ids: Tensor, field: FieldSchema, count: int) -> TensorIds:
+    """Do to ``[batch, n]`` ids what `Column.last_of_each` does to lists."""
+    ops = TorchOps(is_onnx_export())
+    is_real = torch.ones_like(ids, dtype=torch.bool)
+    if field.padding_id is not None:
+        is_real = ~ops.is_padding(ids, field.padding_id)
+    is_real = torch.cat([is_real, is_real.new_zeros((ids.shape[0], count))], 1)
+    places_after = torch.arange(is_real.shape[1], device=ids.device) + 1
+    ends = (places_after * is_real).amax(1, keepdim=True)
+    places = (ends - count).clamp(min=0) + torch.arange(count, device=ids.device)
+    values = functional.pad(ops.as_int64(ids), (0, count)).gather(1, places)
+    return TensorIds(values.to(ids.dtype), is_real.gather(1, places))
 
 
 def _fitted_tensor(ids: Tensor, field: FieldSchema, as_dict: bool) -> TensorIds:
     """Do to a tensor what `gradpipe.layers.inputs.fitted` does to a column."""
     check_dense_shape(ids.shape, field, as_dict)
+    if field.max_len is not None:
+        return _last_ids(_checked(ids[:, None] if ids.dim() == 1 else ids), field, field.max_len)
     if field.combiner is not None:
         return _rows_as_bags(ids[:, None] if ids.dim() == 1 else ids)
-    return TensorIds(_as_int64(ids if as_dict or ids.dim() == 1 else ids[:, 0]))
+    return TensorIds(_checked(ids if as_dict or ids.dim() == 1 else ids[:, 0]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from typing import Any
 
@@ -9,11 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradpipe.ids.column import Column
+from gradpipe.ids.keys import objects
+from gradpipe.ids.table_kind import TableKind
 from gradpipe.layers import frozen, static
 from gradpipe.layers.ops import TensorOps
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
 
-_KINDS = {"strings": "string", "unsigned": "uint64"}  # The buffers that record them.
+_STRINGS_TO_NOTE = 32  # They tell whether the table has UUIDs as bytes.
+_KINDS = {
+    "strings": "string",
+    "unsigned": "uint64",
+    "uuids": "uuid",
+}  # The buffers that record them.
 
 
 def json_tensor(value: object) -> Tensor:
@@ -41,7 +50,7 @@ class StaticRows(nn.Module):
     """Sorted ids and their rows, with a last row of zeros for all other ids.
 
     Some tables have more buffers: ``scales`` for int8 rows; ``strings``, a JSON list, whose ids
-    are their places in it; and ``unsigned``, which marks uint64 ids.
+    are their places in it; and ``unsigned`` or ``uuids``, which mark those kinds of id.
     """
 
     ids: Tensor
@@ -65,7 +74,8 @@ class StaticRows(nn.Module):
         self.row_dtype = row_dtype
         self.vocabulary: dict[Any, int] | None = None
         if keys.dtype == object:
-            self.vocabulary = {s: i for i, s in enumerate(store.space.public(keys))}
+            texts = map(bytes.decode, keys) if self.kind == "uuid" else store.space.public(keys)
+            self.vocabulary = {text: number for number, text in enumerate(texts)}
             keys = np.arange(len(keys))
         stored = torch.from_numpy(rows).to(device, None if row_dtype else dtype)
         self.register_buffer("ids", torch.from_numpy(np.append(keys, static.LAST_ID)).to(device))
@@ -81,13 +91,29 @@ class StaticRows(nn.Module):
             self.register_buffer("strings", json_tensor(list(self.vocabulary)).to(self.ids.device))
         if self.kind == "uint64":
             self.register_buffer("unsigned", self.ids.new_ones((), dtype=torch.bool))
+        if self.kind == "uuid":
+            self.register_buffer("uuids", self.ids.new_ones((), dtype=torch.bool))
+
+    def converted(self, column: Column, declared_kind: str | None) -> Column:
+        """Convert and check a column's ids as the live table would."""
+        if column.kind in (self.kind, None):
+            return column
+        table = TableKind(declared_kind)
+        table.kind = self.kind
+        table.note(self.ids[:1].numpy(force=True))  # The lowest.
+        some_strings = itertools.islice(self.vocabulary or (), _STRINGS_TO_NOTE)
+        table.note(objects(s.encode() if isinstance(s, str) else s for s in some_strings))
+        column = table.converted(column)
+        table.kind_with(column.values, column.kind)
+        return column
 
     @property
     def count(self) -> int:
         return len(self.ids) - 1
 
     def find(self, ids: Tensor, ops: TensorOps) -> Tensor:
-        return static.find_integers(ops, self.ids, self.count, ids.reshape(-1)).reshape(ids.shape)
+        positions = static.find_integers(ops, self.ids, self.count, self.kind, ids.reshape(-1))
+        return positions.reshape(ids.shape)
 
     def rows_at(self, positions: Tensor, ops: TensorOps) -> Tensor:
         rows = static.gather_rows(ops, self.rows, self._buffers.get("scales"), positions)

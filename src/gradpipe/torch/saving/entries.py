@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from gradpipe.common.saved import Arrays, reading
-from gradpipe.saving.packing import unpack
+from gradpipe.saving.format.packing import unpack
 from gradpipe.saving.schema import Schema
 from gradpipe.torch import quirks
 from gradpipe.torch.distributed.workers import TorchWorkers

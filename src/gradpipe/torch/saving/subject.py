@@ -12,7 +12,7 @@ from torch import nn, optim
 
 from gradpipe.common.saved import Arrays
 from gradpipe.engine.snapshots.chunks import Change
-from gradpipe.saving.gate import Gate
+from gradpipe.saving.loader.gate import Gate
 from gradpipe.saving.names import Shape, Shapes
 from gradpipe.saving.older import states as older_states
 from gradpipe.saving.others import Stateful, stateful

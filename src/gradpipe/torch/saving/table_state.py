@@ -22,8 +22,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from gradpipe.common.saved import Arrays, Json, decode_json, encode_json, reading
 from gradpipe.kernels.runtime import memory
+from gradpipe.saving.format.packing import pack
 from gradpipe.saving.older import states as older_states
-from gradpipe.saving.packing import pack
 from gradpipe.saving.schema import Schema, differences, refuse
 from gradpipe.tables.stores.sharded import ShardedStore
 from gradpipe.torch.distributed.workers import TorchWorkers
@@ -122,7 +122,7 @@ def entries(
         if gathers and not store.peers.meet(MEETING_SECONDS):
             raise _not_whole(_ALONE)
         checksum = int(store.peers.total(np.array([checksum]))[0]) if gathers else 0  # One for all.
-    elif store.replicated and store.space.kind == "string" and (ranks := _window_ranks(anchor)):
+    elif store.replicated and store.space.has_strings and (ranks := _window_ranks(anchor)):
         # Each knows the strings in its own window.
         provenance.ranks = ranks
         provenance.partial = True

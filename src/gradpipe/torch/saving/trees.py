@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradpipe.saving.trees import Tree
+from gradpipe.saving.format.trees import Tree
 from gradpipe.torch.training.backend import as_numpy, dtype_name
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradpipe.common import saved
 from gradpipe.pipeline.backend import Workers
-from gradpipe.saving.packing import pack
+from gradpipe.saving.format.packing import pack
 from gradpipe.torch.saving.entries import parts_in
 
 from .backend import as_numpy, dtype_name, on_host

@@ -184,7 +184,7 @@ class TableParameter(StandIn, nn.Parameter):
     @torch.compiler.disable
     def grad(self, given: Tensor | None) -> None:
         if given is None:
-            owner = self.owner() if self.inbox and self.store.space.kind == "string" else None
+            owner = self.owner() if self.inbox and self.store.space.has_strings else None
             if owner is not None and not owner.window_is_open():
                 self.store.forget_unused()
             self.inbox.clear()

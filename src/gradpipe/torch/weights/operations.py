@@ -218,7 +218,7 @@ def value_of_matrix(target: TableValue, matrix: object) -> TableValue:
     store = target.store
     if not isinstance(matrix, Tensor) or matrix.shape[1:] != (store.dim,) or not len(matrix):
         raise Refusal("the other tensor is not a matrix with a row for each id")
-    if store.space.kind == "string":
+    if store.space.has_strings:
         raise Refusal("its ids are strings, and a matrix has numbers")
     if target.rows is None and store.local is not None:
         keys = store.keys()

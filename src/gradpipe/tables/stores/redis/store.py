@@ -8,6 +8,7 @@ and the marks by which a loss shows (see ``check.lua``).
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 import secrets
@@ -39,6 +40,7 @@ from .server import Server, with_password, without_password
 _FORMAT = 1
 _BATCH_BYTES = 1 << 20  # A script blocks the server, so each call is kept short.
 _BATCH_IDS = 4096
+_KEYS_TO_NOTE = 32  # They tell whether the table has UUIDs as bytes.
 _MAX_SEEN = 1 << 22
 _ANY_ROWS = "To load it beside the rows as they are, create the RedisTable with check_saved=False"
 
@@ -62,7 +64,7 @@ class RedisStore(Store):
         if not isinstance(name, str) or not name:
             raise ValueError(f"name is {name!r}. Pass a string that names the table on the server.")
         self.options = options
-        self.space = IdSpace()
+        self.space = IdSpace(declared_kind=options.kind)
         self.lock = new_lock()
         self.url = url
         self.name = name
@@ -83,6 +85,12 @@ class RedisStore(Store):
         self._own_revision = 0  # That of the last change that this object has made.
         self._open(checked_seed(seed))
         self._sync()
+        if self.space.kind == "string":
+            self.space.note(self._server.call(self._some_keys))
+
+    def _some_keys(self) -> ndarray:
+        records = self._client.hscan_iter(self._rows, count=_KEYS_TO_NOTE)
+        return objects(field for field, _ in itertools.islice(records, _KEYS_TO_NOTE))
 
     def _open(self, seed: int | None) -> None:
         """Create the table on the server, or check that the one there has these settings."""
@@ -162,7 +170,7 @@ class RedisStore(Store):
 
     def _check_text_or_numbers(self, keys: ndarray) -> None:
         strings = keys.dtype == object
-        if len(keys) and strings != (self.space.kind == "string"):
+        if len(keys) and strings != self.space.has_strings:
             check_kind(keys, "string" if strings else "int64", self.space.kind)
 
     def _check_slots(self, held_there: Slots, slots: Slots) -> None:
@@ -201,7 +209,7 @@ class RedisStore(Store):
         return Found(records, present)
 
     def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
-        if self.space.kind is None:  # Another worker may have fixed it meanwhile.
+        if "kind" not in self._claimed:  # Another worker may have fixed it meanwhile.
             self._sync()
             self._check_text_or_numbers(keys)
         found = self._records(keys, (), training)
@@ -234,7 +242,7 @@ class RedisStore(Store):
 
     def _keys_of(self, fields: Iterable[bytes]) -> ndarray:
         self._sync()
-        if self.space.kind == "string":
+        if self.space.has_strings:
             return objects(fields)
         return np.frombuffer(bytearray().join(fields), "<i8")
 

@@ -13,7 +13,7 @@ import threading
 import time
 from typing import Any
 
-from .places import Place
+from gradpipe.saving.places import Place
 
 _BEAT_SECONDS = 3.0
 _SILENCE_SECONDS = 20.0  # A rank that has left no sign of life for so long is gone.

@@ -9,10 +9,9 @@ from typing import Generic, NamedTuple, TypeVar
 from gradpipe.common.saved import Json
 from gradpipe.engine.shards import Shard
 from gradpipe.engine.snapshots.chunks import Chunk, SavedPart, SavedParts
+from gradpipe.saving.catalog import Catalog, OpenVersion, Version
+from gradpipe.saving.format import chunks
 from gradpipe.tables.stores.peers import Peers, on_first_rank, own_result, together
-
-from . import chunks
-from .catalog import Catalog, OpenVersion, Version
 
 T = TypeVar("T")
 Advance = Callable[[int], object]

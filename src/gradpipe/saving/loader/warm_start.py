@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from gradpipe.common.saved import reading
+from gradpipe.saving import names
+from gradpipe.saving.format.manifest import MODEL
 
-from . import names
-from .manifest import MODEL
 from .reading import check_chunks_are_there, saved_parts
 from .restoring import Restoring, layer_of_table, local_of
 
@@ -24,6 +24,11 @@ class WarmStart:
         loaded: What the model has taken, by its present names.
         fresh: What the model has kept as it was, since nothing saved fits it.
         unused: What was saved and not taken, by its saved names.
+
+    Example:
+        >>> gt.Checkpoints("run", gt.DynamicFeatures({"user": 4, "city": 4})).save(1)
+        >>> gt.Checkpoints("run", gt.DynamicFeatures({"user": 8, "item": 4})).warm_start()
+        WarmStart(step=1, loaded=['user'], fresh=['item'], unused=['city'])
     """
 
     step: int
@@ -47,7 +52,12 @@ def stage(restoring: Restoring, rename: Mapping[str, str]) -> WarmStart:
     arrays = restoring.read_section(MODEL, {}) or {}
     with reading(restoring.opened.source):
         saved = subject.weights_in(arrays)
-        new_names = names.renamed([*restoring.saved_as, *saved], rename)
+        saved_names = [*restoring.saved_as, *saved]
+        rename = {
+            names.as_part_of(old, saved_names): names.as_part_of(new, subject.stores())
+            for old, new in rename.items()
+        }
+        new_names = names.renamed(saved_names, rename)
     shapes = subject.shapes()
     dense = {}
     for name, source in _sources(saved, shapes, new_names, {}).items():

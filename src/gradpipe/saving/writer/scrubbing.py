@@ -10,10 +10,9 @@ import contextlib
 from collections.abc import Iterable
 
 from gradpipe.common.saved import Json
-
-from . import chunks
-from .catalog import Catalog, Version
-from .manifest import entries_in
+from gradpipe.saving.catalog import Catalog, Version
+from gradpipe.saving.format import chunks
+from gradpipe.saving.format.manifest import entries_in
 
 
 def _verify(catalog: Catalog, entries: Iterable[Json]) -> bool:

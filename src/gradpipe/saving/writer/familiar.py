@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .catalog import Version
-from .gate import Gate
+from gradpipe.saving.catalog import Version
+from gradpipe.saving.loader.gate import Gate
 
 _by_model: dict[int, Shared] = {}  # By id, since a model need not be hashable.
 

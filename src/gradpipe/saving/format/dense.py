@@ -6,10 +6,10 @@ import hashlib
 from collections.abc import Iterator
 
 from gradpipe.common.saved import Arrays, Json
+from gradpipe.saving.places import Place
 
 from . import chunks
 from .packing import in_pieces
-from .places import Place
 
 _ALONE_FROM = 256 << 10  # So that frozen weights lie apart from those that change.
 

@@ -10,9 +10,8 @@ from gradpipe.common.saved import Arrays, Json
 from gradpipe.engine.snapshots.capture import CaptureRequest, Sizes
 from gradpipe.engine.snapshots.chunks import COUNTS, HISTORY, SEEN
 from gradpipe.engine.table import LocalTable
-
-from . import chunks
-from .catalog import Catalog, Version
+from gradpipe.saving.catalog import Catalog, Version
+from gradpipe.saving.format import chunks
 
 _FEWEST_FILES = 16
 _MOST_FILES = 512

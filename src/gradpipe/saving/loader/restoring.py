@@ -13,16 +13,17 @@ from gradpipe.engine.locks import Locks
 from gradpipe.engine.snapshots.chunks import Change, ChangedIds, StagedTable
 from gradpipe.engine.table import LocalTable, Revision
 from gradpipe.ids.keys import NO_IDS, split_strings
+from gradpipe.saving import names, schema
+from gradpipe.saving.catalog import OpenVersion
+from gradpipe.saving.format import dense
+from gradpipe.saving.format.manifest import MODEL, OPTIMIZER, OTHERS, WINDOW
+from gradpipe.saving.older.field_order import order_differences
+from gradpipe.saving.subject import Subject, Weights
+from gradpipe.saving.writer.chains import cursor_name
 from gradpipe.tables.stores.peers import together
 from gradpipe.tables.stores.protocol import Store
 
-from . import dense, names, schema
-from .catalog import OpenVersion
-from .chains import cursor_name
-from .manifest import MODEL, OPTIMIZER, OTHERS, WINDOW
-from .older.field_order import order_differences
 from .reading import check_chunks_are_there, saved_parts
-from .subject import Subject, Weights
 
 
 class Followed(NamedTuple):
@@ -213,8 +214,10 @@ class Restoring:
         arrays = self.read_section(WINDOW, {}) or {}
         with reading(self.opened.source):
             for name, store in self.subject.stores().items():
-                if name in arrays:
-                    keys = split_strings(arrays[f"{name}:text"], arrays[name].astype(np.int64))
+                # Release 0.1, which saved no schema, had the lengths under the bare name.
+                lengths = f"{name}:lengths" if "schema" in self.opened.manifest else name
+                if lengths in arrays:
+                    keys = split_strings(arrays[f"{name}:text"], arrays[lengths].astype(np.int64))
                     self._checked.append(_Step(functools.partial(_remember, store, keys)))
 
     # Applying

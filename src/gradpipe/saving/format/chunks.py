@@ -14,9 +14,9 @@ from numpy import ndarray
 
 from gradpipe.common.saved import Arrays, Json, reading
 from gradpipe.common.signals import Background, deliver
+from gradpipe.saving.places import Place
 
 from .packing import in_pieces, unpack
-from .places import Place
 
 CHUNK_BYTES = 16 << 20
 _damaged: dict[str, set[str]] = {}  # By place.

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 
 from gradpipe.common.saved import VERSION, Arrays, Json
 from gradpipe.common.signals import Background, deliver
+from gradpipe.saving.catalog import Catalog, Version
+from gradpipe.saving.format import chunks, dense
 from gradpipe.tables.stores.peers import Peers, on_first_rank, together
 from gradpipe.tables.stores.protocol import Store
 
-from . import chunks, dense, scrubbing
-from .catalog import Catalog, Version
+from . import scrubbing
 from .chains import Link, Wishes, find_base
 from .notes import FailedElsewhere, Notes
 

@@ -1,0 +1,1 @@
+"""What is in a version's files: `docs/checkpoints.md` describes it."""
