@@ -180,22 +180,34 @@ def checkpoints():
 
 
 def startup():
+    """The model has strings, bags and limits. Each run is a new process."""
     program = """
-import time, torch, contestants as c, workloads
-small = workloads.WORKLOADS["small"]
-step, ids = c.gradpipe_step(small, c.layer_for(small, False)), torch.arange(2048)
+import time
 start = time.perf_counter()
-step(ids)
-print(f"{time.perf_counter() - start:.2f} s")
+import torch
+imported = time.perf_counter() - start
+import gradpipe as gp, gradpipe.torch as gt
+tags = gp.Field(8, combiner="mean")
+layer = gt.DynamicFeatures({"user": gp.Field(32, min_count=2, max_rows=2), "tags": tags})
+processors = [gp.SkipNonFinite(), gp.GlobalNormClip(1.0)]
+optimizer = gt.Optimizer(torch.optim.AdamW(layer.parameters()), processors, model=layer)
+start = time.perf_counter()
+for step in range(5):
+    layer({"user": ["a", f"u{step // 2}", None], "tags": [["a", "b"], [], ["c"]]}).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(imported, time.perf_counter() - start)
 """
+
+    def rows(cache):
+        environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+        for name, aim in (("no kernel cache", 3), ("with it", "")):
+            printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
+            imported, steps = map(float, printed.split())
+            yield [name, f"{steps:.1f} s", f"{imported:.1f} s", f"{steps / imported:.1f}", aim]
+
     with tempfile.TemporaryDirectory() as cache:
-        options = {
-            "env": {**os.environ, "NUMBA_CACHE_DIR": cache},
-            "cwd": Path(__file__).parent,
-            "text": True,
-        }
-        times = [
-            subprocess.check_output([sys.executable, "-c", program], **options).strip()
-            for _ in range(2)
-        ]
-    show(["first step, cold kernel cache", "first step, warm kernel cache"], [times])
+        show(
+            ["A new process", "five steps", "importing PyTorch", "times as long", "aim"],
+            rows(cache),
+        )

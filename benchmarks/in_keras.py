@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -10,7 +11,13 @@ import tensorflow as tf
 from measure import THREADS, cycle, ms, race, show, spread
 from workloads import WORKLOADS, Workload, fill, keys_of
 
-from gradpipe.tensorflow import DynamicEmbedding, DynamicEmbeddingBag, Optimizer, SparseAdam
+from gradpipe.tensorflow import (
+    DynamicEmbedding,
+    DynamicEmbeddingBag,
+    DynamicEmbeddingCollection,
+    Optimizer,
+    SparseAdam,
+)
 
 tf.config.threading.set_intra_op_parallelism_threads(THREADS)
 HERE = Path(__file__).parent
@@ -77,6 +84,24 @@ def against_tfra():
             ]
 
     show(["Keras Adam", "gradpipe", "TFRA 0.8.1", "times as fast"], rows())
+
+
+def processors_in_keras():
+    from beside_the_path import CLICKS, NAMES, PROCESSORS, against_plain
+
+    batches = keys_of(CLICKS.batches(40))
+
+    def make(optimizer=keras.optimizers.Adam, processors=(), **options):
+        layer = DynamicEmbeddingCollection(NAMES, CLICKS.dim, **options)
+        for table in layer.tables.values():
+            fill(table, CLICKS.rows)
+        return contestant(layer, Optimizer(optimizer(0.01), processors), CLICKS, batches)
+
+    others = {name: partial(make, processors=[item]) for name, item in PROCESSORS.items()}
+    others["`default_row=True`"] = partial(make, default_row=True)
+    against_plain(make(), others, 1.4)
+    kinds = keras.optimizers.RMSprop, keras.optimizers.Adamax
+    against_plain(make(), {f"`{kind.__name__}`": partial(make, kind) for kind in kinds}, 3)
 
 
 def table_size():

@@ -50,13 +50,23 @@ def sparse(kind):
     return optimizer, step
 
 
-def rank_main(rank, folder):
+def _rank_main(rank, folder, work):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     limit = datetime.timedelta(seconds=120)
     dist.init_process_group(
         "gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=limit
     )
+    work(rank)
+    dist.destroy_process_group()
+
+
+def on_two_ranks(work):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank_main, (folder, work), 2)
+
+
+def _against_ddp(rank):
     jobs = {
         "10.5 million dense parameters, DDP": dense(ddp=True),
         "the same, `AllReduce()`": dense(),
@@ -77,9 +87,7 @@ def rank_main(rank, folder):
     ]
     if rank == 0:
         show(["two ranks", "step", "against DDP", "payload per rank and step"], rows)
-    dist.destroy_process_group()
 
 
 def all_reduce():
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(rank_main, (folder,), 2)
+    on_two_ranks(_against_ddp)

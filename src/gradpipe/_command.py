@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradpipe._warming import fill_cache
 from gradpipe.common.checks import local_path
 from gradpipe.common.saved import Json
 from gradpipe.engine.options import Options
@@ -124,7 +125,9 @@ def _import_tfra(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="gradpipe", description="Work with checkpoints.")
+    parser = argparse.ArgumentParser(
+        prog="gradpipe", description="Checkpoints, and the kernel cache."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify it")
@@ -150,6 +153,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="whose momentum it is, for short file names",
     )
     tfra.set_defaults(run=_import_tfra)
+
+    warm = commands.add_parser("warm", help="compile the kernels now, as for a container image")
+    warm.add_argument(
+        "--dim",
+        dest="dims",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="the widths of your tables; by default 8, 16, 32, 64, 128 and a loop for all others",
+    )
+    warm.add_argument("--catch-up", action="store_true", help="also for tables with catch_up")
+    warm.add_argument("--bfloat16", action="store_true", help="also for rows in bfloat16")
+    warm.set_defaults(run=fill_cache)
 
     options = vars(parser.parse_args(arguments))
     run = options.pop("run")

@@ -181,8 +181,11 @@ def test_a_long_window_merges_each_row_a_few_times_and_resumes_exactly(
 ):
     """Merging at every step would make the cost grow with the square of the window's length."""
     from gradpipe.pipeline import window
+    from gradpipe.pipeline.joined import window as window_of_tables
 
-    monkeypatch.setattr(window, "is_worth_merging", counted := Counted(window.is_worth_merging))
+    counted = Counted(window.is_worth_merging)
+    monkeypatch.setattr(window, "is_worth_merging", counted)
+    monkeypatch.setattr(window_of_tables, "is_worth_merging", counted)
 
     def build():
         part = Stock(np.zeros((400_000, 1))) if stock else zeros_table(seed=0)

@@ -24,6 +24,7 @@ class FieldTables:
 
     def __init__(self, tables: Sequence[Contents]) -> None:
         self.tables = list(tables)
+        self.spaces = [table.space for table in tables]
         self.cells = np.array([table.cell for table in tables])
         self.locks = Locks(table.lock for table in tables)
         self.on_disk: dict[Contents, list[int]] = {}
@@ -43,6 +44,10 @@ class FieldTables:
     def devices(self) -> list[Device]:
         """Return the device of each table that is on one now."""
         return [table.device for table in self.movable if table.device is not None]
+
+    def have_collisions(self) -> bool:
+        """Say whether any string's handle is not its hash, from which kernels take first values."""
+        return any(self.tables[number].space.arena.has_collisions for number in self.of_strings())
 
     def of_strings(self) -> list[int]:
         """Return the fields whose ids are strings."""

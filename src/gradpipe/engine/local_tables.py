@@ -9,9 +9,11 @@ from numpy import ndarray
 
 from gradpipe.common.signals import held
 from gradpipe.engine.storage.devices import Device
+from gradpipe.ids import arena
 from gradpipe.ids.batch import Batch
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.kernels import lookup
+from gradpipe.kernels.flat import records as flat_records
 from gradpipe.kernels.runtime import memory
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.kernels.widths import Widths, widths_of
@@ -19,35 +21,42 @@ from gradpipe.optim.formulas import Formula
 from gradpipe.optim.gradients import Floats, RowGradients
 from gradpipe.optim.history import check_closed_form
 from gradpipe.optim.plan import Transaction
+from gradpipe.optim.slots import Slots
 
+from .block_update import BlockUpdate, can_update_in_blocks
 from .contents import Contents
 from .device_update import DeviceUpdate, gather_on_device
 from .field_tables import FieldTables
 from .local_update import LocalUpdate, Method, UpdateRequest
 from .plan import Plan
+from .records import Found
 
 
-def gather_rows(
-    cells: ndarray,
-    widths: Widths,
-    batch: Batch,
-    positions: ndarray,
-    epochs: ndarray,
-    threads: Threads,
-) -> ndarray | None:
-    """Return the bags' sums, or None if a table has changed since ``positions`` were found."""
+def find_rows(cells: ndarray, batch: Batch, handles: ndarray | None, threads: Threads) -> Plan:
+    """Find each id's position or -1, and the epoch of each table at which that holds."""
+    ids = batch.ids if handles is None else handles
+    positions = memory.empty(ids.shape, np.int32)
+    epochs = np.empty(len(cells), np.int64)
+    team = threads.team(len(ids) * lookup.PROBE_WORK)
+    lookup.plan(team, cells, ids, batch.offsets, batch.bags, positions, epochs)
+    return Plan(batch, positions, epochs, None, handles)
+
+
+def gather_rows(cells: ndarray, widths: Widths, plan: Plan, threads: Threads) -> ndarray | None:
+    """Return the bags' sums, or None if a table has changed since the plan was made."""
+    batch = plan.batch
     sums = memory.empty((batch.bags, widths.total))
     floats_read = len(batch.ids) * widths.widest
     done = lookup.gather(
         threads.team(sums.size + floats_read),
         cells,
-        epochs,
+        plan.epochs,
         widths.gatherers(floats_read),
         widths.columns,
-        batch.ids,
+        plan.ids,
         batch.offsets,
         batch.factors,
-        positions,
+        plan.positions,
         sums,
         batch.training,
     )
@@ -72,10 +81,9 @@ class LocalTables:
         """Return the device of each table that is on one now."""
         return self._fields.devices()
 
-    def unchanged_since(self, plan: Plan) -> list[bool]:
+    def unchanged_since(self, plan: Plan) -> ndarray:
         """Say for each field whether the positions of a plan still hold."""
-        tables_and_epochs = zip(self._fields.tables, plan.epochs.tolist(), strict=True)
-        return [table.head.epoch == epoch for table, epoch in tables_and_epochs]
+        return plan.epochs == [table.head.epoch for table in self._fields.tables]
 
     def are_at_one_step(self) -> bool:
         """Say whether all tables have the same state and step count, so one formula serves all."""
@@ -84,48 +92,87 @@ class LocalTables:
 
     # Reading
 
-    def find(self, batch: Batch, threads: Threads) -> tuple[ndarray, ndarray]:
-        """Return each id's position or -1, and the epoch of each table at which that holds."""
-        positions = memory.empty(batch.ids.shape, np.int32)
-        epochs = np.empty_like(self._fields.cells)
-        self._fields.locks.run(self._find, batch, positions, epochs, threads)
-        return positions, epochs
+    def plan(self, batch: Batch, threads: Threads, *, any_handles: bool = False) -> Plan | None:
+        """Find a batch's rows.
 
-    def _find(self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads) -> None:
-        team = threads.team(len(positions) * lookup.PROBE_WORK)
-        cells = self._fields.cells
-        lookup.plan(team, cells, batch.ids, batch.offsets, batch.bags, positions, epochs)
+        Kernels take first values from handles. So unless ``any_handles`` will do, this gives None
+        if some string's handle is not its hash.
+        """
+        return self._fields.locks.read(self._plan, batch, threads, any_handles)
 
-    def gather(
-        self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads
-    ) -> ndarray:
-        """Return the bags' sums. If a table has changed, ``positions`` are brought up to date."""
-        if not self._fields.on_disk:
-            return self._fields.locks.run(self._gather, batch, positions, epochs, threads)
+    def _plan(self, batch: Batch, threads: Threads, any_handles: bool) -> Plan | None:
+        handles = None
+        if batch.strings:
+            handles, are_hashes = arena.resolve(batch.with_arenas(self._fields.spaces), threads)
+            if not (are_hashes or any_handles):
+                return None
+        return find_rows(self._fields.cells, batch, handles, threads)
+
+    def gather(self, plan: Plan, threads: Threads) -> ndarray:
+        """Return the bags' sums. If a table has changed, the plan is brought up to date."""
+        fields = self._fields
+        if plan.batch.training:
+            self._ensure_seeds()
+        if not fields.on_disk:
+            return fields.locks.read(self._gather, plan, threads)
         with held:  # A handler that reads or saves would put away the records that are in use.
-            return self._fields.locks.run(self._gather, batch, positions, epochs, threads)
+            return fields.locks.run(self._gather, plan, threads)
 
-    def _gather(
-        self, batch: Batch, positions: ndarray, epochs: ndarray, threads: Threads
-    ) -> ndarray:
+    def _ensure_seeds(self) -> None:
+        for table in self._fields.tables:
+            if table.seed is None:
+                with table.lock:
+                    table.ensure_seed()
+
+    def _gather(self, plan: Plan, threads: Threads) -> ndarray:
         fields = self._fields
         if fields.movable and fields.devices():
             raise RuntimeError(
                 "A table was moved to a device during a lookup. Move it between steps."
             )
-        if batch.training:
-            for table in fields.tables:
-                if table.seed is None:
-                    table.ensure_seed()
         while True:
             for table, numbers in fields.on_disk.items():
-                if epochs[numbers[0]] == table.head.epoch:
-                    needed = np.concatenate([positions[batch.span(number)] for number in numbers])
-                    table.rows.hold(needed, False, threads)
-            sums = gather_rows(fields.cells, self._widths, batch, positions, epochs, threads)
+                if plan.epochs[numbers[0]] == table.head.epoch:
+                    needed = [plan.positions[plan.batch.span(number)] for number in numbers]
+                    table.rows.hold(np.concatenate(needed), False, threads)
+            sums = gather_rows(fields.cells, self._widths, plan, threads)
             if sums is not None:
                 return sums
-            self._find(batch, positions, epochs, threads)
+            found = find_rows(fields.cells, plan.batch, plan.handles, threads)
+            plan.positions = found.positions
+            plan.epochs = found.epochs
+
+    def read_rows(self, batch: Batch, threads: Threads) -> Found | None:
+        """Return a row for each id, all in one vector, or None if kernels cannot do that alone."""
+        if self._fields.on_disk or self.has_initializer_function:
+            return None
+        if batch.training:
+            self._ensure_seeds()
+        with held:  # The kernel that reads does not look whether a handler has moved the rows.
+            return self._fields.locks.read(self._read_rows, batch, threads)
+
+    def _read_rows(self, batch: Batch, threads: Threads) -> Found | None:
+        fields = self._fields
+        if fields.devices() or fields.have_collisions():
+            return None
+        plan = self._plan(batch, threads, False)
+        if plan is None:
+            return None
+        widths = self._widths
+        starts = widths.starts(np.diff(batch.bounds()))
+        rows = memory.empty((starts.item(1, -1),))
+        flat_records.read_rows(
+            threads.team(2 * len(rows)),
+            fields.cells,
+            widths.gatherers(len(rows)),
+            starts,
+            widths.dim_array,
+            plan.ids,
+            plan.positions,
+            rows,
+            batch.training,
+        )
+        return Found(rows, plan.positions >= 0)
 
     def rows_on_device(self, plan: Plan) -> Floats:
         """Return a row for each id, from tables of one layout on a device. Hold their locks."""
@@ -157,6 +204,19 @@ class LocalTables:
         """
         method = self._method_for(formulas, len(gradients.values))
         return self.prepare_request(UpdateRequest(gradients, method, threads, scales, max_norms))
+
+    def fetch_blocks(
+        self,
+        gradients: RowGradients,
+        scales: ndarray,
+        slots: Slots,
+        optimizer_class: str,
+        threads: Threads,
+    ) -> BlockUpdate | None:
+        """Begin an update by an optimizer without a kernel, unless each table needs its own."""
+        if gradients.on_device or not can_update_in_blocks(self._fields, slots, optimizer_class):
+            return None
+        return BlockUpdate(self._fields, gradients, scales, slots, threads)
 
     def prepare_request(self, request: UpdateRequest) -> Transaction:
         on_host = self._fields.tables[0].device is None

@@ -66,7 +66,10 @@ class Method(NamedTuple):
 
 
 class Computed(NamedTuple):
-    """The new records and scalars that an optimizer without a kernel has made for one table."""
+    """The new records and scalars that an optimizer without a kernel has made for one table.
+
+    A `BlockUpdate` keeps its records itself.
+    """
 
     records: Floats
     scalars: Json
@@ -278,9 +281,11 @@ class LocalUpdate:
             if tables[field].state_is_foreign:
                 self._leave_foreign_state(tables[field])
         if computed is not None:
-            tables[0].scalars = computed.scalars or tables[0].scalars
-            if is_ambiguous(self._method.slots_of(0)):
-                tables[0].recheck_state()
+            could_pass_for_fused = is_ambiguous(self._method.slots_of(0))
+            for table in tables:
+                table.scalars = computed.scalars or table.scalars
+                if could_pass_for_fused:
+                    table.recheck_state()
         for field in self._fields.catching_up:
             tables[field].sweep()
         for field in self._string_fields:

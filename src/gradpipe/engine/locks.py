@@ -7,19 +7,54 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar, TypeVarTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+
+from gradpipe.common.signals import held
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_RLock = type(threading.RLock())
+_RLock: Any = type(threading.RLock())
 _all_locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 _held_for_fork: list[threading.RLock] = []
 
 
+class _Read(NamedTuple):
+    """A read that holds none of its tables' ``locks``. It holds ``running`` until it ends."""
+
+    locks: frozenset[threading.RLock]
+    thread: int
+    running: threading.Lock
+
+
+_reads: set[_Read] = set()
+
+
+def _wait_for_reads(locks: Sequence[threading.RLock]) -> None:
+    """Let other threads finish reading tables whose locks this one holds. No read can begin."""
+    for read in list(_reads):
+        if read.thread != threading.get_ident() and not read.locks.isdisjoint(locks):
+            with read.running:
+                pass
+
+
+class _TableLock(_RLock):
+    """A ``with`` block on it has the table to itself."""
+
+    def __enter__(self) -> None:
+        try:
+            self.acquire()
+            if _reads:
+                _wait_for_reads([self])
+        except BaseException:  # A signal's handler has raised.
+            if self._is_owned():
+                self.release()
+            raise
+
+
 def new_lock() -> threading.RLock:
-    lock = threading.RLock()
+    lock = _TableLock()
     _all_locks.add(lock)
     return lock
 
@@ -28,10 +63,13 @@ class Locks:
     """Locks that are always taken in one order, so that two groups of tables cannot deadlock."""
 
     def __init__(self, locks: Iterable[threading.RLock]) -> None:
-        self._locks = sorted(locks, key=id)
+        self._distinct = frozenset(locks)
+        self._locks = sorted(self._distinct, key=id)
 
-    def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Call a function with all locks held.
+    def run(
+        self, function: Callable[[*Arguments], T], *arguments: *Arguments, alone: bool = True
+    ) -> T:
+        """Call a function with all locks held, and if ``alone``, after all reads have ended.
 
         A lookup holds no signal back, and a KeyboardInterrupt in a loop would leave some locks
         taken. So taking and freeing them are each one call into C, which runs a lazy iterator.
@@ -41,9 +79,28 @@ class Locks:
         releases = map(_RLock.release, itertools.compress(self._locks, taken))
         try:
             taken.extend(acquisitions)
+            if _reads and alone:
+                _wait_for_reads(self._locks)
             return function(*arguments)
         finally:
             list(releases)
+
+    def read(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Call a function that changes no table and takes no lock, beside other threads' reads.
+
+        The main thread keeps the locks meanwhile. A signal's handler may need them there, and
+        would wait for ever for a thread that has taken them and waits for this read.
+        """
+        thread = threading.get_ident()
+        if thread == held.main:
+            return self.run(function, *arguments, alone=False)
+        read = _Read(self._distinct, thread, threading.Lock())
+        with read.running:
+            try:
+                self.run(_reads.add, read, alone=False)
+                return function(*arguments)
+            finally:
+                _reads.discard(read)
 
 
 @contextlib.contextmanager
@@ -65,6 +122,7 @@ def set_aside(locks: Iterable[threading.RLock]) -> Iterator[None]:
     finally:
         for lock in freed:
             lock.acquire()
+        _wait_for_reads(freed)
 
 
 def _before_fork() -> None:
@@ -72,6 +130,7 @@ def _before_fork() -> None:
     for lock in sorted(_all_locks, key=id):
         lock.acquire()
         _held_for_fork.append(lock)
+    _wait_for_reads(_held_for_fork)
 
 
 def _after_fork() -> None:

@@ -1,4 +1,4 @@
-"""Plain matrices as the kernels' tables: stock embeddings, and rows fetched from elsewhere."""
+"""Plain matrices as the kernels' tables: stock embeddings, fetched rows, and static layers."""
 
 from __future__ import annotations
 
@@ -8,30 +8,39 @@ from collections.abc import Sequence
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.engine.members.index import Index
+from gradpipe.ids import arena
+from gradpipe.ids.batch import Batch
 from gradpipe.ids.keys import NO_IDS
+from gradpipe.ids.space import IdSpace
 from gradpipe.kernels import update as kernels
 from gradpipe.kernels.head import Head
+from gradpipe.kernels.runtime.machine import address_of
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.kernels.widths import Widths, widths_of
 from gradpipe.optim import slots as slot_module
 from gradpipe.optim.formulas import Formula
 
-from .local_tables import gather_rows
+from .local_tables import find_rows, gather_rows
 from .local_update import shrinkage
 from .plan import Plan
 from .records import Fetched
+
+_ONE_CHUNK = 62  # The shift with which all rows are in the first.
+_HEAD = np.dtype(Head._fields_)
 
 
 class Matrix:
     """C-contiguous float32 rows, of which kernels see the first ``dim`` columns as a table."""
 
     def __init__(self, rows: ndarray, dim: int) -> None:
+        self.dim = dim
         self._rows = rows
         self._chunk = ctypes.c_int64(rows.ctypes.data)
         head = self._head = Head()
         head.dim = dim
         head.chunks = ctypes.addressof(self._chunk)
-        head.shift = 62  # All rows are in the one chunk.
+        head.shift = _ONE_CHUNK
         head.stride = 4 * rows.shape[1]
         head.extent = len(rows)
         self._cell = ctypes.c_int64(ctypes.addressof(head))
@@ -103,12 +112,57 @@ def step_records(
     return records
 
 
-def gather_from_matrices(
-    rows: Sequence[ndarray], widths: Widths, plan: Plan, threads: Threads
-) -> ndarray:
-    """Sum a batch's bags from one matrix for each field, in which the plan has its positions."""
-    matrices = [Matrix(field_rows, field_rows.shape[1]) for field_rows in rows]
-    cells = np.array([matrix.cell for matrix in matrices])
-    sums = gather_rows(cells, widths, plan.batch, plan.positions, plan.epochs, threads)
+def gather_requested(rows: ndarray, widths: Widths, plan: Plan, threads: Threads) -> ndarray:
+    """Sum a batch's bags from the rows of its plan's ``requests``, which are one vector."""
+    assert plan.requests is not None
+    starts = widths.starts(np.diff(plan.requests.bounds()))
+    strides = 4 * widths.dim_array
+    # Positions count through all fields, so each field's chunk starts before its first row.
+    chunks = address_of(rows) + 4 * starts[1, :-1] - strides * starts[0, :-1]
+    heads = np.zeros(len(chunks), _HEAD)
+    heads["dim"] = widths.dim_array
+    heads["chunks"] = address_of(chunks) + 8 * widths.fields
+    heads["shift"] = _ONE_CHUNK
+    heads["stride"] = strides
+    heads["extent"] = starts[0, -1]
+    addresses = heads.ctypes.data + heads.itemsize * widths.fields
+    sums = gather_rows(address_of(addresses) + 8 * widths.fields, widths, plan, threads)
     assert sums is not None
     return sums
+
+
+class IndexedMatrix(Matrix):
+    """Rows that do not change, which kernels find by their ``keys``.
+
+    Attributes:
+        space: It is yet to be told the kind of those.
+    """
+
+    def __init__(self, rows: ndarray, keys: ndarray, declared_kind: str | None) -> None:
+        super().__init__(rows, rows.shape[1])
+        self._head.extent = 0  # The index hands out positions in order, from here on.
+        index = Index(self._head)
+        index.reserve(len(keys), 0)
+        self.space = IdSpace(index, declared_kind, is_whole=True)
+        self.space.note(keys)
+        index.add(self.space.handles(keys, remember=True))
+
+
+class IndexedMatrices:
+    """One for each field of a static layer. Any number of threads may read them."""
+
+    def __init__(self, matrices: Sequence[IndexedMatrix]) -> None:
+        self._matrices = matrices
+        self._cells = np.array([matrix.cell for matrix in matrices])
+        self.spaces = [matrix.space for matrix in matrices]
+        self.widths = widths_of(tuple(matrix.dim for matrix in matrices))
+
+    def read(self, batch: Batch, threads: Threads) -> tuple[ndarray, Plan]:
+        """Return the bags' sums, with the plan that found their rows."""
+        handles = None
+        if batch.strings:
+            handles = arena.resolve(batch.with_arenas(self.spaces), threads).handles
+        plan = find_rows(self._cells, batch, handles, threads)
+        sums = gather_rows(self._cells, self.widths, plan, threads)
+        assert sums is not None
+        return sums, plan

@@ -10,7 +10,7 @@ from gradpipe.optim.slots import Slots
 
 
 class Found(NamedTuple):
-    """float32 rows for some keys, and whether each key has one."""
+    """float32 rows for some keys, and whether each key has one. Several fields' are one vector."""
 
     rows: ndarray
     present: ndarray

@@ -211,12 +211,13 @@ class LocalTable:
     def _read(self, keys: ndarray, with_first_values: bool, threads: Threads) -> Found:
         handles = memory.plain(self.space.handles(keys), np.int64)
         batch = Batch(handles, 1, len(keys), keys.shape, with_first_values, NO_OFFSETS, NO_FACTORS)
-        positions, epochs = self._alone.find(batch, threads)
+        plan = self._alone.plan(batch, threads)
+        assert plan is not None
         if self.device is None:
-            rows = self._alone.gather(batch, positions, epochs, threads)
+            rows = self._alone.gather(plan, threads)
         else:
-            rows = self._contents.current_rows(positions)
-        return Found(rows, positions >= 0)
+            rows = self._contents.current_rows(plan.positions)
+        return Found(rows, plan.positions >= 0)
 
     def unseen_rows(self, keys: ndarray) -> ndarray:
         """Return what ids that have had no gradient read as in training."""

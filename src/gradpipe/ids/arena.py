@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy import ndarray
@@ -13,10 +13,10 @@ from numpy import ndarray
 from gradpipe.kernels import arena as kernels
 from gradpipe.kernels.lookup import PROBE_WORK
 from gradpipe.kernels.runtime import memory
-from gradpipe.kernels.runtime.machine import address_of
 from gradpipe.kernels.runtime.threads import Threads
 
-from .strings import MAX_BYTES, Strings
+from .keys import NO_IDS, NO_POSITIONS
+from .strings import MAX_BYTES, FieldStrings, Strings
 
 HANDLE_BITS = -1
 FORGOTTEN = 2  # The age, in generations, at which a string without a row may go.
@@ -162,61 +162,65 @@ class Arena:
             self.tick()
 
 
-class StringField(NamedTuple):
-    """One field's strings, with its table's arena.
+class StringBatch(NamedTuple):
+    """A batch as `gradpipe.kernels.arena.resolve` takes it. A field of integers has no arena."""
 
-    Attributes:
-        start, stop: Where the strings' numbers are among a batch's ids.
-        positions_hold: Whether the table is as it was when the lookup found the ids' positions.
-    """
+    arenas: Sequence[Arena | None]
+    strings: FieldStrings
+    ids: ndarray
+    offsets: ndarray
+    bags: int
 
-    arena: Arena
-    strings: Strings
-    start: int
-    stop: int
-    positions_hold: bool = False
+    @classmethod
+    def of_keys(cls, arena: Arena, keys: ndarray) -> StringBatch:
+        strings = FieldStrings(Strings.from_bytes(keys), np.array([[0, len(keys)]]), [0])
+        return cls([arena], strings, np.arange(len(keys)), NO_IDS, len(keys))
 
-
-def _for_kernels(fields: Sequence[StringField]) -> ndarray:
-    """Describe the fields as a matrix, with the columns that `gradpipe.kernels.arena` names."""
-    rows = []
-    first_string = 0
-    for arena, strings, start, stop, positions_hold in fields:
-        last_string = first_string + len(strings)
-        spans = first_string, last_string, start, stop
-        rows.append((arena.address, *strings.addresses(), *spans, positions_hold))
-        first_string = last_string
-    return np.array(rows, np.int64)
+    def for_kernels(self) -> tuple[ndarray, ...]:
+        addresses = np.array([arena.address if arena else 0 for arena in self.arenas])
+        strings = self.strings
+        return addresses, strings.spans, strings.all.starts, strings.all.lengths, self.ids
 
 
-def resolve(fields: Sequence[StringField], ids: ndarray, threads: Threads) -> bool:
-    """Replace the strings' numbers by handles. Returns whether each is its string's hash."""
-    described = _for_kernels(fields)
-    handles = memory.empty((described.item(-1, kernels.LAST_STRING),), np.int64)
-    team = threads.team(2 * PROBE_WORK * len(handles))
-    first_tasks = np.empty(len(fields) + 1, np.int64)
-    collisions = np.zeros(1, np.int64)
-    kernels.resolve(team, described, first_tasks, handles, ids, address_of(collisions))
-    return not collisions[0]
+class Resolved(NamedTuple):
+    """A batch's ids with handles for its strings, and whether each is its string's hash."""
+
+    handles: ndarray
+    are_hashes: bool
+
+
+def resolve(batch: StringBatch, threads: Threads) -> Resolved:
+    count = len(batch.strings.all.starts)
+    team = threads.team(2 * PROBE_WORK * count)
+    scratch = memory.empty((count + len(batch.arenas) + 2,), np.int64)
+    handles = memory.empty(batch.ids.shape, np.int64)
+    arguments: Any = *batch.for_kernels(), batch.offsets, batch.bags, scratch, handles
+    return Resolved(handles, kernels.resolve(team, *arguments))
 
 
 def remember(
-    fields: Sequence[StringField],
-    numbers: ndarray,
-    positions: ndarray,
-    handles: ndarray,
+    batch: StringBatch,
+    resolved: Resolved,
     threads: Threads,
-    *,
-    hashed: bool = False,
+    found: tuple[ndarray, ndarray] | None = None,
     training: bool = True,
 ) -> None:
-    """Keep the strings that get a gradient until an update has passed, and set their handles."""
-    described = _for_kernels(fields)
-    share_an_arena = len({field.arena for field in fields}) < len(fields)
-    team = threads.team(0 if share_an_arena else PROBE_WORK * len(numbers))
-    while not kernels.remember(team, described, numbers, positions, handles, hashed, training):
-        # The kernel has noted where it stopped in each field whose arena is full.
-        for field, stopped in zip(fields, described[:, kernels.FIRST_ID].tolist(), strict=True):
-            if stopped < field.stop:
-                length = field.strings.lengths.item(numbers[stopped])
-                field.arena.make_room(field.stop - stopped, length)
+    """Keep the strings that get a gradient until an update has passed, and set their handles.
+
+    ``found`` has the positions that a lookup found, and for each field whether those still hold.
+    """
+    fields = len(batch.arenas)
+    positions, current = found or (NO_POSITIONS, np.zeros(fields, bool))
+    bounds = np.arange(fields + 1) * batch.bags
+    bounds = batch.offsets[bounds] if len(batch.offsets) else bounds
+    left = np.array([bounds[:-1], bounds[1:]])
+    arenas = list(filter(None, batch.arenas))
+    share_an_arena = len(set(arenas)) < len(arenas)
+    team = threads.team(0 if share_an_arena else PROBE_WORK * len(batch.ids))
+    arguments: Any = *batch.for_kernels(), left, positions, current, *resolved, training
+    while not kernels.remember(team, *arguments):
+        for field, (stopped, stop) in enumerate(left.T.tolist()):
+            arena = batch.arenas[field]
+            if arena is not None and stopped < stop:
+                length = batch.strings[field].lengths.item(batch.ids[stopped])
+                arena.make_room(stop - stopped, length)

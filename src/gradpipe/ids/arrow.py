@@ -7,6 +7,7 @@ cannot read list views. Arrow's "Columnar Format" describes each layout.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 import nanoarrow
 import numpy as np
 from numpy import ndarray
+
+from gradpipe.kernels import text as kernels
 
 from .column import Column, offsets_for
 from .conversion import as_uuids
@@ -89,6 +92,32 @@ def columns_of(table: Any, count: int) -> list[ImportedColumn]:
     """Import a table of ``count`` columns at once, which costs much less than each by itself."""
     batches = _import(table)
     return [ImportedColumn([batch.child(number) for batch in batches]) for number in range(count)]
+
+
+def text_of_all(columns: Sequence[ImportedColumn]) -> tuple[Strings, ndarray | None] | None:
+    """Give the strings of all columns, and which are present, if each is one chunk of text."""
+    described = []
+    arrays = []
+    for column in columns:
+        if len(column.chunks) != 1:
+            return None
+        array = column.chunks[0]
+        offsets_type = _STRINGS.get(array.schema.format)
+        if offsets_type is None or not array.length:
+            return None
+        bits, offsets, text = array.buffers
+        described += bits if array.null_count else 0, offsets, text, array.offset
+        described.append(offsets_type.itemsize)
+        arrays.append(array)
+    lengths = {array.length for array in arrays}
+    if len(lengths) > 1:
+        return None
+    strings = Strings.empty(len(arrays) * lengths.pop(), arrays)
+    matrix = np.array(described).reshape(len(arrays), -1)
+    nulls = kernels.from_arrow(matrix, strings.starts, strings.lengths)
+    if nulls < 0:
+        return None
+    return strings, strings.lengths != MISSING if nulls else None
 
 
 def _import(given: Any) -> list[Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import operator
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
@@ -15,12 +17,14 @@ from gradpipe.kernels.bags import COMBINERS
 from gradpipe.kernels.runtime import memory
 from gradpipe.kernels.runtime.threads import DEFAULT_THREADS, Threads
 
-from .column import Column, checked_offsets
+from .arena import Arena, StringBatch
+from .column import Column, checked_offsets, offsets_for
 from .keys import NO_IDS, NO_POSITIONS, UNEVEN, Id, check_kind, naming
 from .reading import column_of, padding_key
 from .space import IdSpace
-from .strings import MISSING, Strings
+from .strings import MISSING, NO_STRINGS, FieldStrings
 from .table_kind import MOST_BYTES_OF_NEW_ID
+from .together import TextColumns, read_together
 
 T = TypeVar("T")
 # A column for each field, or signed integers of shape ``[fields, ...]`` that stand for those.
@@ -29,6 +33,7 @@ Columns = Sequence[Column] | ndarray
 NO_OFFSETS = NO_IDS
 NO_FACTORS = np.empty(0, np.float32)
 MAX_IDS = 2**30 - 1
+_CAN_BE_UNSIGNED = operator.attrgetter("can_be_unsigned")
 _WORK_PER_ID = 16  # Of finding the distinct ones, in the unit by which threads are counted.
 
 
@@ -56,7 +61,8 @@ class Batch:
         factors: Each id's share of its bag. Empty if all are 1.
         kept: If padding or missing values were taken out, which of the given ids remain.
         strings: For each field of strings, the strings that its numbers stand for.
-        present: For each field with missing values, which of its given ids are not missing.
+        present: If any value was missing, which of the given ids were not.
+        given_offsets: If any value was missing, the ``offsets`` of the given ids.
         frozen: The fields that cannot learn. Their ids without a row read as zeros in training too.
     """
 
@@ -68,9 +74,22 @@ class Batch:
     offsets: ndarray
     factors: ndarray
     kept: ndarray | None = None
-    strings: dict[int, Strings] = field(default_factory=dict)
-    present: dict[int, ndarray] = field(default_factory=dict)
+    strings: FieldStrings = field(default_factory=lambda: NO_STRINGS)
+    present: ndarray | None = None
+    given_offsets: ndarray | None = None
     frozen: Sequence[int] = ()
+
+    @classmethod
+    def of_counts(cls, counts: ndarray, ids: ndarray, training: bool) -> Batch:
+        """Make a batch in which each field is one bag of so many ids."""
+        return cls(ids, len(counts), 1, (1,), training, offsets_for(counts), NO_FACTORS)
+
+    def note_negative_ids(self, spaces: Sequence[IdSpace]) -> None:
+        """Keep tables from turning unsigned while a negative id may be on its way to a row."""
+        if self.training and any(map(_CAN_BE_UNSIGNED, spaces)) and self.ids.min(initial=0) < 0:
+            for number, space in enumerate(spaces):
+                if space.can_be_unsigned:
+                    space.note(self.ids[self.span(number)])
 
     def learns(self, number: int) -> bool:
         """Say whether a field's ids without a row read as their first values."""
@@ -93,6 +112,16 @@ class Batch:
         """Give the keys of one field's ids, or of some of them."""
         ids = self.ids[self.span(number)][which]
         return self.strings[number][ids].keys() if number in self.strings else ids
+
+    def with_arenas(
+        self, spaces: Sequence[IdSpace], chosen: Container[int] | None = None
+    ) -> StringBatch:
+        """Pair its fields of strings, or the ``chosen`` among those, with their tables' arenas."""
+        arenas: list[Arena | None] = [None] * self.fields
+        for number in self.strings:
+            if chosen is None or number in chosen:
+                arenas[number] = spaces[number].arena
+        return StringBatch(arenas, self.strings, self.ids, self.offsets, self.bags)
 
     def keep_only(self, kept: ndarray) -> None:
         """Take the ids that are not ``kept`` out of their bags."""
@@ -160,7 +189,7 @@ class Batch:
         return batch
 
     def select(self, fields: Sequence[int]) -> Batch:
-        """Make a batch of some of its fields, after they have been weighed."""
+        """Make a batch of some of its fields, after they have been weighed, to read their rows."""
         spans = [self.span(number) for number in fields]
         batch = replace(
             self,
@@ -168,8 +197,8 @@ class Batch:
             fields=len(fields),
             factors=np.concatenate([self.factors[span] for span in spans]),
             kept=None,
-            strings=renumbered(self.strings, fields),
-            present=renumbered(self.present, fields),
+            strings=self.strings.select(fields),
+            present=None,
             frozen=[place for place, number in enumerate(fields) if number in self.frozen],
         )
         if len(self.offsets):
@@ -217,9 +246,9 @@ def even_columns(
     kinds: Sequence[str | None] = (),
 ) -> Columns:
     """Read a container of ids for each field. All must have one shape, with no lists."""
-    matrix = _as_integer_matrix(given)
-    if matrix is not None and len(matrix) == len(names):
-        return matrix
+    together = read_together(given)
+    if together is not None and len(together) == len(names):
+        return together
     columns = []
     for name, ids, kind in zip(names, given, kinds or [None] * len(names), strict=True):
         with naming(name):
@@ -231,23 +260,6 @@ def even_columns(
         shapes = {name: column.shape for name, column in zip(names, columns, strict=True)}
         raise ValueError(f"The fields' ids have shapes {shapes}. Give them all the same.")
     return columns
-
-
-def _as_integer_matrix(given: Sequence[object] | ndarray) -> ndarray | None:
-    """Stack the fields' ids, if they are all plain arrays of one shape and one signed type."""
-    if type(given) is ndarray:
-        return given if given.dtype.kind == "i" else None
-    first = given[0]
-    if type(first) is not ndarray or first.dtype.kind != "i":
-        return None
-    if len(given) == 1:
-        return first[None]
-    dtype = first.dtype
-    shape = first.shape
-    for ids in given:
-        if type(ids) is not ndarray or ids.dtype != dtype or ids.shape != shape:
-            return None
-    return np.array(given)
 
 
 def check_examples(names: Sequence[str], counts: Sequence[int]) -> None:
@@ -272,9 +284,11 @@ def build_batch(
     if isinstance(columns, ndarray):
         if paddings.count(paddings[0]) == len(paddings) and _take_int64(spaces, training):
             batch = _batch_of_matrix(columns, training, paddings[0])
-            _note_negative_ids(spaces, batch)
+            batch.note_negative_ids(spaces)
             return batch
         columns = [column_of(np.asarray(ids)) for ids in columns]
+    elif isinstance(columns, TextColumns) and _take_text(spaces, columns, training, paddings):
+        return _batch_of_text(columns, training)
     columns = list(columns)
     new_kinds: dict[IdSpace, str | None] = {}  # Nothing is fixed until every field has passed.
     for number, space in enumerate(spaces):
@@ -285,16 +299,18 @@ def build_batch(
             if kind is None or space.widens(column.values, column.kind, kind):
                 new_kinds[space] = column.kind
     batch = _batch_of_columns(columns, training, names)
+    strings = {}
+    present = {}
     masks: dict[int, ndarray] = {}
     for number, column in enumerate(columns):
         space = spaces[number]
         if column.strings is not None:
-            batch.strings[number] = column.strings
+            strings[number] = column.strings
             if training and column.strings.lengths.max(initial=0) > MOST_BYTES_OF_NEW_ID:
                 with naming(names[number]):
                     space.check_sizes(column.keys())
         if column.present is not None:
-            batch.present[number] = masks[number] = column.present
+            present[number] = masks[number] = column.present
         kind = new_kinds.get(space, space.kind)
         if column.kind is None or (column.kind == kind and paddings[number] is None):
             continue
@@ -302,23 +318,17 @@ def build_batch(
             check_kind(column.values, column.kind, kind)
             if paddings[number] is not None:
                 masks[number] = _mask_without(column, paddings[number], kind)
+    batch.strings = FieldStrings.of(strings, len(columns))
+    if present:
+        batch.present = joined_per_id(columns, present, bool)
+        batch.given_offsets = batch.offsets
     if masks:
         batch.keep_only(joined_per_id(columns, masks, bool))
     if training:
         for space, kind in new_kinds.items():
             space.kind = kind
-    _note_negative_ids(spaces, batch)
+    batch.note_negative_ids(spaces)
     return batch
-
-
-def _note_negative_ids(spaces: Sequence[IdSpace], batch: Batch) -> None:
-    """Keep tables from turning unsigned while a negative id may be on its way to a row."""
-    if not batch.training or not any(space.can_be_unsigned for space in spaces):
-        return
-    if batch.ids.min(initial=0) < 0:
-        for number, space in enumerate(spaces):
-            if space.can_be_unsigned:
-                space.note(batch.ids[batch.span(number)])
 
 
 def joined_per_id(
@@ -338,6 +348,35 @@ def _take_int64(spaces: Sequence[IdSpace], training: bool) -> bool:
     """Say whether all of these tables take int64 ids with no check, and no kind to be fixed."""
     kinds = {space.kind for space in spaces}
     return kinds == {"int64"} or (not training and kinds <= {"int64", None})
+
+
+def _take_text(
+    spaces: Sequence[IdSpace], columns: TextColumns, training: bool, paddings: Sequence[Id | None]
+) -> bool:
+    """Say whether all of these tables take the strings as they are, with no check."""
+    if paddings.count(None) < len(paddings) or {space.kind for space in spaces} != {"string"}:
+        return False
+    return not training or columns.strings.lengths.max() <= MOST_BYTES_OF_NEW_ID
+
+
+def _batch_of_text(columns: TextColumns, training: bool) -> Batch:
+    """Take all fields at once, with no Python for each."""
+    fields = len(columns)
+    bags = columns.examples
+    ids = _room_for(fields * bags)
+    ids.reshape(fields, bags)[...] = np.arange(bags)
+    strings = FieldStrings(columns.strings, _even_spans(fields, bags), range(fields))
+    batch = Batch(ids, fields, bags, (bags,), training, NO_OFFSETS, NO_FACTORS, None, strings)
+    if columns.present is not None:
+        batch.present = columns.present
+        batch.given_offsets = NO_OFFSETS
+        batch.keep_only(columns.present)
+    return batch
+
+
+@functools.lru_cache(256)
+def _even_spans(fields: int, size: int) -> ndarray:
+    return size * (np.arange(fields)[:, None] + np.arange(2))
 
 
 def _batch_of_matrix(matrix: ndarray, training: bool, padding_id: Id | None) -> Batch:

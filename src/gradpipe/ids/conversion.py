@@ -44,7 +44,7 @@ def as_kind(column: Column, kind: str | None) -> Column:
 
 def _spelled(column: Column) -> Column:
     count = len(column.values)
-    text = np.empty(spelling.MOST_CHARACTERS * count, np.uint8)
+    text = np.empty(spelling.ROOM * count, np.uint8)
     strings = Strings.empty(count, text)
     values = np.require(column.values, requirements=["C", "W"])
     spelling.spell(values, column.kind == "int64", text, strings.starts, strings.lengths)
@@ -53,7 +53,7 @@ def _spelled(column: Column) -> Column:
     return replace(column, values=np.arange(count), strings=strings, kind="string")
 
 
-def _one_string_for_each(column: Column) -> Strings:
+def one_string_for_each(column: Column) -> Strings:
     assert column.strings is not None
     if column.present is None:
         return column.strings[column.values]
@@ -79,19 +79,19 @@ def _with_rows_as_strings(column: Column, matrix: ndarray, present: ndarray, kin
 
 def as_uuids(column: Column) -> Column:
     """Read a column's strings as UUIDs. Empty text is a blank."""
-    strings = _one_string_for_each(column)
+    strings = one_string_for_each(column)
     text = uuids.text_of(uuids.bytes_of(strings))
     return _with_rows_as_strings(column, text, strings.lengths > 0, "uuid")
 
 
 def uuids_as_bytes(column: Column) -> Column:
-    matrix = uuids.bytes_of(_one_string_for_each(column))
+    matrix = uuids.bytes_of(one_string_for_each(column))
     return _with_rows_as_strings(column, matrix, column.mask, "string")
 
 
 def _parsed(column: Column, kind: str) -> Column:
     """Read text as integers. Empty text is a blank, as some readers of CSV give it."""
-    strings = _one_string_for_each(column)
+    strings = one_string_for_each(column)
     values = np.empty(len(strings), np.int64)
     wrong = spelling.parse(strings.starts, strings.lengths, kind == "int64", values)
     if wrong >= 0:
@@ -113,7 +113,7 @@ def split(column: Column, separator: str) -> Column:
     """
     if column.kind is None:
         return column.rows_as_bags()
-    strings = _one_string_for_each(as_kind(column, "string"))
+    strings = one_string_for_each(as_kind(column, "string"))
     most = int((strings.lengths.sum() + 2 * len(strings)) // 2)
     pieces = np.empty((2, most), np.int64)
     offsets = np.empty(len(strings) + 1, np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -59,7 +60,9 @@ def joined_records(records: Sequence[Any]) -> dict[Any, list[Any]]:
     """Make a column of each key. It has a missing value for a record without that key."""
     if not all(isinstance(record, Mapping) for record in records):
         raise TypeError("Some records are no mappings. Pass a dict for each example.")
-    names = dict.fromkeys(name for record in records for name in record)
+    if len(records) == 1:
+        return {name: [value] for name, value in records[0].items()}
+    names = dict.fromkeys(itertools.chain.from_iterable(records))
     return {name: [record.get(name) for record in records] for name in names}
 
 

@@ -16,9 +16,8 @@ from numpy import ndarray
 from gradpipe.kernels.runtime.threads import DEFAULT_THREADS
 
 from . import arena as arenas
-from .arena import FORGOTTEN, Arena, RowIndex, StringField
-from .keys import KINDS, NO_IDS, NO_POSITIONS, TEXT_KINDS, join_strings, objects, split_strings
-from .strings import Strings
+from .arena import FORGOTTEN, Arena, RowIndex, StringBatch
+from .keys import KINDS, NO_IDS, TEXT_KINDS, join_strings, objects, split_strings
 from .table_kind import TableKind
 
 
@@ -56,13 +55,11 @@ class IdSpace(TableKind):
         """Return the keys' handles. With ``remember``, new strings keep theirs for an update."""
         if keys.dtype != object:
             return keys
-        fields = [StringField(self.arena, Strings.from_bytes(keys), 0, len(keys))]
-        handles = np.arange(len(keys))
-        hashed = arenas.resolve(fields, handles, DEFAULT_THREADS)
+        batch = StringBatch.of_keys(self.arena, keys)
+        resolved = arenas.resolve(batch, DEFAULT_THREADS)
         if remember:
-            numbers = np.arange(len(keys))
-            arenas.remember(fields, numbers, NO_POSITIONS, handles, DEFAULT_THREADS, hashed=hashed)
-        return handles
+            arenas.remember(batch, resolved, DEFAULT_THREADS)
+        return resolved.handles
 
     def keys(self, handles: ndarray) -> ndarray:
         return self.arena.locate(handles).keys() if self.has_strings else handles

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy import ndarray
 
 from gradpipe.kernels import text as kernels
-from gradpipe.kernels.runtime.machine import address_of
 
 MISSING = -1  # The length of a string that is missing, which kernels pass over.
 MAX_BYTES = 2**30  # Of one string.
@@ -118,6 +117,57 @@ class Strings:
         slots = np.full(2 << most_distinct.bit_length(), -1, np.int64)  # A hash table, half full.
         kernels.unify(self.starts, self.lengths, numbers, _SALT, slots)
 
-    def addresses(self) -> tuple[int, int]:
-        """Give the addresses of ``starts`` and ``lengths``, for a kernel."""
-        return address_of(self.starts), address_of(self.lengths)
+
+class FieldStrings(Mapping[int, Strings]):
+    """The strings of a batch's fields, by the numbers of those fields that have any.
+
+    Attributes:
+        spans: ``[fields, 2]``: where each field's strings start and stop among ``all``.
+    """
+
+    __slots__ = "_fields", "all", "spans"
+
+    def __init__(self, all_strings: Strings, spans: ndarray, fields: Sequence[int]) -> None:
+        self.all = all_strings
+        self.spans = spans
+        self._fields = fields
+
+    @classmethod
+    def adjacent(cls, all_strings: Strings, counts: ndarray) -> FieldStrings:
+        """Give each field so many of the strings."""
+        stops = counts.cumsum()
+        spans = np.stack([stops - counts, stops], axis=1)
+        return cls(all_strings, spans, np.flatnonzero(counts).tolist())
+
+    @classmethod
+    def of(cls, by_field: Mapping[int, Strings], fields: int) -> FieldStrings:
+        """Join the strings of some of so many fields, which come in their order."""
+        if not by_field:
+            return NO_STRINGS
+        parts = list(by_field.values())
+        counts = np.zeros(fields, np.int64)
+        counts[list(by_field)] = [len(part) for part in parts]
+        return cls.adjacent(Strings.joined(parts), counts)
+
+    def __getitem__(self, field: int) -> Strings:
+        if field not in self._fields:
+            raise KeyError(field)
+        start, stop = self.spans[field].tolist()
+        return self.all[start:stop]
+
+    def __contains__(self, field: object) -> bool:
+        return field in self._fields
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def select(self, fields: Sequence[int]) -> FieldStrings:
+        """Keep these fields, which are then known by their places in that list."""
+        places = [place for place, field in enumerate(fields) if field in self._fields]
+        return FieldStrings(self.all, self.spans[list(fields)], places) if places else NO_STRINGS
+
+
+NO_STRINGS = FieldStrings(Strings.empty(0, None), np.empty((0, 2), np.int64), ())

@@ -17,8 +17,8 @@ from numpy import ndarray
 
 from gradpipe.kernels.runtime.jit import inline, kernel
 from gradpipe.kernels.runtime.machine import (
+    address,
     atomic_add,
-    int64s,
     load32,
     load64,
     prefetch,
@@ -31,7 +31,7 @@ from gradpipe.kernels.runtime.parallel import piece_of, spread
 
 from .head import head_at, layout_of
 from .index import find, mix, prefetch_bucket
-from .lookup import PROBE_WORK
+from .lookup import PROBE_WORK, first_id
 from .text import lasting_hash, move, quick_hash, same_text
 
 FIRST_ENTRY = 4
@@ -39,11 +39,6 @@ HEADER = 14
 TASK_STRINGS = 2048
 _BLOCK = 32
 _STAMPS = 0xFFFF
-
-# The columns of `fields`, which has a row for each field of strings in a batch: its arena's
-# address, those of its strings' starts and lengths, where the strings are among all fields', where
-# its ids are in the batch, and whether their positions still hold.
-ARENA, STARTS, LENGTHS, FIRST_STRING, LAST_STRING, FIRST_ID, LAST_ID, CURRENT = range(8)
 
 
 class _Fields:
@@ -156,7 +151,10 @@ def _stamp(arena: Record, entry: int, age: int) -> None:
 
 
 class _Resolve(NamedTuple):
-    fields: ndarray
+    arenas: ndarray
+    spans: ndarray
+    starts: ndarray
+    lengths: ndarray
     firsts: ndarray
     handles: ndarray
     collisions: int
@@ -164,12 +162,12 @@ class _Resolve(NamedTuple):
 
 @spread
 def _resolve_pieces(job: _Resolve, number: int) -> None:
-    row, piece = piece_of(job.firsts, number)
-    field = job.fields[row]
-    arena = _arena_at(field[ARENA])
-    handles = job.handles[field[FIRST_STRING] : field[LAST_STRING]]
-    starts = int64s(field[STARTS], len(handles))
-    lengths = int64s(field[LENGTHS], len(handles))
+    field, piece = piece_of(job.firsts, number)
+    arena = _arena_at(job.arenas[field])
+    first, end = job.spans[field, 0], job.spans[field, 1]
+    handles = job.handles[first:end]
+    starts = job.starts[first:end]
+    lengths = job.lengths[first:end]
     last = min((piece + 1) * TASK_STRINGS, len(handles))
     block = np.int64(_BLOCK)
     # Three passes, each a block behind the last, so that their cache misses overlap.
@@ -204,55 +202,68 @@ def _resolve_pieces(job: _Resolve, number: int) -> None:
 @kernel
 def resolve(
     team: ndarray,
-    fields: ndarray,
-    firsts: ndarray,
-    handles: ndarray,
+    arenas: ndarray,
+    spans: ndarray,
+    starts: ndarray,
+    lengths: ndarray,
     ids: ndarray,
-    collisions: int,
-) -> None:
-    """Set each string's handle, and in ``ids`` replace each string's number by that.
+    offsets: ndarray,
+    bags: int,
+    scratch: ndarray,
+    handles: ndarray,
+) -> bool:
+    """Copy a batch's ``ids`` (see `lookup`) to ``handles``, with a handle for each string's number.
 
-    An unknown string gets the one that it would be given. Those of negative length are passed over.
-    The int64 at ``collisions`` grows unless every handle is its string's hash.
+    Each field has the address of an arena, or 0 if it has integers. ``spans`` says which of the
+    strings are each field's, and its numbers count from the first of those. An unknown string gets
+    the handle that it would be given. Those of negative length are passed over. ``scratch`` has a
+    word for each string and each field, and two more. Returns whether each handle is its hash.
     """
-    firsts[0] = 0
-    for row, field in enumerate(fields):
-        atomic_add(collisions, _arena_at(field[ARENA]).collisions)
-        firsts[row + 1] = firsts[row] - (field[FIRST_STRING] - field[LAST_STRING]) // TASK_STRINGS
-    job = _Resolve(fields, firsts, handles, collisions)
-    _resolve_pieces(team, job, firsts[-1], 2 * PROBE_WORK * len(handles))
-    for field in fields:
-        field_handles = handles[field[FIRST_STRING] : field[LAST_STRING]]
-        for i in range(np.uint64(field[FIRST_ID]), np.uint64(field[LAST_ID])):
-            ids[i] = field_handles[np.uint64(ids[i])]
+    firsts = scratch[1 : len(arenas) + 2]
+    of_strings = scratch[len(arenas) + 2 :]
+    scratch[0] = firsts[0] = 0
+    for field, arena in enumerate(arenas):
+        tasks = (spans[field, 1] - spans[field, 0] + TASK_STRINGS - 1) // TASK_STRINGS
+        firsts[field + 1] = firsts[field] + (tasks if arena else 0)
+        scratch[0] += _arena_at(arena).collisions if arena else 0
+    job = _Resolve(arenas, spans, starts, lengths, firsts, of_strings, address(scratch))
+    _resolve_pieces(team, job, firsts[-1], 2 * PROBE_WORK * len(starts))
+    for field, arena in enumerate(arenas):
+        first = np.uint64(first_id(offsets, field * bags))
+        for i in range(first, np.uint64(first_id(offsets, (field + 1) * bags))):
+            handles[i] = of_strings[np.uint64(spans[field, 0] + ids[i])] if arena else ids[i]
+    return scratch[0] == 0
 
 
 class _Remember(NamedTuple):
-    fields: ndarray
+    arenas: ndarray
+    spans: ndarray
+    starts: ndarray
+    lengths: ndarray
     numbers: ndarray
+    left: ndarray
     positions: ndarray
+    current: ndarray
     handles: ndarray
     hashed: bool
     training: bool
 
 
 @spread
-def _remember_field(job: _Remember, row: int) -> None:
-    field = job.fields[row]
-    arena = _arena_at(field[ARENA])
-    count = field[LAST_STRING] - field[FIRST_STRING]
-    starts = int64s(field[STARTS], count)
-    lengths = int64s(field[LENGTHS], count)
-    for i in range(field[FIRST_ID], field[LAST_ID]):
+def _remember_field(job: _Remember, field: int) -> None:
+    arena = _arena_at(job.arenas[field])
+    starts = job.starts[job.spans[field, 0] :]
+    lengths = job.lengths[job.spans[field, 0] :]
+    for i in range(job.left[0, field], job.left[1, field] if job.arenas[field] else 0):
         has_row = len(job.positions) and job.positions[i] >= 0
-        if field[CURRENT] if has_row else not job.training:
+        if job.current[field] if has_row else not job.training:
             continue
         start = starts[job.numbers[i]]
         length = lengths[job.numbers[i]]
         entry = _with_text(arena, start, length)
         if not entry:
             if arena.count == arena.limit or arena.end + _size(length) > arena.capacity:
-                field[FIRST_ID] = i
+                job.left[0, field] = i
                 return
             hashed = job.handles[i] if job.hashed else lasting_hash(start, length)
             entry = arena.data + arena.end
@@ -269,30 +280,39 @@ def _remember_field(job: _Remember, row: int) -> None:
             arena.collisions += handle != hashed
         _stamp(arena, entry, 0)
         job.handles[i] = load64(entry)
-    field[FIRST_ID] = field[LAST_ID]
+    job.left[0, field] = job.left[1, field]
 
 
 @kernel
 def remember(
     team: ndarray,
-    fields: ndarray,
+    arenas: ndarray,
+    spans: ndarray,
+    starts: ndarray,
+    lengths: ndarray,
     numbers: ndarray,
+    left: ndarray,
     positions: ndarray,
+    current: ndarray,
     handles: ndarray,
     hashed: bool,
     training: bool,
 ) -> bool:
     """Keep the strings that get a gradient, and set their ``handles``, which may be ``hashed``.
 
-    Those with a current position are kept already, and outside ``training`` those with none get no
-    gradient. Returns whether all are done. If not, a field's first id is one that found no room.
+    Those with a position are kept already if their field's are ``current``, and outside
+    ``training`` those with none get no gradient. ``left`` is ``[2, fields]``: where the ids that
+    are yet to be done start and stop. Returns whether all are done. If not, a field's first is one
+    that found no room.
     """
-    job = _Remember(fields, numbers, positions, handles, hashed, training)
-    _remember_field(team, job, len(fields), PROBE_WORK * len(numbers))
-    left = 0
-    for field in fields:
-        left += field[LAST_ID] - field[FIRST_ID]
-    return left == 0
+    job = _Remember(
+        arenas, spans, starts, lengths, numbers, left, positions, current, handles, hashed, training
+    )
+    _remember_field(team, job, len(arenas), PROBE_WORK * len(numbers))
+    count = 0
+    for field in range(len(arenas)):
+        count += left[1, field] - left[0, field]
+    return count == 0
 
 
 @kernel

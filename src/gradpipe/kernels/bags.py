@@ -1,4 +1,4 @@
-"""Shaping a batch's bags: taking ids out, and giving each its share."""
+"""Shaping a batch's bags: taking ids out, giving each its share, and putting default rows in."""
 
 from __future__ import annotations
 
@@ -41,3 +41,35 @@ def weigh(offsets: ndarray, bags: int, combiners: ndarray, factors: ndarray) -> 
             share = np.float32(1 / divisor if divisor != 0 else 0)
             for i in range(len(weights)):
                 weights[i] *= share
+
+
+@kernel
+def put_defaults(
+    sums: ndarray, columns: ndarray, fields: ndarray, unmatched: ndarray, defaults: ndarray
+) -> None:
+    """Put default rows in ``[bags, columns[-1]]`` sums, where ``[fields, bags]`` are ``unmatched``.
+
+    ``defaults`` has the rows of the chosen ``fields``, one after another.
+    """
+    first = 0
+    for field in fields:
+        dim = columns[field + 1] - columns[field]
+        for bag in range(len(sums)):
+            for j in range(dim if unmatched[field, bag] else 0):
+                sums[bag, columns[field] + j] = defaults[first + j]
+        first += dim
+
+
+@kernel
+def take_defaults(
+    grads: ndarray, columns: ndarray, fields: ndarray, unmatched: ndarray, totals: ndarray
+) -> None:
+    """Move the gradients of what `put_defaults` has replaced to the default rows' ``totals``."""
+    first = 0
+    for field in fields:
+        dim = columns[field + 1] - columns[field]
+        for bag in range(len(grads)):
+            for j in range(dim if unmatched[field, bag] else 0):
+                totals[first + j] += grads[bag, columns[field] + j]
+                grads[bag, columns[field] + j] = 0
+        first += dim

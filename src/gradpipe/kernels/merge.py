@@ -48,6 +48,8 @@ class Source(NamedTuple):
         columns: Each field's first column in the gradient, and then the gradient's width.
         grads: The address of float32 ``[bags, columns[-1]]``, or 0 if only the ids are wanted.
         skip_absent: Whether ids without a position are left out.
+        row_starts: If it is not empty, each field is one bag, and the gradient has a row for each
+            id. This says at which float each field's rows begin.
     """
 
     ids: ndarray
@@ -58,6 +60,7 @@ class Source(NamedTuple):
     columns: ndarray
     grads: int
     skip_absent: bool
+    row_starts: ndarray = np.empty(0, np.int64)
 
 
 class Result(NamedTuple):
@@ -101,6 +104,7 @@ class _Merge(NamedTuple):
     grads: int
     salt: int
     skip_absent: bool
+    row_starts: ndarray
     first_runs: ndarray  # For each chosen field.
     first_classes: ndarray
     run_counts: ndarray  # For each run and class: its ids, and then where they go.
@@ -176,6 +180,8 @@ def _sort_runs(job: _Merge, number: int) -> None:
             job.places[at] = bag
             job.sources[at] = bag - base
         return
+    has_rows = len(job.row_starts) > 0
+    first_of_field = first_id(offsets, base)
     for bag in range(start, stop):
         for i in range(np.uint64(first_id(offsets, bag)), np.uint64(first_id(offsets, bag + 1))):
             if not job.skip_absent or job.positions[i] >= 0:
@@ -183,7 +189,7 @@ def _sort_runs(job: _Merge, number: int) -> None:
                 at = np.uint64(cursors[id_class])
                 job.keys[at] = job.ids[i]
                 job.places[at] = i
-                job.sources[at] = bag - base
+                job.sources[at] = np.int64(i) - first_of_field if has_rows else bag - base
                 cursors[id_class] += 1
                 # The processor cannot follow three streams for each class by itself.
                 prefetch(address(job.keys) + 8 * np.int64(at) + 128)
@@ -253,10 +259,11 @@ def _sum_classes(job: _Merge, number: int) -> None:
     dim = job.columns[field + 1] - job.columns[field]
     skipped = (first - job.class_firsts[job.first_classes[choice]]) * dim
     values = address(job.out_values) + 4 * (job.value_starts[choice] + skipped)
+    has_rows = len(job.row_starts) > 0
     arguments = (
         dim,
-        job.grads + 4 * job.columns[field],
-        4 * job.columns[-1],
+        job.grads + 4 * (job.row_starts[field] if has_rows else job.columns[field]),
+        4 * (dim if has_rows else job.columns[-1]),
         address(job.sources) + 4 * start,
         address(job.targets) + 4 * start,
         address(job.places) + 4 * start,
@@ -349,6 +356,7 @@ def merge(
         grads=source.grads,
         salt=salt,
         skip_absent=source.skip_absent,
+        row_starts=source.row_starts,
         first_runs=first_runs,
         first_classes=first_classes,
         run_counts=by_run[: runs * _MAX_CLASSES],

@@ -6,37 +6,50 @@ import numpy as np
 from numpy import ndarray
 
 from gradpipe.kernels.runtime.jit import inline, kernel
-from gradpipe.kernels.runtime.machine import address, load8
+from gradpipe.kernels.runtime.machine import address, load8, store64
 
-MOST_CHARACTERS = 20  # Of any int64 or uint64.
+ROOM = 24  # Three words hold the 20 characters of any int64 or uint64.
 _ZERO = ord("0")
 _MINUS = ord("-")
 _SPACE = ord(" ")
 _OPENING = ord("[")
 _CLOSING = ord("]")
 _TEN = np.uint64(10)
+_EIGHT_DIGITS = np.uint64(10**8)
+_POWERS_OF_TEN = np.array([10**n for n in range(1, 20)], np.uint64)
 _ONE = np.uint64(1)
 _LARGEST_INT64 = np.uint64(2**63 - 1)
 _LARGEST_UINT64 = np.uint64(2**64 - 1)
 
 
+@inline
+def _eight_digits(number: int) -> np.int64:
+    """Spell a number below 10**8 in the bytes of a word. Each step halves all parts at once."""
+    high = np.uint64(number) // np.uint64(10_000)
+    fours = high | (np.uint64(number) - high * np.uint64(10_000)) << np.uint64(32)
+    high = (fours * np.uint64(10_486) >> np.uint64(20)) & np.uint64(0x0000007F0000007F)
+    twos = high | (fours - high * np.uint64(100)) << np.uint64(16)
+    high = (twos * np.uint64(103) >> np.uint64(10)) & np.uint64(0x000F000F000F000F)
+    ones = high | (twos - high * _TEN) << np.uint64(8)
+    return np.int64(ones | np.uint64(0x3030303030303030))
+
+
 @kernel
 def spell(ids: ndarray, signed: bool, text: ndarray, starts: ndarray, lengths: ndarray) -> None:
-    """Write each id in decimal. ``text`` has `MOST_CHARACTERS` bytes for each."""
+    """Write each id in decimal. ``text`` has `ROOM` bytes for each."""
     for i, key in enumerate(ids):
         is_negative = signed and key < 0
         rest = np.uint64(-key) if is_negative else np.uint64(key)
-        end = MOST_CHARACTERS * (i + 1)
-        at = end
-        while rest or at == end:
-            at -= 1
-            text[at] = _ZERO + np.int64(rest % _TEN)
-            rest //= _TEN
-        if is_negative:
-            at -= 1
-            text[at] = _MINUS
-        starts[i] = address(text) + at
-        lengths[i] = end - at
+        length = 1
+        for power in _POWERS_OF_TEN:
+            length += rest >= power
+        end = ROOM * (i + 1)
+        for at in range(end - 8, end - 8 - length, -8):
+            store64(address(text) + at, _eight_digits(rest % _EIGHT_DIGITS))
+            rest //= _EIGHT_DIGITS
+        text[end - length - 1] = _MINUS
+        lengths[i] = length + is_negative
+        starts[i] = address(text) + end - lengths[i]
 
 
 @kernel

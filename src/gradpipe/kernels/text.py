@@ -8,6 +8,7 @@ from numpy import ndarray
 from gradpipe.kernels.runtime.jit import inline, kernel
 from gradpipe.kernels.runtime.machine import (
     address,
+    int32s,
     int64s,
     load8,
     load32,
@@ -141,6 +142,35 @@ def from_offsets(offsets: ndarray, data: int, starts: ndarray, lengths: ndarray)
         lengths[i] = offsets[i + 1] - offsets[i]
         signs |= lengths[i] | offsets[i + 1]
     return signs >= 0
+
+
+@kernel
+def from_arrow(columns: ndarray, starts: ndarray, lengths: ndarray) -> int:
+    """Locate the strings of Arrow columns of one length. A null one gets the length -1.
+
+    Each row of ``columns`` has the addresses of the validity bits or 0, of the offsets and of the
+    text; the first element's place; and an offset's bytes. Returns the number of nulls, or -1 if
+    an offset is negative or falls.
+    """
+    count = len(starts) // len(columns)
+    signs = 0
+    nulls = 0
+    for number in range(len(columns)):
+        bits = columns[number, 0]
+        data = columns[number, 2]
+        first = columns[number, 3]
+        is_narrow = columns[number, 4] == 4
+        narrow = int32s(columns[number, 1], first + count + 1)
+        wide = int64s(columns[number, 1], first + count + 1)
+        for i in range(first, first + count):
+            start = narrow[i] if is_narrow else wide[i]
+            stop = narrow[i + 1] if is_narrow else wide[i + 1]
+            signs |= start | stop | (stop - start)
+            is_null = bits != 0 and not load8(bits + (i >> 3)) >> (i & 7) & 1
+            nulls += is_null
+            starts[number * count + i - first] = data + start
+            lengths[number * count + i - first] = -1 if is_null else stop - start
+    return nulls if signs >= 0 else -1
 
 
 @kernel

@@ -56,14 +56,9 @@ def text_in_a_bag() -> ValueError:
     )
 
 
-def takes_lists(field: FieldSchema) -> bool:
-    """Say whether the field itself declares that each example is a list."""
-    return (field.combiner, field.separator, field.max_len) != (None, None, None)
-
-
 def field_column(given: object, field: FieldSchema) -> Column:
     """Read a frame's column as a field's ids: in its declared kind, and with any text split."""
-    if not takes_lists(field):
+    if not field.takes_lists:
         column = column_of(given, of_frame=True, allow_lists=True, kind=field.kind)
         are_even_lists = isinstance(given, list | tuple) and len(column.shape) == 2
         return column.rows_as_bags() if are_even_lists else column  # As uneven ones would be.

@@ -39,6 +39,11 @@ class FieldSchema(NamedTuple):
     separator: str | None = None
     max_len: int | None = None
 
+    @property
+    def takes_lists(self) -> bool:
+        """Whether the field itself declares that each example is a list."""
+        return (self.combiner, self.separator, self.max_len) != (None, None, None)
+
 
 class LayerInput(NamedTuple):
     """The arguments of one call. Fields go by their numbers.
@@ -67,7 +72,7 @@ class Rows(NamedTuple):
 
     Attributes:
         values: ``[..., *part.row_shape]``. Padding and missing values read as zeros.
-        unmatched: Which of the values a default row replaces, if the part has any.
+        unmatched: Which of the values a default row replaces, if that is still to be done.
         bags: How to pool the values, if that is still to be done.
     """
 
@@ -141,7 +146,9 @@ class Layer:
 
     def __init__(self, fields: Sequence[FieldSchema], output: Output) -> None:
         self.fields = tuple(fields)
+        self.names = [field.name for field in fields]
         self.kinds = [field.kind for field in fields]
+        self.takes_lists = any(field.takes_lists for field in fields)
         self.output = output
         self._parts_by_case: dict[Hashable, list[Part]] = {}
 
@@ -151,7 +158,9 @@ class Layer:
         outputs = [None] * len(self.fields)
         for part in parts:
             rows = source.read(part, given)
-            values = _with_default_rows(part, rows, source, ops) if part.defaulted else rows.values
+            values = rows.values
+            if rows.unmatched is not None:
+                values = _with_default_rows(part, rows, source, ops)
             if part.is_output:
                 return self._finish(0, values, rows.bags, given, ops)
             pieces = [values] if len(part.dims) == 1 else ops.split(values, part.dims)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy import ndarray
 from gradpipe.ids.batch import Batch, Columns, DistinctIds, build_batch, joined_per_id
 from gradpipe.ids.column import Column, offsets_for
 from gradpipe.ids.reading import column_of
-from gradpipe.tables.stores.group import StoreGroup
+from gradpipe.ids.space import IdSpace
 
 from .layer import Part
 
@@ -31,10 +31,14 @@ class DistinctBags(NamedTuple):
 
 
 def batch_for(
-    part: Part, group: StoreGroup, columns: Columns, weights: Mapping[int, ndarray], training: bool
+    part: Part,
+    spaces: Sequence[IdSpace],
+    columns: Columns,
+    weights: Mapping[int, ndarray],
+    training: bool,
 ) -> Batch:
     """Build a part's batch. ``weights`` are those that the kernels apply, by the fields' places."""
-    batch = build_batch(group.spaces, columns, training, part.paddings, part.names)
+    batch = build_batch(spaces, columns, training, part.paddings, part.names)
     if weights:
         all_columns = [column_of(column) for column in columns]
         batch.weigh(part.combiners, joined_per_id(all_columns, weights, np.float32))

@@ -64,10 +64,7 @@ class RowGradients:
         ``found`` has the lookup's positions and epochs, if there was one. Kernels trust the result,
         so its shapes are checked here.
         """
-        starts = np.zeros((2, len(dims) + 1), np.int64)
-        starts[0, 1:] = counts
-        starts[1, 1:] = np.multiply(counts, dims)
-        starts.cumsum(axis=1, out=starts)
+        starts = widths_of(dims).starts(counts)
         id_count, float_count = starts[:, -1].tolist()
         if ids.shape != (id_count,) or math.prod(values.shape) != float_count:
             raise ValueError(
@@ -109,6 +106,18 @@ class RowGradients:
             return ()
         return self.values.split(np.diff(self.starts[1]).tolist())
 
+    def measure(self, threads: Threads) -> None:
+        """Take the norms that are missing, if the values are on the host."""
+        if not self.on_device and math.isnan(self.norms.sum()):
+            addresses = address_of(self.values) + 4 * self.starts[1, :-1]
+            self.norms[:] = norms(np.stack([addresses, np.diff(self.starts[1])], axis=1), threads)
+
+    def with_values(self, values: Floats) -> RowGradients:
+        """Give gradients of the same ids, whose norms are yet to be taken."""
+        unknown = np.full(len(self.dims), np.nan)
+        found = self.positions, self.epochs
+        return RowGradients(self.dims, self.ids, values, self.starts, unknown, *found)
+
     @property
     def rows(self) -> Floats:
         """The values as a matrix. All fields must have the same width."""
@@ -119,20 +128,22 @@ class RowGradients:
         return slice(*self.starts[0, number : number + 2])
 
     def field(self, number: int) -> RowGradients:
-        """Return one field's gradients, which share their memory with these."""
-        if len(self.dims) == 1:
+        return self.fields(number, number + 1)
+
+    def fields(self, start: int, stop: int) -> RowGradients:
+        """Return the gradients of a run of fields, which share their memory with these."""
+        if stop - start == len(self.dims):
             return self
-        this_field = slice(number, number + 1)
-        id_start, id_stop = self.starts[0, number : number + 2].tolist()
-        value_start, value_stop = self.starts[1, number : number + 2].tolist()
+        id_start, value_start = self.starts[:, start].tolist()
+        id_stop, value_stop = self.starts[:, stop].tolist()
         return RowGradients(
-            dims=self.dims[this_field],
+            dims=self.dims[start:stop],
             ids=self.ids[id_start:id_stop],
             values=self.values[value_start:value_stop],
-            starts=np.array([[0, id_stop - id_start], [0, value_stop - value_start]]),
-            norms=self.norms[this_field],
+            starts=self.starts[:, start : stop + 1] - self.starts[:, start : start + 1],
+            norms=self.norms[start:stop],
             positions=self.positions[id_start:id_stop],
-            epochs=self.epochs[this_field],
+            epochs=self.epochs[start:stop],
         )
 
 
@@ -151,7 +162,6 @@ def merge_batch(
     no gradient. ``ordered`` ids come in order of first appearance, which takes longer.
     """
     count = len(batch.ids)
-    dims = widths.dims
     positions, epochs = found or (NO_POSITIONS, np.full(batch.fields, STALE))
     grads = np.ascontiguousarray(grads, np.float32)
     if grads.size != batch.bags * widths.total or (found and len(positions) != count):
@@ -160,7 +170,6 @@ def merge_batch(
         chosen = widths.fields
         epochs = epochs.copy()
     else:
-        dims = tuple(np.array(dims)[chosen].tolist())
         epochs = epochs[chosen]
     source = merge_kernels.Source(
         ids=batch.ids,
@@ -172,6 +181,20 @@ def merge_batch(
         grads=address_of(grads.reshape(-1)),
         skip_absent=not batch.training,
     )
+    return merge_source(source, widths, chosen, epochs, threads, ordered)
+
+
+def merge_source(
+    source: merge_kernels.Source,
+    widths: Widths,
+    chosen: ndarray,
+    epochs: ndarray,
+    threads: Threads,
+    ordered: bool,
+) -> RowGradients:
+    """Run the kernel on the ``chosen`` fields, whose tables were at these ``epochs``."""
+    count = len(source.ids)
+    dims = widths.dims if chosen is widths.fields else tuple(widths.dim_array[chosen].tolist())
     result = merge_kernels.Result(
         ids=memory.empty((count,), np.int64),
         positions=memory.empty((count,), np.int32),
@@ -216,7 +239,7 @@ def is_worth_merging(unmerged: Count, merged: Count) -> Count:
     return (unmerged > 2 * merged) & (unmerged > _FEWEST_WORTH_MERGING)
 
 
-def norms(vectors: Sequence[tuple[int, int]], threads: Threads) -> ndarray:
+def norms(vectors: Sequence[tuple[int, int]] | ndarray, threads: Threads) -> ndarray:
     """Return the L2 norms of float32 vectors, each of which is given by its address and length.
 
     The caller keeps the vectors alive. A norm is finite exactly if every element is.

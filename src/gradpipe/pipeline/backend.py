@@ -14,6 +14,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 from numpy import ndarray
 
+from gradpipe.kernels.runtime.threads import Threads
+from gradpipe.optim.gradients import RowGradients
+from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tables.stores.protocol import Store
 
 from .tensors import Flag, Native, Operand, Scalar, Tensor
@@ -162,6 +165,8 @@ class Backend(Ops, Protocol):
     """The operations that only gradpipe itself uses."""
 
     traced: bool  # A graph is being built, so no tensor has a value yet.
+    threads: Threads  # For the kernels.
+    keeps_tables_whole: bool  # Whether a step takes `TableGradients`, and not only entries.
     fixed_shapes: bool  # XLA: state cannot change shape, and nothing can call back or raise.
 
     def branch(self, predicate: Flag, yes: Callable[[], None], no: Callable[[], None]) -> None:
@@ -201,6 +206,9 @@ class Backend(Ops, Protocol):
 
         ``ordered`` ids come in an order that merging some of them beforehand would not change.
         """
+
+    def to_host(self, value: Operand) -> ndarray:
+        """Give a value in NumPy, outside a graph."""
 
     def from_host(self, array: ndarray) -> Tensor:
         """Return a value that shares the array's memory."""
@@ -311,4 +319,10 @@ class Workers:
         self, stores: Sequence[Store], ids: Sequence[Tensor], rows: Sequence[Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
         """Send sharded tables' gradients to the rows' owners, and return what arrives."""
+        raise NotImplementedError
+
+    def share_rows(
+        self, group: StoreGroup, rows: RowGradients, compression: str | None
+    ) -> list[RowGradients]:
+        """Send whole gradients to all workers, or shards' to the owners. Returns each sender's."""
         raise NotImplementedError

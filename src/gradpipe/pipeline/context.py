@@ -15,6 +15,8 @@ from . import reduction
 from .backend import Backend, Memory, Ops, Parameter, Workers
 from .gradients import Gradients
 from .history import Trace
+from .joined.host_tables import HostTables, separate
+from .joined.window import TableWindow
 from .tensors import Flag, Operand, Scalar, Tensor
 from .window import Window
 
@@ -50,6 +52,7 @@ class StepState:
 
     Attributes:
         warned: The warnings that this optimizer has given, in this step or an earlier one.
+        tables: Those that windows and collectives keep together, if the front end allows that.
         reduced: Whether the workers' gradients have been combined.
     """
 
@@ -59,6 +62,7 @@ class StepState:
     parameters: Sequence[Parameter]
     traces: dict[str, Trace]
     warned: set[str]
+    tables: HostTables | None = None
     flushing: bool = False
     reduced: bool = False
     global_norm: Scalar | None = None
@@ -200,21 +204,30 @@ class Context:
     def add_to_window(self, grads: Gradients, factor: Scalar) -> None:
         """Add ``factor`` times the gradients to this processor's sums, which are saved with it."""
         window = self._window()
-        window.add(grads.entries(), factor, self.weight > 0)
+        whole, entries = separate(grads, self.step.tables)
+        window.add(entries, factor, self.weight > 0)
+        if self.step.tables is not None:
+            TableWindow(self.step.memory, self._prefix, self.step.tables).add(whole, factor)
         if self.traced:
             window.expect(grads.absent)
 
     def take_window(self, grads: Gradients) -> Gradients:
         """The sums, which start again from nothing. ``grads`` are the last that were added."""
         window = self._window()
-        sums = window.sums(self.step.parameters, grads.entries())
-        window.clear(self.step.parameters)
+        step = self.step
+        whole = []
+        if step.tables is not None:
+            whole = TableWindow(step.memory, self._prefix, step.tables).take(step.reduced)
+        sums = window.sums(step.parameters, separate(grads, step.tables).entries)
+        window.clear(step.parameters)
         for entry in sums:
             store = entry.parameter.store
-            entry.partial = self.step.reduced and store is not None and not store.replicated
+            entry.partial = step.reduced and store is not None and not store.replicated
         summed = {entry.parameter for entry in sums if entry.present is True}
+        for part in whole:
+            summed.update(part.parameters)
         absent = [parameter for parameter in grads.absent if parameter not in summed]
-        return grads.with_parts(sums, absent)
+        return grads.with_parts([*sums, *whole], absent)
 
     def _window(self) -> Window:
         return Window(self.step.memory, self._prefix, self.step.ops)
@@ -224,7 +237,7 @@ class Context:
     ) -> Gradients:
         """Everyone's gradients, as `AllReduce` describes. ``weight`` becomes their total."""
         step = self.step
-        method = reduction.Reduction(step.ops, step.workers, op, compression)
+        method = reduction.Reduction(step.ops, step.workers, step.tables, op, compression)
         grads, self.weight = method.across_workers(grads, self.weight, step.parameters)
         step.reduced = True
         return grads

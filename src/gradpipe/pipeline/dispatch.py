@@ -12,37 +12,31 @@ from typing import NamedTuple
 
 from gradpipe.optim.formulas import Formula
 
-from .backend import Backend, Parameter
-from .entries import Entry, Part, TableGradients
+from .backend import Parameter
+from .entries import Part
 
 
 class Routes(NamedTuple):
     """Tables' gradients, by what will apply them."""
 
     by_kernel: list[Part]
-    by_optimizer: list[Entry]
+    by_optimizer: list[Part]
 
 
 def uses_kernel(table: Parameter, optimizer_has_formula: bool) -> bool:
     return optimizer_has_formula or table.table.options.rule is not None
 
 
-def route(parts: Iterable[Part], optimizer_has_formula: bool, ops: Backend) -> Routes:
-    """Sort tables' gradients. A layer call's stay whole if kernels can take all its fields."""
+def route(parts: Iterable[Part], optimizer_has_formula: bool) -> Routes:
+    """Sort tables' gradients. Neighbouring fields that go the same way stay together."""
     routes = Routes([], [])
     for part in parts:
-        if isinstance(part, TableGradients):
-            if optimizer_has_formula or part.group.all_have_rules:
-                routes.by_kernel.append(part)
-                continue
-            entries = part.split(ops)
-        else:
-            entries = [part]
-        for entry in entries:
-            if uses_kernel(entry.parameter, optimizer_has_formula):
-                routes.by_kernel.append(entry)
-            else:
-                routes.by_optimizer.append(entry)
+        if optimizer_has_formula:
+            routes.by_kernel.append(part)
+            continue
+        have_rules = [uses_kernel(parameter, False) for parameter in part.parameters]
+        for has_rule, run in part.runs(have_rules):
+            (routes.by_kernel if has_rule else routes.by_optimizer).append(run)
     return routes
 
 

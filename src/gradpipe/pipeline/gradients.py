@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from .backend import Backend, Parameter, Workers
 from .entries import Entry, Part, TableGradients, apply_factors
+from .joined import changes
 from .tensors import Native, Scalar, Tensor
 
 T = TypeVar("T")
 
 ALONE = Workers()
 NOBODY = -1.0  # What a blame gives in place of a parameter's index if none is at fault.
+
+
+class Changed(NamedTuple):
+    """New gradients, and for ``context.record_clip`` whether each differs from the old one."""
+
+    grads: Gradients
+    flags: list[Tensor]
 
 
 class Gradients:
@@ -46,7 +56,7 @@ class Gradients:
         self._report_missing = report_missing
 
     def __len__(self) -> int:
-        return len(self.parameters())
+        return sum(len(part.parameters) for part in self.parts)
 
     def __repr__(self) -> str:
         return f"Gradients({self.names})"
@@ -91,7 +101,7 @@ class Gradients:
 
         A vector is one unit, which None stands for.
         """
-        return [_unit_axes(entry) for entry in self.entries()]
+        return [entry.unit_axes for entry in self.entries()]
 
     @property
     def missing(self) -> list[str]:
@@ -100,28 +110,30 @@ class Gradients:
 
     def norms(self) -> Tensor:
         """Each gradient's L2 norm, as a float64 vector. A sharded table's covers all shards."""
-        return self._ops.stack(self._norms(self.entries()))
+        return self._ops.stack(self._norms())
 
     def global_norm(self) -> Tensor:
         """The L2 norm of all together, in float64. It is finite exactly if every element is."""
-        return self._ops.hypot(self._norms(self.parts))
+        return self._ops.hypot(self._norms())
 
-    def _norms(self, parts: Sequence[Part]) -> list[Scalar]:
-        """Return each part's norm, with its factor, and over all workers for a shard's rows."""
-        _measure(parts, self._ops)
+    def _norms(self) -> list[Scalar]:
+        """Return each gradient's norm, with its factor, and over all workers for a shard's rows."""
+        _measure(self.parts, self._ops)
         norms: list[Scalar] = []
-        for part in parts:
-            assert part.norm is not None
-            norms.append(
-                part.norm if part.factor is None else part.norm * abs(cast(Tensor, part.factor))
-            )
-        if self._workers.size == 1:
-            return norms
-        shards = [n for n, part in enumerate(parts) if isinstance(part, Entry) and part.partial]
-        if shards:
+        for part in self.parts:
+            if isinstance(part, TableGradients):
+                norms += part.norms()
+            else:
+                assert part.norm is not None
+                factor = cast(Tensor, part.factor)
+                norms.append(part.norm if factor is None else part.norm * abs(factor))
+        norms = self._in_order(norms)
+        if self._workers.size > 1 and any(part.partial for part in self.parts):
             over_workers = self._ops.sqrt(self._workers.total(self._ops.stack(norms) ** 2))
-            for number in shards:
-                norms[number] = over_workers[number]
+            are_shards = [part.partial for part in self.parts for _ in part.parameters]
+            for number, is_shard in enumerate(self._in_order(are_shards)):
+                if is_shard:
+                    norms[number] = over_workers[number]
         return norms
 
     def blame_non_finite(self) -> Tensor:
@@ -156,11 +168,33 @@ class Gradients:
         """These times one scalar, or times a list with one for each. It costs nothing by itself."""
         if not isinstance(factors, Sequence):
             return self.with_parts([part.times(factors) for part in self.parts])
-        entries = []
-        for entry, factor in zip(self.entries(), self._one_each("scaled", factors), strict=True):
-            is_one = isinstance(factor, float | int) and factor == 1
-            entries.append(entry if is_one else entry.times(factor))
-        return self.with_parts(entries)
+        by_parameter = dict(zip(self.parameters(), self._one_each("scaled", factors), strict=True))
+        parts: list[Part] = []
+        for part in self.parts:
+            own = [by_parameter[parameter] for parameter in part.parameters]
+            if all(isinstance(factor, float | int) and factor == 1 for factor in own):
+                parts.append(part)
+            elif isinstance(part, TableGradients):
+                parts.append(part.times(np.asarray(self._ops.stack(own))))
+            else:
+                parts.append(part.times(own[0]))
+        return self.with_parts(parts)
+
+    def clamped(self, limit: float) -> Changed:
+        """These with no magnitude above ``limit``. They may be changed in place; NaN stays NaN."""
+        return self._changed(changes.clamp(self.parts, limit, self._ops))
+
+    def scaled_by_unit(self, factors_for: Callable[[Tensor, Tensor], Tensor]) -> Changed:
+        """These with each unit (see `unit_axes`) times a factor of its own.
+
+        ``factors_for`` gets the L2 norms of many units' gradients and of their weights, and gives
+        their factors in the same shape.
+        """
+        return self._changed(changes.scale_units(self.parts, factors_for, self._ops))
+
+    def _changed(self, results: Sequence[changes.ChangedPart]) -> Changed:
+        grads = self.with_parts([part for part, _ in results])
+        return Changed(grads, grads._in_order([flag for _, flags in results for flag in flags]))
 
     def _one_each(self, method: str, items: Iterable[T]) -> list[T]:
         """List a method's argument, and require one item in it for each gradient."""
@@ -189,35 +223,53 @@ class Gradients:
 
         Those of the selection ``replacing`` that ``changed`` has dropped are dropped here too.
         """
-        replacements = {entry.parameter: entry for entry in changed.entries()}
-        selected = set() if replacing is None else set(replacing.parameters())
-        dropped = selected.difference(replacements)
-        kept = [entry for entry in self.entries() if entry.parameter not in dropped]
-        return self.with_parts([replacements.get(entry.parameter, entry) for entry in kept])
-
-    def _filter(self, keep: Callable[[str], object]) -> Gradients:
-        """Keep the gradients whose names pass. A layer call's stay whole if all of them do."""
+        sources: dict[Parameter, Part | None] = {}  # None stands for a dropped gradient.
+        if replacing is not None:
+            sources = dict.fromkeys(replacing.parameters())
+        for part in changed.parts:
+            sources.update(dict.fromkeys(part.parameters, part))
         parts: list[Part] = []
         for part in self.parts:
-            if all(keep(parameter.name) for parameter in part.parameters):
-                parts.append(part)
-            elif isinstance(part, TableGradients):
-                parts += [entry for entry in part.split(self._ops) if keep(entry.parameter.name)]
+            own = [sources.get(parameter, part) for parameter in part.parameters]
+            for source, run in part.runs(own):
+                if source is part:
+                    parts.append(run)
+                elif source is not None:
+                    parts.append(_of_parameters(source, run.parameters))
+        return self.with_parts(parts)
+
+    def _filter(self, keep: Callable[[str], object]) -> Gradients:
+        """Keep the gradients whose names pass."""
+        parts: list[Part] = []
+        for part in self.parts:
+            verdicts = [bool(keep(parameter.name)) for parameter in part.parameters]
+            parts += [run for is_kept, run in part.runs(verdicts) if is_kept]
         absent = [parameter for parameter in self.absent if keep(parameter.name)]
         return self.with_parts(parts, absent)
+
+    def _in_order(self, items: list[T]) -> list[T]:
+        """Put one item for each of the parts' parameters in the optimizer's order.
+
+        Other parameters may lie between those of whole tables, as default rows do.
+        """
+        if not self._ops.keeps_tables_whole or len(self.parts) == 1:
+            return items
+        indices = [parameter.index for part in self.parts for parameter in part.parameters]
+        return [items[number] for number in sorted(range(len(items)), key=indices.__getitem__)]
 
     # For the pipeline and the front ends. A processor needs none of these.
 
     def entries(self) -> list[Entry]:
         """Return an entry for each parameter.
 
-        A layer call's gradients are split for good, so that changes to the entries are not lost.
+        Whole tables' gradients are split for good, so that changes to the entries are not lost.
 
         :meta private:
         """
         entries: list[Entry] = []
         for part in self.parts:
             entries += part.split(self._ops) if isinstance(part, TableGradients) else [part]
+        entries = self._in_order(entries)
         self.parts = entries
         return entries
 
@@ -229,7 +281,7 @@ class Gradients:
         parameters: list[Parameter] = []
         for part in self.parts:
             parameters += part.parameters
-        return parameters
+        return self._in_order(parameters)
 
     def missing_parameters(self) -> list[Parameter]:
         """Return the parameters that `missing` names.
@@ -250,13 +302,15 @@ class Gradients:
 def _measure(parts: Sequence[Part], ops: Backend) -> None:
     """Take the norms that the parts lack, in one call, which is one wait for a device."""
     entries = []
-    device_rows = []  # The kernels have measured the tables' gradients that are on the host.
+    device_rows = []
     for part in parts:
         if isinstance(part, Entry):
             if part.norm is None:
                 entries.append(part)
         elif fields := part.rows.unmeasured():
             device_rows.append((part.rows, fields))
+        else:
+            part.rows.measure(ops.threads)
     values = [entry.value for entry in entries]
     for _, fields in device_rows:
         values += fields
@@ -271,13 +325,12 @@ def _measure(parts: Sequence[Part], ops: Backend) -> None:
         start += len(fields)
 
 
-def _unit_axes(entry: Entry) -> tuple[int, ...] | None:
-    rank = len(entry.parameter.shape)
-    if rank < 2:
-        return None
-    if entry.parameter.units_first or entry.ids is not None:
-        return tuple(range(1, rank))
-    return tuple(range(rank - 1))
+def _of_parameters(part: Part, parameters: Sequence[Parameter]) -> Part:
+    """Give the gradients of a run of a part's parameters."""
+    if isinstance(part, Entry):
+        return part
+    start = part.parameters.index(parameters[0])
+    return part.fields(start, start + len(parameters))
 
 
 def _matcher(which: str | Iterable[str]) -> Callable[[str], object]:

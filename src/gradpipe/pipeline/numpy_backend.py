@@ -22,6 +22,8 @@ def _widened(value: ndarray) -> ndarray:
 class NumpyBackend(WithoutDevices):
     traced = False
     fixed_shapes = False
+    keeps_tables_whole = False
+    threads = DEFAULT_THREADS
 
     def known(self, predicate: Native) -> bool:
         return bool(predicate)

@@ -13,6 +13,8 @@ from .backend import Backend, Memory, Parameter, Workers
 from .context import TRACES
 from .health import Health
 from .history import Trace
+from .joined.host_tables import HostTables
+from .joined.window import by_parameter
 from .ledger import TRANSIENT, Ledger
 from .numpy_backend import NumpyBackend
 from .processor import GradientProcessor
@@ -40,6 +42,7 @@ class Pipeline:
         self.roles: set[str | None] = set()
         self.warned: set[str] = set()
         self._stores: list[Store] = []
+        self._host_tables: HostTables | None = None
         self._bound: tuple[object, ...] | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -78,10 +81,16 @@ class Pipeline:
         self.window_counts = window_counts(stages)
         self.roles = {processor.role for processor in processors}
         self._stores = [p.store for p in parameters if p.store is not None]
+        self._host_tables = None
         self._bound = (processors, parameters, implicit)
         for parameter in parameters:
             if parameter.store is not None:
                 parameter.store.note_processors(self, parameter.name)
+
+    def host_tables(self, ops: Backend) -> HostTables:
+        if self._host_tables is None:
+            self._host_tables = HostTables(self.parameters, ops)
+        return self._host_tables
 
     def freezes(self, name: str) -> bool:
         return any(processor.freezes(name) for processor in self.processors)
@@ -117,7 +126,7 @@ class Pipeline:
         lasting = {key: value for key, value in values.items() if not key.startswith(TRANSIENT)}
         traces = {key: trace.data.copy() for key, trace in self.traces.items()}
         return {
-            **merge_piles(lasting, ops),
+            **merge_piles(by_parameter(lasting, ops), ops),
             "worker": np.array([workers.rank, workers.size]),
             **traces,
         }

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from gradpipe.optim import flat
 from gradpipe.tables.stores.protocol import Placement
 
 from .backend import Backend, Parameter, Workers, sum_type
-from .entries import Entry, apply_factors
+from .entries import Entry, TableGradients, apply_factors
 from .gradients import Gradients
+from .joined.host_tables import HostTables, separate
 from .tensors import Flag, Native, Scalar, Tensor
 
 COMPRESSED = {"fp16": "float16", "bf16": "bfloat16"}
@@ -129,10 +131,12 @@ class _Agreement(NamedTuple):
     Attributes:
         forms: For each parameter that has one on any worker, `_SPARSE` or `_DENSE`.
         uncertain: Those for which only the run of a graph can tell whether there is one.
+        weight: The sum of their weights, outside a graph.
     """
 
     forms: dict[Parameter, int]
     uncertain: list[Parameter]
+    weight: np.float64
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,7 @@ class Reduction:
     """One way to combine the workers' gradients.
 
     Attributes:
+        tables: Those whose gradients travel together.
         op: As for `AllReduce`.
         compression: As for `AllReduce`.
         only_tables: Whether to combine only the tables that are not replicated. That is for use
@@ -148,6 +153,7 @@ class Reduction:
 
     ops: Backend
     workers: Workers
+    tables: HostTables | None
     op: str | None = None
     compression: str | None = None
     only_tables: bool = False
@@ -168,9 +174,15 @@ class Reduction:
         if workers.size == 1:
             return MicroBatch(grads if loss_divisor == 1 else grads.scaled(loss_divisor), weight)
 
-        local = {entry.parameter: entry for entry in grads.entries() if entry.present is not False}
-        agreement = _agree(parameters, local, workers)
-        total_weight, present = self._sum_weights(weight, local, agreement.uncertain)
+        whole, entries = separate(grads, self.tables)
+        local = {entry.parameter: entry for entry in entries if entry.present is not False}
+        of_whole = {parameter for part in whole for parameter in part.parameters}
+        known_weight = 0.0 if ops.traced else float(weight)
+        agreement = _agree(parameters, local, of_whole, known_weight, workers)
+        total_weight: Scalar = agreement.weight
+        present: dict[Parameter, Flag] = {}
+        if ops.traced or agreement.uncertain:
+            total_weight, present = self._sum_weights(weight, local, agreement.uncertain)
         factor: Scalar = 1.0
         if self.op != "sum":
             factor = weight / (ops.where(total_weight > 0, total_weight, 1.0) / loss_divisor)
@@ -179,15 +191,48 @@ class Reduction:
         for parameter, entry in local.items():
             if not self._covers(parameter):  # It is the workers' mean already.
                 results[parameter] = entry.times(workers.size) if self.op == "sum" else entry
+        together = {} if self.tables is None else self.tables.places
         shares = [
             self._share(parameter, form, local.get(parameter), factor)
             for parameter, form in agreement.forms.items()
-            if self._covers(parameter)
+            if self._covers(parameter) and parameter not in together
         ]
         for entry in self._exchange(shares):
             entry.present = present.get(entry.parameter, True)
             results[entry.parameter] = entry
-        return MicroBatch(_with_results(grads, results, parameters), total_weight)
+        combined = _with_results(grads, results, parameters)
+        agreed = [parameter for parameter in agreement.forms if parameter in together]
+        if agreed:
+            sums = self._sum_tables(whole, agreed, factor)
+            absent = [p for p in combined.absent if not (p in together and p in agreement.forms)]
+            combined = combined.with_parts([*combined.parts, *sums], absent)
+        return MicroBatch(combined, total_weight)
+
+    def _sum_tables(
+        self, local: Sequence[TableGradients], agreed: Sequence[Parameter], factor: Scalar
+    ) -> list[TableGradients]:
+        """Sum the tables that any worker has a gradient of: the copied ones, and the sharded."""
+        tables = self.tables
+        assert tables is not None
+        terms = [tables.term(part, factor) for part in local]
+        results = []
+        for is_copied in (False, True):
+            parameters = [p for p in agreed if p.table.replicated == is_copied]
+            if not parameters:
+                continue
+            if not self._covers(parameters[0]):
+                for part in local:
+                    runs = part.runs([store.replicated for store in part.group.stores])
+                    results += [run for is_replicated, run in runs if is_replicated]
+                continue
+            group = tables.group_of(parameters)
+            arrived = self.workers.share_rows(
+                group, tables.stack(terms, parameters), self.compression
+            )
+            addends = [flat.Addend(rows, group.widths.fields) for rows in arrived]
+            rows = flat.total(addends, group.widths.dims, self.ops.threads)
+            results.append(TableGradients(group, rows, (), parameters, partial=not is_copied))
+        return results
 
     def _sum_weights(
         self, weight: Scalar, local: dict[Parameter, Entry], uncertain: Sequence[Parameter]
@@ -277,7 +322,11 @@ class Reduction:
 
 
 def _agree(
-    parameters: Sequence[Parameter], local: dict[Parameter, Entry], workers: Workers
+    parameters: Sequence[Parameter],
+    local: dict[Parameter, Entry],
+    of_whole_tables: Container[Parameter],
+    weight: float,
+    workers: Workers,
 ) -> _Agreement:
     """Tell the workers which gradients this one has, and check that their tables are alike."""
     message = np.zeros((3, len(parameters)), np.int64)
@@ -286,10 +335,14 @@ def _agree(
         if parameter in local:
             forms[number] = _DENSE if local[parameter].ids is None else _SPARSE
             certain[number] = local[parameter].present is True
+        elif parameter in of_whole_tables:
+            forms[number] = _SPARSE
+            certain[number] = True
         if parameter.store is not None:
             fingerprints[number] = parameter.store.fingerprint()
 
-    messages = workers.agree(message.reshape(-1)).reshape(workers.size, *message.shape)
+    words = workers.agree(np.append(message, np.float64(weight).view(np.int64)))
+    messages = words[:, :-1].reshape(workers.size, *message.shape)
     forms, certain, fingerprints = messages.swapaxes(0, 1)  # Each has a row for every worker.
     differing = np.flatnonzero((fingerprints != fingerprints[0]).any(axis=0))
     if len(differing):
@@ -297,7 +350,7 @@ def _agree(
             f"The workers' copies of {parameters[differing[0]].name} differ: it was changed, "
             "seeded or loaded on only some. Make the same calls to the table on every worker."
         )
-    agreement = _Agreement({}, [])
+    agreement = _Agreement({}, [], words[:, -1].view(np.float64).sum())
     highest_forms = forms.max(axis=0).tolist()
     for parameter, form, sure in zip(parameters, highest_forms, certain.any(axis=0), strict=True):
         if form != _NONE:

@@ -41,6 +41,8 @@ class Run:
             ops, workers, pipeline.memory, pipeline.parameters, pipeline.traces, pipeline.warned
         )
         self._apply = apply
+        if ops.keeps_tables_whole:
+            self.state.tables = pipeline.host_tables(ops)
 
     def step(
         self,

@@ -79,7 +79,7 @@ class ShardExchange(GradientProcessor):
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         step = context.step
-        method = Reduction(step.ops, step.workers, only_tables=True)
+        method = Reduction(step.ops, step.workers, step.tables, only_tables=True)
         grads, context.weight = method.across_workers(grads, context.weight, step.parameters)
         return grads
 

@@ -70,10 +70,9 @@ class ValueClip(RegexProcessor):
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         chosen = self._chosen(grads)
-        values = chosen.values
-        context.record_clip(chosen, context.ops.exceed(values, self.limit))
-        clamped = context.ops.clamp(values, -self.limit, self.limit, overwrite=True)
-        return grads.update(chosen.with_values(clamped))
+        clamped, was_clipped = chosen.clamped(self.limit)
+        context.record_clip(clamped, was_clipped)
+        return grads.update(clamped)
 
 
 @register
@@ -160,22 +159,14 @@ class AdaptiveClip(RegexProcessor):
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
         ops = context.ops
-        chosen = self._chosen(grads)
-        results = []
-        was_clipped = []
-        for grad, weights, axes in zip(
-            chosen.values, chosen.weights, chosen.unit_axes, strict=True
-        ):
-            grad = ops.widen(grad)
-            grad_norms = ops.unit_norms(grad, axes)
-            weight_norms = ops.unit_norms(weights, axes)
+
+        def factors_for(grad_norms: Tensor, weight_norms: Tensor) -> Tensor:
             limits = ops.maximum(weight_norms, self.eps) * self.ratio
-            clipped = _needs_clipping(ops, grad_norms, limits)
-            factors = _clip_factor(ops, clipped, grad_norms, limits)
-            results.append(grad * ops.widen(factors))
-            was_clipped.append(ops.any(clipped))
-        context.record_clip(chosen, was_clipped)
-        return grads.update(chosen.with_values(results))
+            return _clip_factor(ops, _needs_clipping(ops, grad_norms, limits), grad_norms, limits)
+
+        clipped, was_clipped = self._chosen(grads).scaled_by_unit(factors_for)
+        context.record_clip(clipped, was_clipped)
+        return grads.update(clipped)
 
 
 @register

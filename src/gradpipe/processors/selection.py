@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 import re
@@ -85,6 +86,9 @@ def first_factor(multipliers: Sequence[tuple[str, float]], name: str) -> float:
     return 1.0
 
 
+_remembered_factor = functools.lru_cache(2**16)(first_factor)
+
+
 @register
 @dataclass(frozen=True)
 class ScaleGradient(GradientProcessor):
@@ -124,7 +128,7 @@ class ScaleGradient(GradientProcessor):
         return cast(Sequence[tuple[str, float]], self.multipliers)
 
     def _factor(self, name: str) -> float:
-        return first_factor(self._pairs, name)
+        return _remembered_factor(self.multipliers, name)
 
     def freezes(self, name: str) -> bool:
         return self._factor(name) == 0
@@ -140,9 +144,10 @@ class ScaleGradient(GradientProcessor):
                 _log.info("The gradient of %s is multiplied by %g", name, factor)
 
     def process(self, grads: Gradients, context: Context) -> Gradients:
-        names = [*grads.names, *grads.missing]
-        kept = grads.select([name for name in names if self._factor(name) != 0])
-        return kept.scaled([self._factor(name) for name in kept.names])
+        if any(factor == 0 for _, factor in self._pairs):
+            names = [*grads.names, *grads.missing]
+            grads = grads.select([name for name in names if self._factor(name) != 0])
+        return grads.scaled([self._factor(name) for name in grads.names])
 
 
 @dataclass(frozen=True)

@@ -14,27 +14,33 @@ import numpy as np
 from numpy import ndarray
 
 from gradpipe.common.signals import held
+from gradpipe.engine.block_update import BlockUpdate
 from gradpipe.engine.local_tables import LocalTables
 from gradpipe.engine.local_update import NormLimits
 from gradpipe.engine.locks import Locks
-from gradpipe.engine.matrix import gather_from_matrices, step_records
+from gradpipe.engine.matrix import gather_requested, step_records
 from gradpipe.engine.plan import Plan
 from gradpipe.engine.records import Found
 from gradpipe.engine.table import LocalTable
 from gradpipe.ids import arena
-from gradpipe.ids.arena import StringField
+from gradpipe.ids.arena import Resolved
 from gradpipe.ids.batch import Batch
+from gradpipe.ids.keys import NO_IDS, NO_POSITIONS
+from gradpipe.ids.strings import FieldStrings, Strings
 from gradpipe.kernels.runtime import memory
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.kernels.widths import widths_of
 from gradpipe.optim.formulas import Formula
 from gradpipe.optim.gradients import Floats, RowGradients, merge_batch
 from gradpipe.optim.plan import Transaction
+from gradpipe.optim.slots import Slots
 from gradpipe.rules import formula_of, slots_of
 
 from .protocol import Store
+from .routing import Route
 
 Key = TypeVar("Key")
+_MOST_SUBSETS = 1024  # That are kept for the next call.
 
 
 def grouped(keys: Iterable[Key]) -> dict[Key, tuple[int, ...]]:
@@ -80,6 +86,8 @@ class StoreGroup:
     def subset(self, fields: tuple[int, ...]) -> StoreGroup:
         if len(fields) == len(self.stores):
             return self
+        if len(self._subsets) > _MOST_SUBSETS:
+            self._subsets.clear()
         if fields not in self._subsets:
             self._subsets[fields] = StoreGroup([self.stores[number] for number in fields])
         return self._subsets[fields]
@@ -95,10 +103,7 @@ class StoreGroup:
         self._note_frozen(batch)
         plan = None
         if self._is_direct and not (self._movable and self._tables.devices()):
-            if batch.strings:
-                plan = self.locks.run(self._plan_for_strings, batch, threads)
-            else:
-                plan = Plan(batch, *self._tables.find(batch, threads))
+            plan = self._tables.plan(batch, threads)
         return plan or Plan.of_requests(batch, threads)
 
     def _note_frozen(self, batch: Batch) -> None:
@@ -107,37 +112,12 @@ class StoreGroup:
             frozen = [number for number in candidates if self._freezings[number].is_frozen]
             batch.frozen = sorted({*batch.frozen, *frozen})
 
-    def _plan_for_strings(self, batch: Batch, threads: Threads) -> Plan | None:
-        """Give None if two strings share a hash, since kernels take first values from handles."""
-        handles = memory.copy(batch.ids)
-        if not arena.resolve(self._string_fields(batch, batch.strings), handles, threads):
-            return None
-        positions, epochs = self._tables.find(replace(batch, ids=handles), threads)
-        return Plan(batch, positions, epochs, handles=handles)
-
-    def _string_fields(
-        self, batch: Batch, fields: Iterable[int], unchanged: Sequence[bool] = ()
-    ) -> list[StringField]:
-        """Describe those of these fields that have strings, for their arenas."""
-        bounds = batch.bounds()
-        described = []
-        for number in fields:
-            if number in batch.strings:
-                start, stop = bounds[number : number + 2]
-                holds = bool(unchanged) and unchanged[number]
-                strings = batch.strings[number]
-                described.append(
-                    StringField(self.spaces[number].arena, strings, start, stop, holds)
-                )
-        return described
-
     def gather(self, plan: Plan, threads: Threads) -> ndarray:
         """Return the fields' bags side by side, as a new float32 ``[bags, sum of widths]``."""
         if plan.requests is not None:
             return self._gather_requested(plan, plan.requests, threads)
-        batch = plan.batch if plan.handles is None else replace(plan.batch, ids=plan.handles)
-        sums = self._tables.gather(batch, plan.positions, plan.epochs, threads)
-        if batch.training and batch.frozen:
+        sums = self._tables.gather(plan, threads)
+        if plan.batch.training and plan.batch.frozen:
             self._gather_frozen_again(plan, sums, threads)
         return sums
 
@@ -152,40 +132,64 @@ class StoreGroup:
                 rows = group.gather(group.plan(batch, threads), threads)
                 sums[:, columns[number] : columns[number + 1]] = rows
 
-    def _gather_requested(self, plan: Plan, requests: list[ndarray], threads: Threads) -> ndarray:
+    def _gather_requested(self, plan: Plan, requests: Batch, threads: Threads) -> ndarray:
         batch = plan.batch
-        replies = self._read(requests, batch.training, threads)
-        plan.present = [reply.present for reply in replies]
-        for number, (rows, present) in enumerate(replies):
-            if not batch.training:
-                positions = plan.positions[batch.span(number)]
-                positions[~present[positions]] = -1
-            elif number in batch.frozen:
-                rows[~present] = 0
-        return gather_from_matrices([reply.rows for reply in replies], self.widths, plan, threads)
+        rows, present = self.read_rows(requests, threads)
+        plan.absent = ~present[plan.positions]
+        if not batch.training:
+            plan.positions[plan.absent] = -1
+        elif batch.frozen:
+            by_field = self._by_field(Found(rows, present), requests)
+            for number in batch.frozen:
+                field_rows, field_present = by_field[number]
+                field_rows.reshape(-1, self.widths.dims[number])[~field_present] = 0
+        return gather_requested(rows, self.widths, plan, threads)
 
-    def _read(self, requests: list[ndarray], training: bool, threads: Threads) -> list[Found]:
-        """Ask each store for its keys' rows. Shards with the same peers are asked together."""
-        replies: dict[int, Found] = {}
-        for numbers in grouped((type(store), store.peers) for store in self.stores).values():
-            stores = [self.stores[number] for number in numbers]
-            keys = [requests[number] for number in numbers]
-            found = stores[0].read_together(stores, keys, training, threads)
-            replies.update(zip(numbers, found, strict=True))
-        return [replies[number] for number in range(len(self.stores))]
+    def read_rows(self, batch: Batch, threads: Threads) -> Found:
+        """Return a row for each id. Shards with the same peers are asked together."""
+        by_peers = grouped(store.peers for store in self.stores)
+        if len(by_peers) > 1:
+            by_field: dict[int, Found] = {}
+            for numbers in by_peers.values():
+                group = self.subset(numbers)
+                part = batch.select(numbers)
+                found = group._by_field(group.read_rows(part, threads), part)
+                by_field.update(zip(numbers, found, strict=True))
+            return _joined([by_field[number] for number in range(batch.fields)])
+        (peers,) = by_peers
+        if peers is None:
+            return self._read_here(batch, threads)
+        route = Route(peers, self.spaces, batch, 4 * self.widths.dim_array)
+        return route.ask(lambda asked: self._read_here(asked, threads))
 
-    def unmatched(self, plan: Plan, fields: Iterable[int]) -> ndarray:
-        """After `gather`, say which of ``[bags, fields]`` read a default row, in these ``fields``.
+    def _read_here(self, batch: Batch, threads: Threads) -> Found:
+        """Read without the other workers: from this one's shards, or from whole tables."""
+        found = self._local and self._local.read_rows(batch, threads)
+        if found:
+            return found
+        sources = [store.local or store for store in self.stores]
+        return _joined(
+            [
+                source.read(batch.keys(n), batch.training, threads)
+                for n, source in enumerate(sources)
+            ]
+        )
 
-        Those are of missing values, and of ids without a row.
+    def _by_field(self, found: Found, batch: Batch) -> list[Found]:
+        id_starts, float_starts = self.widths.starts(np.diff(batch.bounds()))[:, 1:-1]
+        rows = np.split(found.rows, float_starts)
+        return list(map(Found, rows, np.split(found.present, id_starts)))
+
+    def weights(self, gradients: RowGradients, threads: Threads, owned: bool) -> ndarray | None:
+        """Return the rows that gradients belong to, or None if each store must be asked.
+
+        ``owned`` says that the ids of any shards are this worker's.
         """
-        batch = plan.batch
-        unmatched = np.zeros((batch.fields, batch.bags), bool)
-        for number in fields:
-            unmatched[number][plan.bags_of_absent_ids(number)] = True
-            if number in batch.present:
-                unmatched[number] |= ~batch.present[number]
-        return unmatched.T
+        if self._local is None or not (owned or self._is_direct):
+            return None
+        batch = Batch.of_counts(np.diff(gradients.starts[0]), gradients.ids, True)
+        found = self._local.read_rows(batch, threads)
+        return None if found is None else found.rows
 
     # Reading on a device
 
@@ -214,12 +218,11 @@ class StoreGroup:
             return self.locks.run(self._read_on_device, batch, threads)
 
     def _read_on_device(self, batch: Batch, threads: Threads) -> tuple[Plan, Floats]:
-        plan = self._plan_for_strings(batch, threads) if batch.strings else None
+        plan = self._tables.plan(batch, threads)
         if plan is None:
-            handles = batch.ids.copy()
-            for number in batch.strings:
-                handles[batch.span(number)] = self.spaces[number].handles(batch.keys(number))
-            plan = Plan(batch, *self._tables.find(replace(batch, ids=handles), threads))
+            plan = self._tables.plan(batch, threads, any_handles=True)
+            assert plan is not None
+            plan.handles = None  # They are not all hashes.
         return plan, self._tables.rows_on_device(plan)
 
     # The backward pass
@@ -246,18 +249,39 @@ class StoreGroup:
         self, plan: Plan, fields: tuple[int, ...] | None, threads: Threads
     ) -> ndarray:
         batch = plan.batch
-        hashed = plan.handles is not None
-        handles = memory.copy(batch.ids if plan.handles is None else plan.handles)
-        unchanged = self._tables.unchanged_since(plan) if hashed else ()
-        described = self._string_fields(
-            batch, batch.strings if fields is None else fields, unchanged
-        )
-        for field in described:
-            field.arena.has_gradient = True
-        if described:
-            options = {"hashed": hashed, "training": batch.training}
-            arena.remember(described, batch.ids, plan.positions, handles, threads, **options)
-        return handles
+        strings = batch.with_arenas(self.spaces, fields)
+        if plan.handles is None:
+            resolved = Resolved(memory.copy(batch.ids), False)
+            unchanged = np.zeros(batch.fields, bool)
+        else:
+            resolved = Resolved(memory.copy(plan.handles), True)
+            unchanged = self._tables.unchanged_since(plan)
+        for field_arena in filter(None, strings.arenas):
+            field_arena.has_gradient = True
+        arena.remember(strings, resolved, threads, (plan.positions, unchanged), batch.training)
+        return resolved.handles
+
+    # Gradients between workers, where ids travel as keys and not as handles
+
+    def with_keys(self, counts: ndarray, handles: ndarray) -> Batch:
+        """Make a batch of so many ids of each field, with their strings in place of handles."""
+        batch = Batch.of_counts(counts, handles, True)
+        fields = [n for n, space in enumerate(self.spaces) if space.has_strings and counts[n]]
+        if fields:
+            batch.ids = handles.copy()
+            strings = {}
+            for number in fields:
+                span = batch.span(number)
+                strings[number] = self.spaces[number].arena.locate(handles[span])
+                batch.ids[span] = np.arange(counts[number])
+            joined = FieldStrings.of(strings, batch.fields)
+            joined.all = Strings.from_lengths(joined.all.packed(), joined.all.lengths)
+            batch.strings = joined  # It has a copy, since an arena's strings may move.
+        return batch
+
+    def remember(self, batch: Batch, threads: Threads) -> ndarray:
+        """Return the handles of ids that have arrived with a gradient, and keep their strings."""
+        return self.handles(Plan(batch, NO_POSITIONS, NO_IDS), threads, None)
 
     def untaught(
         self,
@@ -276,8 +300,9 @@ class StoreGroup:
         if batch.training or not (plan.positions < 0).any():
             return []
         found = []
+        have_absent_ids = plan.bags_with_absent_ids()
         for number in range(batch.fields) if fields is None else fields:
-            bags = plan.bags_of_absent_ids(number)
+            bags = np.flatnonzero(have_absent_ids[number])
             if not len(bags) or number in batch.frozen:
                 continue
             columns = slice(*self.widths.columns[number : number + 2])
@@ -335,6 +360,19 @@ class StoreGroup:
             records = step_records(fetched, formula, field.rows, scale, field_limits, threads)
             yield store.prepare_write(fetched, records, {}, write_back)
 
+    def fetch_blocks(
+        self,
+        gradients: RowGradients,
+        scales: ndarray,
+        slots: Slots,
+        optimizer_class: str,
+        threads: Threads,
+    ) -> BlockUpdate | None:
+        """Do as `Store.fetch` does for all tables at once, or give None if each must be asked."""
+        if self._local is None or gradients.dims != self.widths.dims:
+            return None
+        return self._local.fetch_blocks(gradients, scales, slots, optimizer_class, threads)
+
     def _limit_of_each_id(
         self, gradients: RowGradients, max_norms: Mapping[Store, NormLimits]
     ) -> ndarray | None:
@@ -385,6 +423,11 @@ class StoreGroup:
             assert given is not None
             return given
         return formula_of(rule, lambda: self.stores[number].steps_for(slots_of(rule)))
+
+
+def _joined(by_field: Sequence[Found]) -> Found:
+    rows = np.concatenate([found.rows.reshape(-1) for found in by_field])
+    return Found(rows, np.concatenate([found.present for found in by_field]))
 
 
 def cannot_teach(table: str, remedy: str) -> RuntimeError:

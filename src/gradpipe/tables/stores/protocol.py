@@ -6,8 +6,8 @@ import enum
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Self
+from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 from numpy import ndarray
@@ -87,13 +87,6 @@ class Store(ABC):
     @abstractmethod
     def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
         """Return rows. An absent id reads as its first value in training, and else as zeros."""
-
-    @classmethod
-    def read_together(
-        cls, stores: Sequence[Self], keys: Sequence[ndarray], training: bool, threads: Threads
-    ) -> list[Found]:
-        """Do what `read` does, for several stores of this class that have the same ``peers``."""
-        return [store.read(keys[n], training, threads) for n, store in enumerate(stores)]
 
     def weights(self, handles: ndarray, threads: Threads, *, owned: bool = False) -> Floats:
         """Return the rows that a gradient belongs to. ``owned`` ids are in this worker's shard."""

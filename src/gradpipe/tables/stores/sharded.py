@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -16,13 +16,18 @@ from gradpipe.engine.options import Options, checked_seed
 from gradpipe.engine.records import Found
 from gradpipe.engine.shards import Shard, owners_of
 from gradpipe.engine.table import LocalTable
+from gradpipe.ids.batch import Batch
 from gradpipe.ids.keys import NO_IDS
-from gradpipe.kernels.runtime.threads import Threads
+from gradpipe.ids.strings import FieldStrings, Strings
+from gradpipe.kernels.runtime.threads import DEFAULT_THREADS, Threads
 from gradpipe.optim.gradients import Floats
 
+from .group import StoreGroup
 from .local import LocalStore
+from .messages import OutgoingIds, unpack
 from .peers import Peers, everyones
-from .protocol import Placement
+from .protocol import Placement, Store
+from .routing import Route
 
 
 def places_by_owner(keys: ndarray, ranks: int) -> list[ndarray]:
@@ -36,66 +41,41 @@ def joined_keys(parts: Sequence[ndarray]) -> ndarray:
     return np.concatenate([part for part in parts if len(part)] or [NO_IDS])
 
 
-def _as_bytes(arrays: Sequence[ndarray]) -> ndarray:
-    return np.concatenate([array.reshape(-1).view(np.uint8) for array in arrays])
+class Arrived(NamedTuple):
+    """One worker's gradients: each table's count of ids, their handles, and their rows' bytes."""
+
+    counts: ndarray
+    handles: ndarray
+    rows: ndarray
 
 
-class _Inbox:
-    """A message from each worker, which is read from the front."""
-
-    def __init__(self, messages: list[ndarray]) -> None:
-        self._messages = messages
-
-    def take_keys(self, store: ShardedStore) -> list[ndarray]:
-        """Take one table's keys off each message."""
-        by_sender = []
-        for sender, message in enumerate(self._messages):
-            words = message[: len(message) // 8 * 8].view(np.int64)
-            keys, rest = store.space.unpack(words)
-            self._messages[sender] = message[8 * (len(words) - len(rest)) :]
-            by_sender.append(keys)
-        return by_sender
-
-    def take_rows(self, counts: Sequence[int], row_bytes: int) -> ndarray:
-        """Take so many rows off each message, and join them in a matrix of bytes."""
-        parts = []
-        for sender, count in enumerate(counts):
-            message = self._messages[sender]
-            parts.append(message[: count * row_bytes])
-            self._messages[sender] = message[count * row_bytes :]
-        return np.concatenate(parts).reshape(sum(counts), row_bytes)
+def send_to_owners(
+    group: StoreGroup, sent: Arrived, float_bytes: int, threads: Threads
+) -> list[Arrived]:
+    """Send sharded tables' gradients to the rows' owners. Returns what each has sent here."""
+    peers = group.stores[0].peers
+    assert peers is not None
+    batch = group.with_keys(sent.counts, sent.handles)
+    route = Route(peers, group.spaces, batch, float_bytes * group.widths.dim_array)
+    return [
+        Arrived(np.diff(ids.offsets), group.remember(ids, threads), rows)
+        for ids, rows in route.send(sent.rows)
+    ]
 
 
-class _Routed:
-    """Making one sends several tables' keys to their owners, with any rows, in one exchange.
-
-    Attributes:
-        sent: For each table and worker, the places of the keys that went there.
-        keys: For each table, those that arrived here, in the order of their senders.
-        counts: For each table and worker, how many came from there.
-        inbox: The rows that arrived, table after table.
-    """
-
-    def __init__(
-        self, stores: Sequence[ShardedStore], keys: Sequence[ndarray], rows: Sequence[ndarray] = ()
-    ) -> None:
-        peers = stores[0].peers
-        self.sent = [places_by_owner(table_keys, peers.size) for table_keys in keys]
-        messages = []
-        for rank in range(peers.size):
-            parts = []
-            for table, store in enumerate(stores):
-                parts.append(store.space.pack(keys[table][self.sent[table][rank]]))
-            for table, matrix in enumerate(rows):
-                parts.append(matrix[self.sent[table][rank]])
-            messages.append(_as_bytes(parts))
-        self.inbox = _Inbox(peers.exchange(messages))
-        self.keys = []
-        self.counts = []
-        for store in stores:
-            by_sender = self.inbox.take_keys(store)
-            self.keys.append(joined_keys(by_sender))
-            self.counts.append([len(part) for part in by_sender])
+def send_to_all(peers: Peers, group: StoreGroup, sent: Arrived, threads: Threads) -> list[Arrived]:
+    """Send copied tables' gradients to every worker. Returns each one's, this one's too."""
+    ids = OutgoingIds(group.spaces, group.with_keys(sent.counts, sent.handles))
+    messages = [np.concatenate([ids.message().view(np.uint8), sent.rows])] * peers.size
+    messages[peers.rank] = messages[0][:0]
+    results = []
+    for rank, message in enumerate(peers.exchange(messages)):
+        if rank == peers.rank:
+            results.append(sent)
+        else:
+            batch, rows = unpack(group.spaces, message, True)
+            results.append(Arrived(np.diff(batch.offsets), group.remember(batch, threads), rows))
+    return results
 
 
 class ShardedStore(LocalStore):
@@ -146,46 +126,35 @@ class ShardedStore(LocalStore):
             self.chosen = True
 
     def read(self, keys: ndarray, training: bool, threads: Threads) -> Found:
-        return self.read_together([self], [keys], training, threads)[0]
+        are_strings = keys.dtype == object
+        ids = np.arange(len(keys)) if are_strings else keys
+        batch = Batch.of_counts(np.array([len(keys)]), ids, training)
+        if are_strings:
+            batch.strings = FieldStrings.of({0: Strings.from_bytes(keys)}, 1)
+        rows, present = StoreGroup([self]).read_rows(batch, threads)
+        return Found(rows.reshape(len(keys), self.dim), present)
 
-    @classmethod
-    def read_together(
-        cls, stores: Sequence[Self], keys: Sequence[ndarray], training: bool, threads: Threads
-    ) -> list[Found]:
-        peers = stores[0].peers
-        routed = _Routed(stores, keys)
-        replies: list[list[ndarray]] = [[] for _ in range(peers.size)]
-        for store, asked, counts in zip(stores, routed.keys, routed.counts, strict=True):
-            found = store.local.read(asked, training, threads)
-            start = 0
-            for reply, count in zip(replies, counts, strict=True):
-                reply += [found.rows[start : start + count], found.present[start : start + count]]
-                start += count
-
-        sent_counts = [[len(places) for places in sent] for sent in routed.sent]
-        reply_sizes = np.array([4 * store.dim + 1 for store in stores]) @ sent_counts
-        messages = [_as_bytes(reply) for reply in replies]
-        inbox = _Inbox(peers.exchange(messages, reply_sizes.tolist()))
-        results = []
-        for store, sent, counts in zip(stores, routed.sent, sent_counts, strict=True):
-            order = np.concatenate(sent)
-            found = Found(np.empty((len(order), store.dim), np.float32), np.empty(len(order), bool))
-            found.rows[order] = inbox.take_rows(counts, 4 * store.dim).view(np.float32)
-            found.present[order] = inbox.take_rows(counts, 1)[:, 0]
-            results.append(found)
-        return results
-
-    @classmethod
+    @staticmethod
     def to_owners(
-        cls, stores: Sequence[Self], handles: Sequence[ndarray], rows: Sequence[ndarray]
+        stores: Sequence[Store], handles: Sequence[ndarray], rows: Sequence[ndarray]
     ) -> list[tuple[ndarray, ndarray]]:
-        """Send gradients, as matrices of bytes, to the rows' owners. Returns those that arrive."""
-        keys = [store.space.keys(ids) for store, ids in zip(stores, handles, strict=True)]
-        routed = _Routed(stores, keys, rows)
+        """Do as `send_to_owners` does, with a matrix of bytes for each table."""
+        group = StoreGroup(stores)
+        float_bytes = rows[0].shape[1] // stores[0].dim
+        counts = np.array([len(ids) for ids in handles])
+        all_rows = np.concatenate([matrix.reshape(-1) for matrix in rows])
+        sent = Arrived(counts, np.concatenate(handles), all_rows)
+        ids_by_sender = []
+        rows_by_sender = []
+        for arrived in send_to_owners(group, sent, float_bytes, DEFAULT_THREADS):
+            id_starts, float_starts = group.widths.starts(arrived.counts)[:, 1:-1]
+            ids_by_sender.append(np.split(arrived.handles, id_starts))
+            rows_by_sender.append(np.split(arrived.rows, float_bytes * float_starts))
         results = []
-        for table, store in enumerate(stores):
-            arrived = routed.inbox.take_rows(routed.counts[table], rows[table].shape[1])
-            results.append((store.remember(routed.keys[table]), arrived))
+        for number, matrix in enumerate(rows):
+            ids = np.concatenate([by_table[number] for by_table in ids_by_sender])
+            data = np.concatenate([by_table[number] for by_table in rows_by_sender])
+            results.append((ids, data.reshape(len(ids), matrix.shape[1])))
         return results
 
     def weights(self, handles: ndarray, threads: Threads, *, owned: bool = False) -> Floats:

@@ -47,7 +47,7 @@ class Packing(NamedTuple):
     def batch(self, arrays: Sequence[ndarray], group: StoreGroup, training: bool) -> Batch:
         if not self.forms:
             by_field = even_columns(arrays[0].T, self.part.names)
-            return live.batch_for(self.part, group, by_field, {}, training)
+            return live.batch_for(self.part, group.spaces, by_field, {}, training)
         unread = iter(arrays)
         strings = self._strings(unread) if self.string_fields else iter(())
         columns = []
@@ -60,7 +60,7 @@ class Packing(NamedTuple):
                 weights[place] = next(unread)
             with naming(self.part.names[place]):
                 columns.append(_column(values, present, offsets, weights.get(place)))
-        return live.batch_for(self.part, group, columns, weights, training)
+        return live.batch_for(self.part, group.spaces, columns, weights, training)
 
     def _strings(self, unread: Iterator[ndarray]) -> Iterator[Strings]:
         """Take the three arrays that hold all strings, and divide those by field."""

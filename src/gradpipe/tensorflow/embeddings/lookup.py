@@ -160,7 +160,7 @@ class _Lookup:
             batch.frozen = ()
         results = [group.gather(plan, THREADS)]
         if self.part.defaulted:
-            results.append(group.unmatched(plan, self.part.defaulted).repeat(self.part.dims, 1))
+            results.append(plan.unmatched(self.part.defaulted).T.repeat(self.part.dims, 1))
         results += [plan.positions, plan.epochs]
         if len(self.plan_types) > 2:
             results.append(NO_IDS if plan.handles is None else plan.handles)

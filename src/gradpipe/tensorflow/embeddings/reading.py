@@ -16,7 +16,6 @@ from gradpipe.layers.inputs import (
     check_dense_shape,
     field_column,
     fitted,
-    takes_lists,
     text_in_a_bag,
 )
 from gradpipe.layers.layer import FieldSchema
@@ -112,7 +111,7 @@ class FieldReader:
         if not isinstance(ids, tf.Tensor) or ids.shape.rank != 1:
             return ids
         if separator is None:
-            if takes_lists(self._schema) and ids.dtype == tf.string:
+            if self._schema.takes_lists and ids.dtype == tf.string:
                 raise text_in_a_bag()
             return ids
         if missing is not None:

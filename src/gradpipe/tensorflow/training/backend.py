@@ -74,6 +74,9 @@ def _of_one_type(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 class TensorFlowBackend(WithoutDevices):
     """Each step makes its own, since this keeps the order of that step's effects."""
 
+    keeps_tables_whole = False
+    threads = THREADS
+
     def __init__(self) -> None:
         self.traced = not tf.executing_eagerly()
         self.fixed_shapes = in_xla()
@@ -178,6 +181,9 @@ class TensorFlowBackend(WithoutDevices):
 
     def merge(self, ids: Tensor, rows: Tensor, table: bool, ordered: bool = False) -> MergedRows:
         return merge_on_host([(ids, rows)], ordered)[0] if table else merge_natively(ids, rows)
+
+    def to_host(self, value: Tensor) -> np.ndarray:
+        return np.asarray(value)
 
     def from_host(self, array: np.ndarray) -> Tensor:
         return tf.convert_to_tensor(array)

@@ -15,7 +15,7 @@ from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.weights.placeholder import Refused
 
-from . import tables
+from . import row_blocks, tables
 from .backend import TensorFlowBackend
 from .formulas import betas, formula_maker, nadam_scalars
 from .optimizer_state import iterations_of
@@ -83,13 +83,24 @@ class TableUpdater:
         has_formula = formula_maker(optimizer, 0) is not None
         updates = []
         by_decay: dict[float, list[Entry]] = {}
+        without_kernel: dict[tuple[float, int], list[Entry]] = {}
         for entry in entries:
-            if dispatch.uses_kernel(entry.parameter, has_formula):
-                decay = quirks.weight_decay_of(optimizer, entry.parameter.native)
+            table = entry.parameter
+            decay = quirks.weight_decay_of(optimizer, table.native)
+            if dispatch.uses_kernel(table, has_formula):
                 by_decay.setdefault(decay, []).append(entry)
+            elif entry.present is True:
+                without_kernel.setdefault((decay, table.shape[1]), []).append(entry)
             else:
-                on_rows = self._on_rows(entry.parameter, rate)
-                updates.append(tables.by_optimizer(entry, self.turn, ops, on_rows))
+                updates.append(
+                    tables.by_optimizer(entry, self.turn, ops, self._on_rows(table, rate))
+                )
+        for alike in without_kernel.values():
+            on_rows = self._on_rows(alike[0].parameter, rate)
+            if len(alike) == 1:
+                updates.append(tables.by_optimizer(alike[0], self.turn, ops, on_rows))
+            else:
+                updates.append(row_blocks.by_optimizer(alike, self.turn, ops, on_rows))
         for decay, alike in by_decay.items():
             settings = [rate, *betas(optimizer)]
             updates += tables.by_formula(alike, ops, settings, formula_maker(optimizer, decay))

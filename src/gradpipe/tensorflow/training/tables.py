@@ -10,12 +10,13 @@ import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
+from gradpipe.common.saved import Json
 from gradpipe.engine.records import Fetched
 from gradpipe.optim import slots as slot_module
 from gradpipe.optim.formulas import Formula
 from gradpipe.optim.gradients import RowGradients
 from gradpipe.optim.plan import Transaction, run_update
-from gradpipe.optim.slots import Slot
+from gradpipe.optim.slots import Slot, Slots
 from gradpipe.pipeline.entries import Entry, apply_factors
 from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tables.stores.protocol import Store
@@ -68,6 +69,40 @@ class RowOptimizer(NamedTuple):
     scalars: Sequence[float]
     step: StepRows
     scalars_after: Callable[[int], Sequence[float]] | None = None
+
+    @property
+    def marks_started_rows(self) -> bool:
+        return None in self.slots.values()
+
+    def state(self) -> RowState:
+        slots = tuple(Slot(name, first or 0.0) for name, first in self.slots.items())
+        if self.marks_started_rows:
+            slots += (Slot(f"{self.kind}_started", per_element=False),)
+        return RowState(self.kind, slots, self.scalars, self.scalars_after)
+
+
+class RowState(NamedTuple):
+    """What callbacks know of a `RowOptimizer`. A tensor would keep its graph alive."""
+
+    kind: str
+    slots: Slots
+    first_scalars: Sequence[float]
+    scalars_after: Callable[[int], Sequence[float]] | None
+
+    def fetch(self, store: Store, ids: ndarray) -> tuple[Fetched, ndarray]:
+        """Return a table's records, and the optimizer's scalars for them."""
+        store.inherit(self.slots, self.kind)
+        fetched = store.fetch(np.array(ids), self.slots)
+        others = fetched.scalars.get(self.kind)
+        if others is None and self.scalars_after is not None:
+            others = self.scalars_after(fetched.steps)
+        elif others is None:
+            others = self.first_scalars[1:]
+        return fetched, np.array([fetched.steps, *others], np.float64)
+
+    def saved(self, scalars: ndarray) -> Json:
+        """Give the scalars as a table keeps them. It counts the steps itself."""
+        return {self.kind: scalars[1:].tolist()}
 
 
 def by_formula(
@@ -141,15 +176,9 @@ def by_optimizer(
 ) -> Update:
     """Describe an update that fetches a table's records, steps them, and writes them back."""
     store = entry.parameter.table
-    kind = optimizer.kind
-    slots = tuple(Slot(name, first or 0.0) for name, first in optimizer.slots.items())
-    marks_started_rows = None in optimizer.slots.values()
-    if marks_started_rows:
-        slots += (Slot(f"{kind}_started", per_element=False),)
-    # The callbacks must hold no tensor, or they would keep their graph alive.
+    state = optimizer.state()
+    slots = state.slots
     owner = turn.owner
-    scalars_after = optimizer.scalars_after
-    first_scalars = optimizer.scalars
 
     def fetch(ids: ndarray, numbers: ndarray) -> list[ndarray]:
         has_gradient, *iterations = numbers.tolist()
@@ -157,17 +186,13 @@ def by_optimizer(
             owner.follow(int(iterations[0]))
         if has_gradient:  # The state that is fetched depends on who claims the table.
             owner.claim([store])
-        store.inherit(slots, kind)
-        fetched = store.fetch(np.array(ids), slots)
-        others = fetched.scalars.get(kind)
-        if others is None:
-            others = scalars_after(fetched.steps) if scalars_after else first_scalars[1:]
-        return [fetched.records, fetched.present, np.array([fetched.steps, *others], np.float64)]
+        fetched, scalars = state.fetch(store, ids)
+        return [fetched.records, fetched.present, scalars]
 
     def prepare(write_back: str | None, *arrays: ndarray) -> Iterable[Transaction]:
         ids, before, present, after, scalars = arrays
         fetched = Fetched(np.array(ids), slots, before, present, 0, {})
-        return [store.prepare_write(fetched, after, {kind: scalars[1:].tolist()}, write_back)]
+        return [store.prepare_write(fetched, after, state.saved(scalars), write_back)]
 
     apply_factors([entry], ops)
     counts = [] if turn.iterations is None else [turn.iterations]
@@ -176,11 +201,11 @@ def by_optimizer(
     records, present, scalars = ops.effects.add(lambda: callback(fetch, inputs, dtypes))
     dim = store.dim
     records.set_shape([None, dim + slot_module.width(slots, dim)])
-    scalars.set_shape([len(first_scalars)])
+    scalars.set_shape([len(optimizer.scalars)])
     columns = [records[:, n * dim : (n + 1) * dim] for n in range(1 + len(optimizer.slots))]
     is_new = tf.equal(records[:, -1:], 0)
     columns, scalars = optimizer.step(columns, entry.value, scalars, is_new)
-    if marks_started_rows:
+    if optimizer.marks_started_rows:
         columns.append(tf.ones_like(records[:, :1]))
     results = [entry.ids, records, present, tf.concat(columns, 1), scalars]
     return Update([store], entry.present, results, prepare)

@@ -39,7 +39,7 @@ def _mean(replicas: list[list[Pair]]) -> list[Pair]:
         grads = [by_variable.get(identity) for identity in variables]
         weighted_grads.append(MicroBatch(to_gradients(grads, parameters, ops, workers), 1.0))
     local_mean, weight = across_replicas(weighted_grads, False, parameters, ops)
-    mean, _ = Reduction(ops, workers, "mean").across_workers(local_mean, weight, parameters)
+    mean, _ = Reduction(ops, workers, None, "mean").across_workers(local_mean, weight, parameters)
     return to_pairs(mean)
 
 

@@ -16,13 +16,15 @@ from torch import Tensor, nn
 
 from gradpipe.common.saved import decode_json, encode_json
 from gradpipe.common.signals import PATIENCE, deliver
+from gradpipe.optim.gradients import RowGradients
 from gradpipe.pipeline.backend import Parameter, Workers, sum_type
 from gradpipe.pipeline.reduction import COMPRESSED, buckets
 from gradpipe.pipeline.tensors import Native
+from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tables.stores.protocol import Store
-from gradpipe.tables.stores.sharded import ShardedStore
+from gradpipe.tables.stores.sharded import Arrived, ShardedStore, send_to_all, send_to_owners
 from gradpipe.torch.older import last_transfers, store_of_group
-from gradpipe.torch.training.backend import dtype_name, on_host
+from gradpipe.torch.training.backend import THREADS, dtype_name, on_host
 from gradpipe.torch.weights.anchor import TableParameter
 
 from . import meeting
@@ -207,6 +209,24 @@ class TorchWorkers(Workers):
             (torch.from_numpy(handles), _from_bytes(torch.from_numpy(data).reshape(-1), matrix))
             for (handles, data), matrix in zip(arrived, rows, strict=True)
         ]
+
+    def share_rows(
+        self, group: StoreGroup, rows: RowGradients, compression: str | None
+    ) -> list[RowGradients]:
+        values = torch.from_numpy(rows.values)
+        if compression is not None:
+            values = values.to(getattr(torch, COMPRESSED[compression]))
+        counts = np.diff(rows.starts[0])
+        sent = Arrived(counts, rows.ids, on_host(_as_bytes(values, torch.device("cpu"))))
+        if group.stores[0].replicated:
+            arrived = send_to_all(self, group, sent, THREADS)
+        else:
+            arrived = send_to_owners(group, sent, values.element_size(), THREADS)
+        results = []
+        for counts, handles, data in arrived:
+            floats = on_host(_from_bytes(torch.from_numpy(data), values))
+            results.append(RowGradients.joined(group.widths.dims, counts, handles, floats))
+        return results
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Return the first rank's tensor, which may be of another length."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Unpack, cast
@@ -26,6 +27,11 @@ from .id_layer import IdLayer, field_schema
 from .layers import DynamicEmbedding, DynamicEmbeddingBag
 
 
+@functools.lru_cache(256)
+def _labels(fields: tuple[ColumnName, ...]) -> list[str]:
+    return [field_label(name) for name in fields]
+
+
 class FieldLayers(IdLayer, Generic[AnyTable]):
     """Each field is a layer of its own, which holds its table and its settings."""
 
@@ -45,8 +51,7 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
             super().__setattr__(name, value)
 
     def _layers(self) -> list[Any]:
-        modules = self._modules
-        return [modules.get(name) or modules[field_label(name)] for name in self.fields]
+        return list(map(self._modules.__getitem__, _labels(self.fields)))
 
     def field_layers(self) -> dict[ColumnName, Any]:
         """Give each field's layer by its name.
@@ -217,7 +222,5 @@ class DynamicFeatures(FieldLayers[Table]):
     @uncompiled
     def forward(self, frame: Any) -> Any:
         wiring = self._wired(frame, self.fields, self._layers(), self.output)
-        fields = wiring.layer.fields
-        columns = inputs.frame_columns(frame, fields, self.weighted_by, type(self).__name__)
-        as_dict = self.output == "dict"
-        return wiring.look_up(inputs.for_features(columns, fields, self.weighted_by, as_dict))
+        name = type(self).__name__
+        return wiring.look_up(inputs.for_features(frame, wiring.layer, self.weighted_by, name))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -56,11 +58,14 @@ def weight_was_replaced(layer: nn.Module) -> RuntimeError:
     )
 
 
-def _settings_of(field: Any) -> tuple[object, ...]:
-    """List all that a user can change in a field's module after it was made."""
-    parameters = field._parameters
-    identities = id(parameters.get("weight")), id(parameters.get("default_row"))
-    return identities, field.padding_id, field.max_norm, field.combiner, field.training
+_OPTIONS_OF = operator.attrgetter("padding_id", "max_norm", "combiner", "training")
+_PARAMETERS_OF = operator.attrgetter("_parameters")
+
+
+def _settings_of(fields: Sequence[Any]) -> tuple[list[object], list[int]]:
+    """List all that a user can change in the fields' modules. Every call asks, so C loops."""
+    parameters = itertools.chain.from_iterable(map(dict.values, map(_PARAMETERS_OF, fields)))
+    return list(map(_OPTIONS_OF, fields)), list(map(id, parameters))
 
 
 def field_schema(name: str, field: Any) -> FieldSchema:
@@ -95,7 +100,7 @@ class IdLayer(nn.Module):
         """Get ready for a call with ``given``. ``fields`` are the modules that hold the tables."""
         if torch._C._get_tracing_state() or is_exporting() or type(given).__name__ in _TRACED_TYPES:
             raise self._cannot_trace()
-        settings = output, [_settings_of(field) for field in fields]
+        settings = output, _settings_of(fields)
         if self._wiring is None or self._wiring.settings != settings:
             default_rows = [field._parameters.get("default_row") for field in fields]
             schemas = [field_schema(*pair) for pair in zip(names, fields, strict=True)]

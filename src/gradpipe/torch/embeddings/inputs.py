@@ -15,8 +15,9 @@ from gradpipe.ids.batch import check_examples, even_columns
 from gradpipe.ids.column import Column, checked_offsets, offsets_for
 from gradpipe.ids.keys import naming, refusal
 from gradpipe.ids.reading import column_of, weights_of
-from gradpipe.layers.inputs import field_column, fitted, takes_lists
-from gradpipe.layers.layer import FieldSchema, LayerInput
+from gradpipe.ids.together import TextColumns, read_together
+from gradpipe.layers.inputs import field_column, fitted
+from gradpipe.layers.layer import FieldSchema, Layer, LayerInput
 from gradpipe.torch.training.backend import OPS, as_numpy, dtype_name, on_host
 
 from .records import check_not_transposed
@@ -82,8 +83,10 @@ def named_columns(given: Any, names: Sequence[str]) -> list[Any] | None:
     return frames.named_columns(_keyed_columns(given) if _is_keyed(given) else given, names)
 
 
-def _stacked(columns: list[Any], names: Sequence[str]) -> list[Any] | ndarray:
-    """Turn the fields' tensors into NumPy: all at once, with one wait for a device, if they can."""
+def _stacked(columns: list[Any], names: Sequence[str]) -> Any:
+    """Read the fields' columns: all at once, and with one wait for a device, if they are alike."""
+    if (together := read_together(columns)) is not None:
+        return together
     if all(type(column) is Tensor and not column.is_nested for column in columns):
         forms = {(column.dtype, column.shape, column.device) for column in columns}
         if len(forms) == 1:
@@ -111,12 +114,22 @@ class FieldInput(NamedTuple):
 
 
 def for_features(
-    columns: Mapping[str, Any],
-    fields: Sequence[FieldSchema],
-    weighted_by: Mapping[str, str],
-    as_dict: bool,
+    frame: Any, layer: Layer, weighted_by: Mapping[str, str], layer_name: str
 ) -> LayerInput:
-    """Read what `frame_columns` has found."""
+    """Read a frame: in one pass if its columns are alike, and else one column at a time."""
+    fields = layer.fields
+    as_dict = layer.output == "dict"
+    if frames.are_records(frame):
+        frame = frames.joined_records(frame)
+    columns = frame
+    if type(frame) is not dict:
+        columns = frame_columns(frame, fields, weighted_by, layer_name)
+    if not layer.takes_lists:
+        together = read_together(list(map(columns.get, layer.names)))
+        if isinstance(together, TextColumns) or (together is not None and together.ndim == 2):
+            return LayerInput(together, {}, {})
+    if columns is frame:
+        columns = frame_columns(frame, fields, weighted_by, layer_name)
     inputs = []
     for field in fields:
         weights = columns[weighted_by[field.name]] if field.name in weighted_by else None
@@ -157,7 +170,7 @@ def frame_columns(
 ) -> dict[str, Any]:
     """Find the columns of the fields and of their weights."""
     if _is_keyed(frame):
-        frame = _keyed_columns(frame, bags={field.name for field in fields if takes_lists(field)})
+        frame = _keyed_columns(frame, bags={field.name for field in fields if field.takes_lists})
     with naming(layer_name):
         names = [field.name for field in fields]
         columns = frames.columns_by_name(frame, [*names, *weighted_by.values()])

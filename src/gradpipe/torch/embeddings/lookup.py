@@ -23,6 +23,7 @@ from gradpipe.torch.training.backend import THREADS, on_host
 from gradpipe.torch.weights.anchors import Anchors
 from gradpipe.torch.weights.stand_in import unobserved
 
+from .default_rows import with_default_rows
 from .ops import OPS
 
 
@@ -152,14 +153,16 @@ class LiveSource:
         weights = renumbered(given.weights, part.numbers) if given.weights else {}
         training = self._training[part.numbers[0]]
         if part.route is Route.STOCK:
-            batch = live.batch_for(part, anchors.group, columns, {}, training)
+            batch = live.batch_for(part, anchors.group.spaces, columns, {}, training)
             return _for_stock_pooling(part, anchors, batch, columns, weights.get(0))
         on_the_host = {place: on_host(vector) for place, vector in weights.items()}
-        batch = live.batch_for(part, anchors.group, columns, on_the_host, training)
-        return _by_kernels(part, anchors, batch)
+        batch = live.batch_for(part, anchors.group.spaces, columns, on_the_host, training)
+        return _by_kernels(part, anchors, batch, self._default_rows)
 
 
-def _by_kernels(part: Part, anchors: Anchors, batch: Batch) -> Rows:
+def _by_kernels(
+    part: Part, anchors: Anchors, batch: Batch, default_rows: Sequence[Tensor | None]
+) -> Rows:
     group = anchors.group
     examples = (batch.bags,) if part.pools_in_kernels else batch.shape
     shape = *examples, *part.row_shape
@@ -174,10 +177,12 @@ def _by_kernels(part: Part, anchors: Anchors, batch: Batch) -> Rows:
         if parameter.is_cpu and not part.defaulted:
             return Rows(rows if dtype == torch.float32 else rows.to(dtype))
         device = parameter.device
+    if device.type == "cpu" and dtype == torch.float32:
+        return Rows(with_default_rows(rows, part, plan, group.widths, default_rows))
     if not part.defaulted:
         return Rows(transfer.along(rows, device)[0].to(dtype))
     # Only a flag for each field crosses to a device, where it is spread over the field's columns.
-    flags = group.unmatched(plan, part.defaulted)
+    flags = plan.unmatched(part.defaulted).T
     field_of_each_column = group.widths.fields.repeat(group.widths.dims)
     rows, unmatched, fields = transfer.along(rows, device, flags, field_of_each_column)
     unmatched = unmatched.bool().index_select(1, fields)
@@ -193,7 +198,7 @@ def _for_stock_pooling(
     bags = live.distinct_bags(part, column_of(columns[0]), batch, distinct)
     flags: ndarray = NO_IDS
     if part.defaulted:  # One more row, which is unmatched too, stands for the missing values.
-        flags = np.append(anchors.group.unmatched(plan, part.defaulted), True)
+        flags = np.append(plan.unmatched(part.defaulted), True)
     counted = NO_IDS if weights is None or bags.counted is None else bags.counted
     template = anchors.parameters[0].element()
     arrays = bags.row_numbers, bags.offsets[:-1], counted, flags

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ from gradpipe.torch.embeddings.ops import OPS, TorchOps, limit_norm
 from gradpipe.torch.quirks import is_onnx_export
 from gradpipe.torch.training.backend import dtype_name
 
+from .serving import Served, holds_tensors, is_traced, settings_of_static
 from .static_rows import StaticRows, json_tensor
 from .static_schema import StaticLayer
 
@@ -233,6 +234,8 @@ class StaticEmbeddingBag(StaticEmbedding):
 
 
 class _StaticFields(StaticLayer):
+    _serving: tuple[object, Served | None] | None = None  # With the settings that it was made for.
+
     def __init__(self, layer: Any, layers: dict[str, Any]) -> None:
         super().__init__()
         self.fields = tuple(layers)
@@ -248,6 +251,19 @@ class _StaticFields(StaticLayer):
     def vocabularies(self) -> dict[str, dict[Any, int] | None]:
         """Each field's `StaticEmbedding.vocabulary`."""
         return {name: layer.vocabulary for name, layer in self._by_name().items()}
+
+    def _served(self, columns: Iterable[object], output: Output) -> Served | None:
+        """Give what reads these columns by the kernels, unless they need stock operations."""
+        if is_traced() or any(map(holds_tensors, set(map(type, columns)))):
+            return None
+        layers = list(self._modules["layers"]._modules.values())  # type: ignore[union-attr]
+        settings = output, settings_of_static(layers)
+        if self._serving is None or self._serving[0] != settings:
+            self._serving = settings, Served.of(self.fields, layers, output)
+        return self._serving[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_serving": None}
 
     def _by_name(self) -> dict[str, Any]:
         return dict(zip(self.fields, self.layers, strict=True))
@@ -271,8 +287,11 @@ class StaticEmbeddingCollection(_StaticFields):
     """A `DynamicEmbeddingCollection` in evaluation, frozen."""
 
     def forward(self, ids: Tensor | Mapping[str, Tensor]) -> Tensor:
-        layers: list[Any] = list(self.layers)
         named = None if isinstance(ids, Tensor) else inputs.named_columns(ids, self.fields)
+        if named is not None and (served := self._served(named, "stack")):
+            name = type(self).__name__
+            return served.look_up(inputs.for_collection(ids, self.fields, served.layer.kinds, name))
+        layers: list[Any] = list(self.layers)
         columns: Any = named
         if isinstance(ids, Tensor):
             frames.check_matrix_shape(ids.shape, self.fields)
@@ -324,6 +343,13 @@ class StaticFeatures(_StaticFields):
         return _FieldTensors(layer.as_tensors(found.ids), found.weights, found.offsets)
 
     def forward(self, frame: Any) -> Any:
+        columns = frame.values() if isinstance(frame, Mapping) else [frame]
+        if served := self._served(columns, self.output):
+            name = type(self).__name__
+            return served.look_up(inputs.for_features(frame, served.layer, self.weighted_by, name))
+        return self._by_stock_operations(frame)
+
+    def _by_stock_operations(self, frame: Any) -> Any:
         layers: list[Any] = list(self.layers)
         schemas = self._schemas()
         columns = inputs.frame_columns(frame, schemas, self.weighted_by, type(self).__name__)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 
 from gradpipe.ids.column import Column
@@ -60,6 +62,7 @@ class StaticRows(nn.Module):
     kind: str | None = None
     row_dtype: str | None = None
     _last_load: object = None
+    changes = 0  # It counts the moves and loads, after which what was derived from it is outdated.
     _version = 2  # State dicts of version 1 have no strings.
 
     def __init__(
@@ -119,12 +122,23 @@ class StaticRows(nn.Module):
         rows = static.gather_rows(ops, self.rows, self._buffers.get("scales"), positions)
         return rows.to(self.like_output.dtype) if self.row_dtype else rows
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.changes += 1
+        return super()._apply(fn, recurse)
+
+    def keys(self) -> ndarray:
+        """Give each row's key, but for the last row."""
+        if self.vocabulary is None:
+            return self.ids[:-1].numpy(force=True)
+        return objects(text.encode() if isinstance(text, str) else text for text in self.vocabulary)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._record_kind()  # Earlier pickles have the vocabulary alone.
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Take on the saved table's size and kind of id."""
+        self.changes += 1
         saved = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
         if "ids" in saved and "rows" in saved:
             metadata, _, missing_keys, _, errors = rest

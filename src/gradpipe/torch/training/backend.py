@@ -103,7 +103,8 @@ def merged_gradient(handles: ndarray, rows: Tensor) -> RowGradients:
 
 
 def take_norms(gradients: RowGradients) -> None:
-    """Fill in the norms that a gradient on a device still lacks."""
+    """Fill in the norms that a gradient still lacks."""
+    gradients.measure(THREADS)
     if vectors := gradients.unmeasured():
         gradients.norms[:] = OPS.norms(vectors)
 
@@ -159,7 +160,7 @@ def _on_device(x: Native, device: torch.device) -> Tensor:
 
 
 def _by_device(values: Sequence[Tensor]) -> Iterable[tuple[int, ...]]:
-    """ParamGroup the values' numbers by device, since a list operation may crash on several."""
+    """Group the values' numbers by device, since a list operation may crash on several."""
     return grouped(value.device for value in values).values()
 
 
@@ -175,6 +176,9 @@ def _is_on_accelerator(x: Native) -> bool:
 
 
 class TorchBackend(NumpyBackend):
+    keeps_tables_whole = True
+    threads = THREADS
+
     def to_host(self, value: Native) -> ndarray:
         return on_host(value)
 

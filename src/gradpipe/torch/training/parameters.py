@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
+from gradpipe.optim import flat
 from gradpipe.pipeline.backend import Parameter, Workers
 from gradpipe.pipeline.entries import Entry, Part, TableGradients
 from gradpipe.pipeline.gradients import Gradients
@@ -16,7 +19,7 @@ from gradpipe.tables.stores.group import cannot_teach
 from gradpipe.torch.weights.anchor import TableParameter
 from gradpipe.torch.weights.anchors import clear_gradients
 
-from .backend import OPS, describe, entry_of
+from .backend import OPS, THREADS, describe, entry_of
 from .formulas import ParamGroup
 from .model import ModelView, sharded_error
 
@@ -53,6 +56,7 @@ class Parameters:
         self.names = list(dict.fromkeys([*self.view.names.values(), *(p.name for p in self.all)]))
         self.stock = [parameter for parameter in self.all if parameter.store is None]
         self.tables = [parameter for parameter in self.all if parameter.store is not None]
+        self._by_store = {parameter.store: parameter for parameter in self.tables}
         self.anchors = [parameter.native for parameter in self.tables]
         self.unnamed_tables = [p for p in self.tables if id(p.native) not in self.view.names]
 
@@ -94,38 +98,52 @@ class Parameters:
         """Collect the gradients for a step."""
         parts: list[Part] = []
         absent = []
-        index = 0
-        while index < len(self.all):
-            parameter = self.all[index]
-            part: Part | None
+        taken: set[Parameter] = set()
+        for parameter in self.all:
+            if parameter in taken:
+                continue
             if parameter.store is None:
-                part = self._entry(parameter, warn)
+                found: Sequence[Part | None] = [self._entry(parameter, warn)]
             else:
-                part = self._of_layer_call(index) or self._of_one_table(parameter)
-            if part is not None:
-                parts.append(part)
-            elif parameter.native.requires_grad:
-                absent.append(parameter)
-            index += 1 if part is None else len(part.parameters)
+                found = self._of_layer_calls(parameter, taken) or [self._of_one_table(parameter)]
+            for part in found:
+                if part is not None:
+                    parts.append(part)
+                    taken.update(part.parameters)
+                elif parameter.native.requires_grad:
+                    absent.append(parameter)
         return Gradients(parts, absent, OPS, workers)
 
-    def _of_layer_call(self, first: int) -> TableGradients | None:
-        """Take a layer call's gradients whole, if its tables are the parameters from ``first`` on.
+    def _of_layer_calls(self, first: Parameter, taken: set[Parameter]) -> list[TableGradients]:
+        """Take the gradients of all tables of the layer that has read this one, if all are ours.
 
-        That needs the call to be all that each of them has had since its gradient was cleared.
+        Tables stay together if they have had nothing but that layer's calls since they were
+        cleared, and one field of each.
         """
-        inbox = self.all[first].native.inbox
-        if len(inbox) != 1 or not isinstance(call := inbox[0], TableGradients):
-            return None
-        stores = call.group.stores
-        parameters = self.all[first : first + len(stores)]
-        if call.untaught or call.stepped_factors is not None or len(parameters) < len(stores):
-            return None
-        for parameter, store in zip(parameters, stores, strict=True):
-            if parameter.store is not store or parameter.native.inbox != inbox:
-                return None
-        call.stepped_factors = np.ones(len(stores))
-        return TableGradients(call.group, call.rows, parameters=parameters)
+        inbox = list(first.native.inbox)
+        if not inbox or not all(_is_fresh_call(call, inbox[0]) for call in inbox):
+            return []
+        group = inbox[0].group
+        if len(group.stores) == 1 and len(inbox) > 1:
+            return []
+        parameters = [self._by_store.get(store) for store in group.stores]
+        if None in parameters or not taken.isdisjoint(parameters):
+            return []
+        fields = cast(list[Parameter], parameters)
+        are_plain = [parameter.native.inbox == inbox for parameter in fields]
+        if len(group.fields_of) < len(fields):
+            are_plain = [
+                is_plain and len(group.fields_of[store]) == 1
+                for is_plain, store in zip(are_plain, group.stores, strict=True)
+            ]
+        others = dict.fromkeys(fields[n] for n, is_plain in enumerate(are_plain) if not is_plain)
+        parts = [part for parameter in others if (part := self._of_one_table(parameter))]
+        if not any(are_plain):
+            return parts
+        call = inbox[0] if len(inbox) == 1 else _sum_of_calls(inbox, fields, are_plain)
+        call.stepped_factors = np.ones(len(fields))  # Only now, when no other table has the call.
+        whole = TableGradients(group, call.rows, (), fields, None, call.stepped_factors)
+        return parts + [run for key, run in whole.runs(_run_keys(fields, are_plain)) if key]
 
     def _of_one_table(self, parameter: Parameter) -> TableGradients | None:
         """Take the sum of all that a table has had, with what stock code has done to it."""
@@ -139,7 +157,10 @@ class Parameters:
                 "Call model.train() first, or freeze the layer with requires_grad_(False).",
             )
         total.stepped_factors = np.ones(1)
-        return TableGradients(total.group, total.rows, parameters=[parameter], factor=total.factor)
+        rows = total.rows
+        return TableGradients(
+            total.group, rows, (), [parameter], total.factor, total.stepped_factors
+        )
 
     def _entry(self, parameter: Parameter, warn: Callable[[str], None]) -> Entry | None:
         grad: Tensor | None = parameter.native.grad
@@ -153,3 +174,37 @@ class Parameters:
                 "penalise the layer's output."
             )
         return entry
+
+
+def _is_fresh_call(item: object, first: Any) -> bool:
+    """Say whether an inbox's item is a call of the first one's layer, and is as it was made."""
+    if not isinstance(item, TableGradients) or item.untaught or item.stepped_factors is not None:
+        return False
+    if item is first:
+        return True
+    return item.group is first.group and not (item.rows.on_device or first.rows.on_device)
+
+
+def _sum_of_calls(
+    calls: Sequence[TableGradients], fields: Sequence[Parameter], chosen: Sequence[bool]
+) -> TableGradients:
+    """Put the sum of a layer's calls in their place, in the inboxes of the chosen fields."""
+    group = calls[0].group
+    targets = np.where(chosen, group.widths.fields, -1)
+    addends = [flat.Addend(call.rows, targets) for call in calls]
+    total = TableGradients(group, flat.total(addends, group.widths.dims, THREADS))
+    for parameter in itertools.compress(fields, chosen):
+        parameter.native.inbox[:] = [total]
+    return total
+
+
+def _run_keys(fields: Sequence[Parameter], chosen: Sequence[bool]) -> list[int]:
+    """Number the runs of chosen fields that are in the optimizer's order. The others get 0."""
+    keys = []
+    run = 1
+    last_index = -1
+    for parameter, is_chosen in zip(fields, chosen, strict=True):
+        run += parameter.index < last_index
+        last_index = parameter.index
+        keys.append(run if is_chosen else 0)
+    return keys

@@ -13,16 +13,18 @@ import torch
 from numpy import ndarray
 from torch import Tensor, optim
 
+from gradpipe.engine.block_update import Block
 from gradpipe.engine.records import Fetched
 from gradpipe.optim import slots as slot_module
 from gradpipe.optim.plan import Transaction
 from gradpipe.optim.slots import Slot
+from gradpipe.pipeline.entries import TableGradients
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.torch.device import transfer
 from gradpipe.torch.device.arithmetic import limit_in_place
 from gradpipe.torch.weights.stand_in import StandIn
 
-from .backend import OPS, dtype_name, on_host
+from .backend import OPS, THREADS, dtype_name, on_host
 from .formulas import STATE_KEYS, ParamGroup
 
 State = dict[str, Any]
@@ -233,7 +235,8 @@ class RowStepper:
         start = self._state_of_new_rows(rows, scalars) if state is None else state
         optimizer = self._optimizer_for(param, group, start)
         action(optimizer)
-        rows.copy_(param.detach())
+        if not rows.is_cpu or param.data_ptr() != rows.data_ptr():  # Its data may be other.
+            rows.copy_(param.detach())
         return dict(optimizer.state[param])
 
     def _state_of_new_rows(self, rows: Tensor, scalars: State) -> _FirstState:
@@ -359,6 +362,44 @@ class RowStepper:
                 if not torch.equal(rows, before):
                     changed = block.fetched.handles[on_host(~block.new)]
                     store.local.overwrite(changed, on_host(rows))
+
+    def prepare_blocks(self, group: ParamGroup, gradients: TableGradients) -> Transaction | None:
+        """Do as `prepare_table` does for many tables at once, or give None if each needs that."""
+        kind = type(self.optimizer).__name__
+        slots = self._slots()
+        update = gradients.group.fetch_blocks(
+            gradients.rows, gradients.factors, slots, kind, THREADS
+        )
+        if update is None:
+            return None
+        with _host_by_default():
+            for block in update.blocks:
+                scalars = self._step_block(group, block, update.scalars[kind])
+        return update.transaction({kind: _scalars_to_json(scalars)})
+
+    def _step_block(self, group: ParamGroup, block: Block, saved_scalars: State) -> State:
+        """Do as `step` does, on rows of which the new ones come last."""
+        count = len(block.rows)
+        if not count:
+            spare = torch.zeros(1, block.rows.shape[1])
+            scalars = _scalars_from_json(saved_scalars)
+            return _scalars_in(self._step(group, spare, spare.clone(), None, scalars))
+        for span, are_new in (slice(block.started, count), True), (slice(block.started), False):
+            rows = torch.from_numpy(block.rows[span])
+            if not len(rows):
+                continue
+            state = {}
+            for (key, shape), values in zip(self.shapes.items(), block.state, strict=False):
+                state[key] = torch.from_numpy(values[span, None] if shape == (1,) else values[span])
+            scalars = _scalars_from_json(saved_scalars)
+            before = None if are_new else scalars | state
+            after = self._step(group, rows, torch.from_numpy(block.grads[span]), before, scalars)
+            for key, value in state.items():
+                if after[key] is not value:
+                    value.copy_(after[key])
+        if block.state:
+            block.state[-1][block.started :] = 1  # The mark of a row that has state.
+        return _scalars_in(after)
 
     def prepare_table(
         self,

@@ -62,7 +62,7 @@ class TableUpdater:
         self, parts: Sequence[Part], groups: Sequence[ParamGroup], max_norms: MaxNorms
     ) -> Iterator[Transaction]:
         """Do all of the updates that can fail. No table changes."""
-        routes = dispatch.route(parts, self._methods.has_formula, OPS)
+        routes = dispatch.route(parts, self._methods.has_formula)
         on_devices = []
         for part in routes.by_kernel:
             gradients = part if isinstance(part, TableGradients) else _of_one_table(part)
@@ -73,16 +73,18 @@ class TableUpdater:
                 yield from self._by_kernel(gradients, groups, max_norms)
         if on_devices:
             yield from self._on_devices(on_devices, groups, max_norms)
-        for entry in routes.by_optimizer:
-            self.steps.claim([entry.parameter.table])
-            yield self._by_optimizer(entry, groups[entry.parameter.index], max_norms)
+        for part in routes.by_optimizer:
+            gradients = part if isinstance(part, TableGradients) else _of_one_table(part)
+            self.steps.claim(gradients.group.stores)
+            for _, run in gradients.runs([id(groups[p.index]) for p in gradients.parameters]):
+                yield from self._by_optimizer(run, groups[run.parameters[0].index], max_norms)
 
     def _formulas(
         self, gradients: TableGradients, groups: Sequence[ParamGroup]
     ) -> list[Formula | None]:
         """Return one formula for all fields, or one for each if their groups differ.
 
-        The fields' parameters follow one another, so they share a group if the outer two do.
+        The fields' parameters are in order, so they share a group if the outer two do.
         """
         if gradients.group.all_have_rules:
             return [None]
@@ -98,7 +100,7 @@ class TableUpdater:
         if rows.on_device:  # The model has left the device since the backward pass.
             rows = replace(rows, values=on_host(rows.values))
         formulas = self._formulas(gradients, groups)
-        scales = np.array([_factor(gradients)])
+        scales = gradients.factors
         return gradients.group.prepare(rows, formulas, scales, THREADS, max_norms=max_norms)
 
     def _on_devices(
@@ -113,7 +115,7 @@ class TableUpdater:
             call_formulas = self._formulas(gradients, groups)
             stores += gradients.group.stores
             formulas += call_formulas * (fields // len(call_formulas))
-            scales += [_factor(gradients)] * fields
+            scales += np.broadcast_to(gradients.factors, fields).tolist()
         if self._device_group is None or self._device_group.stores != stores:
             self._device_group = StoreGroup(stores)
         rows = calls[0].rows
@@ -123,19 +125,25 @@ class TableUpdater:
             rows, formulas, np.array(scales), THREADS, max_norms=max_norms
         )
 
-    def _by_optimizer(self, entry: Entry, group: ParamGroup, max_norms: MaxNorms) -> Transaction:
-        store = entry.parameter.table
-        ids = on_host(entry.ids)
-        grads = as_torch(entry.value)
-        if entry.factor is not None:
-            grads = grads * float(entry.factor)
-        limits = max_norms[store](ids) if store in max_norms else None
-        stepper = self._methods.stepper(entry.parameter, group)
-        return stepper.prepare_table(group, store, ids, grads, limits)
-
-
-def _factor(part: Part) -> float:
-    return 1.0 if part.factor is None else float(part.factor)
+    def _by_optimizer(
+        self, gradients: TableGradients, group: ParamGroup, max_norms: MaxNorms
+    ) -> Iterator[Transaction]:
+        """Step the records of all tables together if that can be, and else each table's."""
+        stepper = self._methods.stepper(gradients.parameters[0], group)
+        is_limited = not max_norms.keys().isdisjoint(gradients.group.stores)
+        if not is_limited and (transaction := stepper.prepare_blocks(group, gradients)):
+            yield transaction
+        elif len(gradients.parameters) > 1:
+            for _, field in gradients.runs(gradients.parameters):
+                yield from self._by_optimizer(field, group, max_norms)
+        else:
+            (store,) = gradients.group.stores
+            ids = gradients.rows.ids
+            grads = OPS.from_host(gradients.rows.rows)
+            if gradients.factor is not None:
+                grads = grads * gradients.factors.item()
+            limits = max_norms[store](ids) if is_limited else None
+            yield stepper.prepare_table(group, store, ids, grads, limits)
 
 
 def _of_one_table(entry: Entry) -> TableGradients:
@@ -155,8 +163,10 @@ def _join(vectors: Sequence[Floats]) -> Floats:
 def show_factor_in_grad(part: Part) -> None:
     """Leave in a table's ``grad`` the factor that a dense gradient has been multiplied by."""
     anchor = part.parameters[0].native
-    if len(part.parameters) > 1:  # The whole of a layer call, which all its tables share.
-        if anchor.inbox:
-            anchor.inbox[0].stepped_factors[:] = _factor(part)
-    elif isinstance(part, TableGradients) or anchor.holds(part.value):
-        anchor.note_step(_factor(part))
+    if isinstance(part, Entry):
+        if anchor.holds(part.value):
+            anchor.note_step(float(part.factor_or_one))
+    elif part.stepped_factors is not None and len(part.parameters) == 1:
+        anchor.note_step(1.0 if part.factor is None else part.factors.item())
+    elif part.stepped_factors is not None and part.factor is not None:
+        part.stepped_factors[:] = part.factors

@@ -1,0 +1,1 @@
+"""Keeping the gradients of many tables together through processors, windows and collectives."""
