@@ -18,6 +18,8 @@ SECTIONS = {
     "processors_in_keras": "in_keras",
     "requests": "answering",
     "serving_threads": "answering",
+    "top_k": "retrieval",
+    "converted": "retrieval",
     "shapes": "embeddings",
     "catching_up": "embeddings",
     "half_rows": "storages",

@@ -4,6 +4,7 @@ It trains against negatives that are sampled from the table. Each user's last fi
 out, and it prints how often that movie is among the ten best that the user has not rated before.
 """
 
+import numpy as np
 import ratings
 import torch
 from torch import nn
@@ -25,31 +26,19 @@ class TwoTowers(nn.Module):
         self.users = nn.Sequential(features, nn.Dropout(0.2), nn.Linear(features.dim, DIM))
 
     def loss(self, frame):
-        table, users, seed = self.movies.table, self.users(frame), int(torch.randint(2**62, ()))
-        negatives = table.sample(NEGATIVES, seed) if len(table) else frame.movieId
+        users = self.users(frame)
+        negatives = self.movies.sample(NEGATIVES) if len(self.movies.table) else frame.movieId
         own = (users * self.movies(frame.movieId)).sum(1, keepdim=True)
         return -torch.cat([own, users @ self.movies(negatives).T], 1).log_softmax(1)[:, 0].mean()
 
 
-def recall_at_10(scores, ids, frame):
-    """``scores`` has a row for each example, and a column for each of ``ids``."""
-    rated = torch.stack([torch.isin(ids, torch.tensor(movies)) for movies in frame.earlier])
-    best = ids[scores.masked_fill(rated, -torch.inf).topk(10).indices]
-    return (best == torch.tensor(frame.movieId.to_numpy())[:, None]).any(1).float().mean()
-
-
-def examples():
-    frame = ratings.in_time_order()
-    movies = frame.groupby("userId").movieId.agg(list)
-    places = zip(frame.userId, frame.groupby("userId").cumcount(), strict=True)
-    frame["earlier"] = [movies[user][:place] for user, place in places]
-    frame["recent"] = frame.earlier.str[-RECENT:]
-    last = frame.groupby("userId").cumcount(ascending=False) < 5
-    return frame[~last], frame[last]
+def recall(best, frame):
+    return np.mean([movie in ids for movie, ids in zip(frame.movieId, best, strict=True)])
 
 
 torch.manual_seed(0)
-(training, held_out), model = examples(), TwoTowers()
+training, held_out = (x.assign(recent=x.earlier.str[-RECENT:]) for x in ratings.with_histories())
+model = TwoTowers()
 optimizer = Optimizer(torch.optim.Adam(model.parameters(), lr=0.005), model=model)
 for _ in range(EPOCHS):
     for batch in torch.randperm(len(training)).split(BATCH):
@@ -57,10 +46,11 @@ for _ in range(EPOCHS):
         optimizer.step()
         optimizer.zero_grad()
 
-ids, rows = model.eval().movies.all_rows()
+model.eval()
 with torch.no_grad():
-    scores = model.users(held_out) @ rows.T
-counts = torch.tensor(training.movieId.value_counts()[ids.numpy()].to_numpy()).float()
-print(f"recall at 10 of {len(ids):,} movies")
-print(f"two towers: {recall_at_10(scores, ids, held_out):.4f}")
-print(f"popularity: {recall_at_10(counts.expand_as(scores), ids, held_out):.4f}")
+    _, best = model.movies.top_k(model.users(held_out), 10, exclude=held_out.earlier)
+catalog = training.movieId.value_counts().index.to_numpy()  # The most popular first.
+popular = [catalog[~np.isin(catalog, rated)][:10] for rated in held_out.earlier]
+print(f"recall at 10 of {len(catalog):,} movies")
+print(f"two towers: {recall(best.tolist(), held_out):.4f}")
+print(f"popularity: {recall(popular, held_out):.4f}")

@@ -1,11 +1,12 @@
 """The examples, the docs' code and the wheel, run as a user would."""
 
+import json
 import re
 import shutil
 import zipfile
 
 import pytest
-from processes import ROOT, python, require
+from processes import ROOT, WITHOUT_GRADPIPE, python, require
 
 pytestmark = pytest.mark.slow
 
@@ -123,6 +124,20 @@ def test_two_tower():
         float, re.findall(r": ([\d.]+)", python(EXAMPLES / "two_tower.py").stdout)
     )
     assert ours > 1.5 * popularity > 0.03
+
+
+def test_retrieval_in_keras(tmp_path):
+    out = python(EXAMPLES / "retrieval_keras.py", tmp_path).stdout
+    ours, popularity, exported = map(float, re.findall(r"^[a-z ]+: ([\d.]+)$", out, re.M))
+    assert ours > 1.5 * popularity > 0.03
+    assert exported == pytest.approx(ours, abs=0.002)
+    program = """import tensorflow as tf
+model = tf.saved_model.load(sys.argv[1])
+ids = {"user": [1], "recent": [[1, 260]], "rated": [[1, 260]]}
+print(model.serve({name: tf.constant(x, tf.int64) for name, x in ids.items()}).numpy()[0].tolist())
+"""
+    best = json.loads(python("-c", WITHOUT_GRADPIPE + program, tmp_path).stdout)
+    assert len(set(best) - {0, 1, 260}) == 10
 
 
 def test_live_serving():

@@ -38,7 +38,14 @@ ENGINE_DOORS = {
     f"engine.{name}"
     for name in (
         *("table", "local_tables", "local_update", "plan", "records", "matrix", "locks", "shards"),
-        *("block_update", "options", "initializers", "first_values", "owners.state_keeper"),
+        *(
+            "block_update",
+            "listing",
+            "options",
+            "initializers",
+            "first_values",
+            "owners.state_keeper",
+        ),
         *("snapshots.capture", "snapshots.chunks", "snapshots.snapshot"),
         *("storage.devices", "storage.rows"),
     )

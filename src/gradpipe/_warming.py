@@ -55,7 +55,7 @@ def fill_cache(dims: Sequence[int] | None, catch_up: bool, bfloat16: bool) -> No
 
 def _step(table: Table, ids: Sequence[object] | np.ndarray) -> None:
     for some_ids in (ids, ids[:1], ids):
-        table.apply_gradients(some_ids, table.lookup(some_ids, training=True))  # type: ignore[arg-type]
+        table.apply_gradients(some_ids, table.lookup(some_ids, training=True))
 
 
 def _use_shared_kernels() -> None:
@@ -68,6 +68,11 @@ def _use_shared_kernels() -> None:
     table.remove(["d"])
     table.restrict(1)
     table.sample(1)
+    local = table.store.local
+    assert local is not None
+    local.products(
+        local.listing(), slice(1), np.ones((1, table.dim), np.float32), 0, DEFAULT_THREADS
+    )
     with tempfile.TemporaryDirectory() as folder:
         table.save(folder)
         Table.load(folder)

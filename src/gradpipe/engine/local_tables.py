@@ -28,6 +28,7 @@ from .contents import Contents
 from .device_update import DeviceUpdate, gather_on_device
 from .field_tables import FieldTables
 from .local_update import LocalUpdate, Method, UpdateRequest
+from .locks import Locks
 from .plan import Plan
 from .records import Found
 
@@ -76,6 +77,10 @@ class LocalTables:
         self._widths = widths_of(dims, tuple(table.options.half for table in tables))
         self._last_method: Method | None = None
         self.has_initializer_function = bool(self._fields.with_initializer_function)
+
+    @property
+    def locks(self) -> Locks:
+        return self._fields.locks
 
     def devices(self) -> list[Device]:
         """Return the device of each table that is on one now."""

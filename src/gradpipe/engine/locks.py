@@ -88,11 +88,11 @@ class Locks:
     def read(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Call a function that changes no table and takes no lock, beside other threads' reads.
 
-        The main thread keeps the locks meanwhile. A signal's handler may need them there, and
-        would wait for ever for a thread that has taken them and waits for this read.
+        The main thread keeps the locks meanwhile, unless it holds signals back. A handler may need
+        them, and would wait for ever for a thread that has taken them and waits for this read.
         """
         thread = threading.get_ident()
-        if thread == held.main:
+        if thread == held.main and not held.depth:
             return self.run(function, *arguments, alone=False)
         read = _Read(self._distinct, thread, threading.Lock())
         with read.running:

@@ -21,9 +21,13 @@ from gradpipe.engine.snapshots.chunks import ChangedIds, SavedParts, StagedTable
 from gradpipe.engine.storage.devices import Device
 from gradpipe.ids.batch import NO_FACTORS, NO_OFFSETS, Batch
 from gradpipe.ids.keys import NO_IDS
+from gradpipe.ids.strings import Strings
 from gradpipe.init import Normal, Uniform
+from gradpipe.kernels.flat import scores
+from gradpipe.kernels.lookup import gatherer
 from gradpipe.kernels.runtime import memory
 from gradpipe.kernels.runtime.threads import DEFAULT_THREADS, Threads
+from gradpipe.kernels.widths import compiled_width
 from gradpipe.optim.gradients import Floats, RowGradients
 from gradpipe.optim.plan import Transaction
 from gradpipe.optim.slots import Slot, Slots, fresh_state, shapes
@@ -32,9 +36,11 @@ from . import edits
 from .contents import Contents
 from .device_update import gather_on_device
 from .first_values import describe_initializer
+from .listing import Listing
 from .local_tables import LocalTables
 from .local_update import Computed, Method, UpdateRequest
 from .options import Options
+from .plan import Plan
 from .records import Fetched, Found
 from .shards import Shard
 
@@ -96,6 +102,7 @@ class LocalTable:
         self._alone = LocalTables([self._contents])
         self.space = self._contents.space
         self.lock = self._contents.lock
+        self._listing: Listing | None = None
 
     @staticmethod
     def group(tables: Sequence[LocalTable]) -> LocalTables:
@@ -236,10 +243,80 @@ class LocalTable:
         """Return the handles of all ids that have rows, in no particular order."""
         return self._contents.index.members().handles
 
-    @_atomic
     def keys(self) -> ndarray:
         """Return all keys that have rows, in no particular order."""
-        return self.space.keys(self.handles())
+        return self._beside_lookups(self._list).keys(slice(None))
+
+    def _beside_lookups(self, function: Callable[[], T]) -> T:
+        with held:
+            return self._alone.locks.read(function)
+
+    def _list(self) -> Listing:
+        contents = self._contents
+        handles, positions = contents.index.members()
+        strings = None
+        if self.space.has_strings:
+            found = self.space.arena.locate(handles)
+            strings = Strings.from_lengths(found.packed(), found.lengths)
+        return Listing(handles, strings, positions, self._state_of_ids)
+
+    @property
+    def _state_of_ids(self) -> tuple[object, int]:
+        return self._contents.identity, self._contents.head.epoch
+
+    def listing(self) -> Listing:
+        """List the ids. The list is kept until one comes or goes."""
+        listing = self._listing
+        if listing is None or listing.state != self._state_of_ids:
+            listing = self._listing = self._beside_lookups(self._list).in_order_of_positions()
+        return listing
+
+    def read_listed(self, listing: Listing, span: slice, threads: Threads) -> Found:
+        """Read a run of a listing's ids as they are now, if possible without a search."""
+        identity, epoch = listing.state
+        if self.device is None and identity is self._contents.identity:
+            handles = listing.handles[span]
+            batch = Batch(handles, 1, len(handles), handles.shape, False, NO_OFFSETS, NO_FACTORS)
+            plan = Plan(batch, listing.positions[span], np.array([epoch]))
+            rows = self._alone.gather(plan, threads)
+            if identity is self._contents.identity:
+                return Found(rows, plan.positions >= 0)
+        return self.read(listing.keys(span), False, threads)
+
+    def products(
+        self, listing: Listing, span: slice, queries: ndarray, max_norm: float, threads: Threads
+    ) -> ndarray | None:
+        """Multiply queries with a run of listed rows, or give None unless a kernel can do that."""
+        contents = self._contents
+        if contents.dim > scores.WIDEST or self.options.storage != "host":
+            return None
+        handles = listing.handles[span]
+        products = memory.empty((len(queries), len(handles)))
+        team = threads.team(len(handles) * queries.size)
+        gather = gatherer(compiled_width(contents.dim), self.options.half)
+        found = gather, handles, listing.positions[span], memory.plain(queries, np.float32)
+
+        def run() -> bool:
+            identity, epoch = listing.state
+            is_the_same = identity is contents.identity
+            return is_the_same and scores.score(
+                team, contents.cell, epoch, *found, float(max_norm), products
+            )
+
+        return products if self._beside_lookups(run) else None
+
+    def lfu_scores(self, listing: Listing) -> ndarray:
+        """Return the LFU score of each listed id, or 0 if it has lost its row."""
+
+        def read() -> ndarray:
+            positions = listing.positions
+            if listing.state != self._state_of_ids:
+                positions = self._contents.index.find(listing.handles)
+            counts = np.zeros(len(positions), np.int64)
+            counts[positions >= 0] = self._contents.eviction.scores[positions[positions >= 0]]
+            return counts
+
+        return self._beside_lookups(read)
 
     @_atomic
     def sample(self, count: int, seed: int | None) -> ndarray:

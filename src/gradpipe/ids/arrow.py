@@ -96,7 +96,7 @@ def columns_of(table: Any, count: int) -> list[ImportedColumn]:
 
 def text_of_all(columns: Sequence[ImportedColumn]) -> tuple[Strings, ndarray | None] | None:
     """Give the strings of all columns, and which are present, if each is one chunk of text."""
-    described = []
+    described: list[int] = []
     arrays = []
     for column in columns:
         if len(column.chunks) != 1:

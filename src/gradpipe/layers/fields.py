@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar, Unpack, cast
@@ -190,6 +190,12 @@ def pretrained(
     layer = layer_class(rows.shape[1], **options)
     cast(Any, layer).table.upsert(np.arange(len(rows)) if ids is None else ids, rows)
     return layer
+
+
+def place_of_field(field: ColumnName, fields: Sequence[ColumnName]) -> int:
+    if field not in fields:
+        raise KeyError(f"The layer has no field {field!r}. Name one of {list(fields)} first.")
+    return fields.index(field)
 
 
 def _checked_field_names(names: Iterable[ColumnName]) -> list[ColumnName]:

@@ -1,4 +1,4 @@
-"""A whole table as arrays, for ``to_static`` and ``all_rows``."""
+"""A whole table as arrays, for ``to_static``."""
 
 from __future__ import annotations
 
@@ -31,13 +31,6 @@ class FrozenTable(NamedTuple):
     scales: ndarray | None = None
 
 
-class ListedRows(NamedTuple):
-    """A table's ids as ``keys()`` lists them, but for the padding, and their rows."""
-
-    ids: ndarray
-    rows: ndarray
-
-
 def check_row_dtype(row_dtype: object, *, already_static: bool) -> None:
     if row_dtype is None:
         return
@@ -53,13 +46,17 @@ def check_row_dtype(row_dtype: object, *, already_static: bool) -> None:
         )
 
 
-def freeze(store: Store, row_dtype: str | None = None) -> FrozenTable:
-    """Copy a table, with rows of float32 or of a narrower type."""
+def refuse_shards(store: Store) -> None:
     if store.placement is Placement.SHARDED:
         raise TypeError(
             "A ShardedTable's rows are on several ranks. Save it, build the model in one process "
             "with table=gp.Table.load(path), and use that."
         )
+
+
+def freeze(store: Store, row_dtype: str | None = None) -> FrozenTable:
+    """Copy a table, with rows of float32 or of a narrower type."""
+    refuse_shards(store)
     with store.lock:
         keys = np.sort(store.keys())
         rows = np.zeros((len(keys) + 1, store.dim), np.float32)
@@ -113,15 +110,21 @@ def _cannot_hold(row_dtype: str, key: Id, peak: float) -> ValueError:
     )
 
 
-def all_rows(store: Store, padding_id: Id | None) -> ListedRows:
-    table = freeze(store)
-    order = listed_order(table.keys, store.space.kind, padding_id)
-    return ListedRows(store.space.public(table.keys[order]), table.rows[order])
+def listed_spans(keys: ndarray, kind: str | None, padding_id: Id | None) -> list[tuple[int, int]]:
+    """Give the runs of a `FrozenTable`'s keys in the order of ``keys()``, without the padding."""
+    negatives = int(np.searchsorted(keys, 0)) if kind == "uint64" else 0
+    spans = [(negatives, len(keys)), (0, negatives)]
+    padding = position_of(keys, kind, padding_id)
+    for number, (start, stop) in enumerate(spans):
+        if padding is not None and start <= padding < stop:
+            return [*spans[:number], (start, padding), (padding + 1, stop), *spans[number + 1 :]]
+    return spans
 
 
-def listed_order(keys: ndarray, kind: str | None, padding_id: Id | None) -> ndarray:
-    """Find the ids of `ListedRows` among the keys of a `FrozenTable`."""
-    order = np.argsort(keys.view(np.uint64)) if kind == "uint64" else np.arange(len(keys))
-    if padding_id is None or not len(keys):
-        return order
-    return order[keys[order] != padding_key(padding_id, kind)]
+def position_of(keys: ndarray, kind: str | None, id: Id | None) -> int | None:
+    """Find an id among a `FrozenTable`'s keys, if it is given and is there."""
+    if id is None or not len(keys):
+        return None
+    key = padding_key(id, kind)
+    position = int(np.searchsorted(keys, key)[0])
+    return position if position < len(keys) and keys[position] == key[0] else None

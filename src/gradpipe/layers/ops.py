@@ -33,6 +33,13 @@ class Bags(NamedTuple):
         return Bags(self.offsets, self.shape, weights, self.row_numbers)
 
 
+class Barred(NamedTuple):
+    """Places in a matrix of scores: these columns, each in its row, or with None in all rows."""
+
+    columns: Tensor
+    rows: Tensor = None
+
+
 class TensorOps(Protocol):
     """Stock operations, which can be differentiated and exported.
 
@@ -82,6 +89,12 @@ class TensorOps(Protocol):
 
     def is_padding(self, ids: Tensor, padding_id: Id) -> Tensor:
         """Say which of the ids equal this one."""
+
+    def top_k(self, scores: Tensor, k: int, barred: Sequence[Barred]) -> tuple[Tensor, Tensor]:
+        """Give each row's highest scores and their columns. Those that are barred are -inf.
+
+        The last column, which is of a static table's row of zeros, is left out.
+        """
 
     def limit_norm(self, rows: Tensor, max_norm: float) -> Tensor:
         """Scale rows down to an L2 norm, with the gradient that the framework's users expect."""

@@ -67,7 +67,7 @@ def check_closed_form(formula: Formula | None) -> None:
 def _no_closed_form(optimizer: str, remedy: str) -> ValueError:
     return ValueError(
         f"A table with catch_up=True cannot train by {optimizer}: its effect on an absent row has "
-        f"no closed form. {remedy}, or leave catch_up out."
+        f"no closed form. {remedy}, or for lazy updates pass catch_up=False, also to convert()."
     )
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from gradpipe.ids.keys import naming
 from gradpipe.optim.formulas import Formula
 
 from .backend import Parameter
@@ -50,7 +51,8 @@ def check_trainable(
 
     ``try_on_rows`` says why the optimizer cannot step gathered rows, if it cannot.
     """
-    table.table.check_formula(formula)
+    with naming(table.name):
+        table.table.check_formula(formula)
     if uses_kernel(table, formula is not None):
         return
     if refusal := try_on_rows():

@@ -11,6 +11,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from gradpipe.common import checks
+from gradpipe.common.tracing import is_tracing
 from gradpipe.engine.options import Initializer, Storage, TableSettings
 from gradpipe.engine.plan import Plan
 from gradpipe.ids.batch import MAX_IDS, batch_of, has_repeats
@@ -192,6 +193,11 @@ def check_one_id(shape: tuple[int, ...]) -> None:
 
 
 def check_sample(n: int, seed: int | None) -> None:
+    if is_tracing():
+        raise RuntimeError(
+            "table.sample was called while a graph is traced, which would keep this one draw for "
+            "good. Call layer.sample(n), which draws anew in every step."
+        )
     checks.integer("sample's n", n, 0, MAX_IDS)
     if seed is not None:
         checks.integer("seed", seed, 0, 2**64 - 1)
@@ -200,7 +206,7 @@ def check_sample(n: int, seed: int | None) -> None:
 def nothing_to_sample() -> ValueError:
     return ValueError(
         "The table has no rows to sample yet. Take the first step's negatives from its batch, or "
-        "upsert the ids."
+        "give the ids rows first: table.upsert(ids, table.lookup(ids, training=True))."
     )
 
 

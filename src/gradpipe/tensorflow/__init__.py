@@ -10,6 +10,7 @@ if optional_import("keras", "tensorflow", "gradpipe.tensorflow").backend.backend
     )
 
 from .distributed.sharded import ShardedTable  # noqa: E402
+from .embeddings.converted import convert  # noqa: E402
 from .embeddings.features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
 from .embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
 from .export.static import to_static  # noqa: E402
@@ -29,5 +30,6 @@ __all__ = [
     "ShardedTable",
     "SparseAdam",
     "average_gradients",
+    "convert",
     "to_static",
 ]

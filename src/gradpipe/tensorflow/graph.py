@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradpipe.common import tracing
 from gradpipe.common.signals import Background, held
 from gradpipe.kernels.runtime.threads import Threads, available_cores
 
@@ -22,6 +23,8 @@ GraphOptimizer: TypeAlias = tf.compat.v1.train.Optimizer  # Or anything with its
 THREADS = Threads(
     lambda: tf.config.threading.get_intra_op_parallelism_threads() or available_cores()
 )
+
+tracing.checks.append(tf.inside_function)
 
 plain_python = tf.autograph.experimental.do_not_convert
 

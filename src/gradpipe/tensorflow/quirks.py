@@ -122,6 +122,22 @@ def give_class(variable: tf.Variable, subclass: type) -> None:
     variable.__class__ = subclass
 
 
+def remake_layer(layer: keras.Layer, kind: type, *arguments: Any, **options: Any) -> None:
+    """Make a layer one of another class, in its place in all graphs and lists that have it.
+
+    Keras has no way to replace a layer inside a subclassed model.
+
+    Test: test_every_form_of_keras_model_converts
+    """
+    kept = {
+        name: vars(layer)[name] for name in ("_inbound_nodes", "_outbound_nodes", "_parent_path")
+    }
+    vars(layer).clear()
+    object.__setattr__(layer, "__class__", kind)
+    kind.__init__(layer, *arguments, **options)  # type: ignore[misc]
+    vars(layer).update(kept)
+
+
 def tensorboard_is_reading() -> bool:
     """Say whether the ``TensorBoard`` callback is calling. It cannot leave a weight out.
 

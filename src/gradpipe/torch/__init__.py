@@ -6,6 +6,7 @@ optional_import("torch", "torch", "gradpipe.torch")
 
 from .distributed.sharded import ShardedTable  # noqa: E402
 from .distributed.towers import average_gradients  # noqa: E402
+from .embeddings.converted import convert  # noqa: E402
 from .embeddings.features import DynamicEmbeddingCollection, DynamicFeatures  # noqa: E402
 from .embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag  # noqa: E402
 from .embeddings.records import collate  # noqa: E402
@@ -25,5 +26,6 @@ __all__ = [
     "SparseAdam",
     "average_gradients",
     "collate",
+    "convert",
     "to_static",
 ]

@@ -20,6 +20,11 @@ if "reason" in inspect.signature(uncompiled).parameters:
         reason="A table is read through Python. To export the model, use gradpipe.torch.to_static.",
     )
 
+# Options for an operation that runs on the host, which a CUDA graph would replay without running.
+OUTSIDE_CUDA_GRAPHS: dict[str, Any] = {}
+if "tags" in inspect.signature(torch.library.custom_op).parameters:
+    OUTSIDE_CUDA_GRAPHS["tags"] = (torch.Tag.cudagraph_unsafe,)
+
 # Gloo's threads let go of a transfer just after it ends, and need the GIL if that frees a tensor.
 # Before PyTorch 2.8, destroying a group waits for those threads with the GIL held, and so for
 # ever. The last transfers are therefore kept here, for Python's own thread to free.

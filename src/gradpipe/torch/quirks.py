@@ -102,6 +102,44 @@ def ddp_will_combine() -> bool | None:
     return None if ddp is None else ddp.require_backward_grad_sync
 
 
+@torch.compiler.assume_constant_result
+def spare_guards_on_lists() -> None:
+    """Before a graph breaks at a call, keep the compiler from looking into the call's lists.
+
+    It would compile again for each length and each pattern of missing values, though it only passes
+    them on. It traces the code once more, up to the break, and tells of that only through its log.
+
+    Test: test_lists_break_the_graph_but_compile_once
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    log: Any = InstructionTranslator.current_tx().speculation_log
+    next_entry = type(log).next
+
+    def next_entry_with_lists_closed(*arguments: Any) -> Any:
+        entry = next_entry(log, *arguments)
+        if getattr(entry, "_failed", False):
+            _close_lists(InstructionTranslator.current_tx().stack)
+        return entry
+
+    log.next = next_entry_with_lists_closed
+
+
+def _close_lists(stack: list[Any]) -> None:
+    """Replace the containers that a frame was given by objects that only say where to find them."""
+    from torch._dynamo import variables
+
+    for place, item in enumerate(stack):
+        if type(item) is variables.LazyVariableTracker and not item.is_realized():
+            kind = item.peek_type()
+        elif isinstance(item, variables.ConstDictVariable | variables.BaseListVariable):
+            kind = item.python_type()
+        else:
+            continue
+        if kind in (dict, list, tuple) and item.source is not None:
+            stack[place] = variables.VariableTracker(source=item.source)
+
+
 class _GuardedForward(GuardedMethod):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling():  # A graph can hold no lock.

@@ -8,6 +8,7 @@ from dataclasses import replace
 from numpy import ndarray
 
 from gradpipe.common.saved import Arrays, Json
+from gradpipe.engine.listing import Listing
 from gradpipe.engine.options import Options, checked_seed
 from gradpipe.engine.records import Fetched, Found
 from gradpipe.engine.table import LocalTable
@@ -63,6 +64,12 @@ class LocalStore(Store):
 
     def keys(self) -> ndarray:
         return self.local.keys()
+
+    def listing(self) -> Listing:
+        return self.local.listing()
+
+    def read_listed(self, listing: Listing, span: slice, threads: Threads) -> Found:
+        return self.local.read_listed(listing, span, threads)
 
     def sample(self, count: int, seed: int | None) -> ndarray:
         return self.local.sample(count, seed)

@@ -14,11 +14,13 @@ from numpy import ndarray
 
 from gradpipe.common.saved import Arrays, Json
 from gradpipe.common.signals import held
+from gradpipe.engine.listing import Listing
 from gradpipe.engine.options import Options
 from gradpipe.engine.records import Fetched, Found
 from gradpipe.engine.table import LocalTable
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.ids.space import IdSpace
+from gradpipe.ids.strings import Strings
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.optim.formulas import Formula
 from gradpipe.optim.gradients import Floats
@@ -100,6 +102,17 @@ class Store(ABC):
     @abstractmethod
     def keys(self) -> ndarray:
         """Return the keys that have rows, in any order."""
+
+    def listing(self) -> Listing:
+        """List the ids, for `read_listed`."""
+        keys = self.keys()
+        with held, self.lock:
+            handles = self.space.handles(keys)
+        return Listing(handles, Strings.from_bytes(keys) if keys.dtype == object else None)
+
+    def read_listed(self, listing: Listing, span: slice, threads: Threads) -> Found:
+        """Read a run of a listing's ids as they are now, with zeros for those that have gone."""
+        return self.read(listing.keys(span), False, threads)
 
     @abstractmethod
     def sample(self, count: int, seed: int | None) -> ndarray:

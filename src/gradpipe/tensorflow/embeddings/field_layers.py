@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from gradpipe.common.saved import Json, decode_json, encode_json
 from gradpipe.ids.frames import ColumnName, are_records, joined_records
+from gradpipe.layers.fields import place_of_field
 from gradpipe.layers.layer import Output
 from gradpipe.layers.schema import schema_of_fields
 from gradpipe.saving.schema import Schema
@@ -78,8 +79,22 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
 
     def all_rows(self, field: str) -> tuple[Tensor, Tensor]:
         """`DynamicEmbedding.all_rows`, of one field."""
-        ids, rows = {layer.column: layer for layer in self.field_layers}[field].all_rows()
+        ids, rows = self._layer_of(field).all_rows()
         return ids, tf.cast(rows, self.compute_dtype)
+
+    def top_k(
+        self, field: str, queries: Tensor, k: int, *, exclude: Tensor = None
+    ) -> tuple[Tensor, Tensor]:
+        """`DynamicEmbedding.top_k`, of one field."""
+        scores, ids = self._layer_of(field).top_k(queries, k, exclude=exclude)
+        return tf.cast(scores, self.compute_dtype), ids
+
+    def sample(self, field: str, n: Tensor, *, by: str = "uniform") -> Tensor:
+        """`DynamicEmbedding.sample`, of one field."""
+        return self._layer_of(field).sample(n, by=by)
+
+    def _layer_of(self, field: str) -> TableLayer:
+        return self.field_layers[place_of_field(field, self.fields)]
 
     def _links(self) -> list[Json]:
         return [f.embeddings.link.serialized(f"{self.name}.{f.name}") for f in self.field_layers]

@@ -14,6 +14,7 @@ from gradpipe.ids.keys import Id, naming
 from gradpipe.ids.reading import column_of, weights_of
 from gradpipe.layers.fields import check_combiner
 from gradpipe.layers.layer import LayerInput
+from gradpipe.layers.stock import explaining_stock_arguments
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow.graph import Tensor, plain_python
 
@@ -92,6 +93,7 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         [[2.0], [3.0], [0.0]]
     """
 
+    @explaining_stock_arguments
     def __init__(
         self,
         dim: int,

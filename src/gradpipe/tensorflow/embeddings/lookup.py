@@ -41,6 +41,16 @@ def no_export(name: str) -> ValueError:
     )
 
 
+def check_can_call_back(name: str) -> None:
+    if in_xla():
+        raise ValueError(
+            f"{name} reads its table through Python, which XLA cannot do. "
+            "Compile with jit_compile=False."
+        )
+    if quirks.keras_is_exporting():
+        raise no_export(name)
+
+
 class LiveTables:
     """The tables of a layer's fields.
 
@@ -79,13 +89,7 @@ class LiveSource:
         return self._default_rows[number]
 
     def read(self, part: Part, given: LayerInput) -> Rows:
-        if in_xla():
-            raise ValueError(
-                f"{part.names[0]} reads its table through Python, which XLA cannot do. "
-                "Compile with jit_compile=False."
-            )
-        if quirks.keras_is_exporting():
-            raise no_export(part.names[0])
+        check_can_call_back(part.names[0])
         if tf.is_tensor(given.ids):
             return self._read(Packing(part, ()), [given.ids])
         fields = [given.ids[number] for number in part.numbers]

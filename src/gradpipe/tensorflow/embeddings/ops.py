@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from gradpipe.ids.keys import Id
 from gradpipe.ids.reading import padding_key
-from gradpipe.layers.ops import Bags
+from gradpipe.layers.ops import Bags, Barred
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import Tensor
 
@@ -85,6 +85,18 @@ class TensorFlowOps:
             return tf.equal(ids, tf.constant(key[0]))
         numbers = tf.unique(tf.concat([tf.constant(key), tf.reshape(ids, [-1])], 0), tf.int64).idx
         return tf.reshape(tf.equal(numbers[1:], numbers[0]), tf.shape(ids))
+
+    def top_k(self, scores: Tensor, k: int, barred: Sequence[Barred]) -> tuple[Tensor, Tensor]:
+        for columns, rows in barred:
+            lowest = tf.fill(tf.shape(columns), -np.inf)
+            if rows is None:
+                open_columns = tf.zeros(tf.shape(scores)[1:])
+                is_barred = tf.tensor_scatter_nd_update(open_columns, columns[:, None], lowest) < 0
+                scores = tf.where(is_barred, -np.inf, scores)
+            else:
+                scores = tf.tensor_scatter_nd_update(scores, tf.stack([rows, columns], 1), lowest)
+        best, columns = tf.math.top_k(scores[:, :-1], k)
+        return best, tf.cast(columns, tf.int64)
 
     def limit_norm(self, rows: Tensor, max_norm: float) -> Tensor:
         return limit_norm(rows, max_norm)

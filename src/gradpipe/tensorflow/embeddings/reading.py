@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from gradpipe.common.saved import Json
 from gradpipe.ids.column import Column
-from gradpipe.ids.keys import Id, naming
+from gradpipe.ids.keys import TEXT_KINDS, Id, naming
 from gradpipe.ids.reading import column_of, weights_of
 from gradpipe.ids.space import IdSpace
 from gradpipe.layers.inputs import (
@@ -49,20 +49,25 @@ class FieldReader:
         self._space = space
         self._symbolic = symbolic
 
+    @property
+    def expected_kind(self) -> str:
+        """The table's kind of id, or the best guess while it has none."""
+        strings = self._space.expects_strings or isinstance(self._schema.padding_id, str | bytes)
+        return self._space.kind or ("string" if strings else "int64")
+
     def ids(self, given: Any, *, of_frame: bool = False, lists: bool = False) -> GivenIds:
         """Convert any container of ids without loss. For the options, see `inputs.as_ids`."""
         if isinstance(given, GivenIds):
             return given
         space = self._space
-        strings = space.expects_strings or isinstance(self._schema.padding_id, str | bytes)
-        expected_kind = space.kind or ("string" if strings else "int64")
+        expected_kind = self.expected_kind
         with naming(self._name):
             if not tf.is_tensor(given):
                 kind = space.declared_kind
                 column = column_of(given, of_frame=of_frame, allow_lists=lists, kind=kind)
                 return inputs.from_column(self._in_tables_kind(column), expected_kind)
             given = casts.as_given(self._name, given, self._symbolic.is_model_input)
-            strings = strings or space.has_strings
+            strings = expected_kind in TEXT_KINDS
             ids = inputs.as_ids(self._name, given, strings, of_frame=of_frame, lists=lists)
             kind = "uuid" if space.kind == "uuid" else space.declared_kind
             return conversion.as_kind(self._name, ids, kind)

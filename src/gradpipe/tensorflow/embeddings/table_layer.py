@@ -14,24 +14,24 @@ from gradpipe.ids import keys
 from gradpipe.ids.frames import ColumnName
 from gradpipe.ids.keys import Id
 from gradpipe.ids.reading import padding_of_kind
-from gradpipe.layers import frozen
 from gradpipe.layers.fields import check_layer, pretrained, resolve_table
 from gradpipe.layers.layer import FieldSchema, Layer, LayerInput, Output, Source
 from gradpipe.layers.schema import settings_of
 from gradpipe.layers.static import StaticSource
+from gradpipe.layers.stock import explaining_stock_arguments
 from gradpipe.saving.schema import Schema
 from gradpipe.tables.base_table import TableOptions, check_setting, no_such_setting
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.distributed.peers import StrategyPeers
-from gradpipe.tensorflow.graph import Tensor
+from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.saving.keras_files import SCHEMA, TableLink, check_schema, table_for
 from gradpipe.tensorflow.weights.anchor import Anchor, draw_seed
 
-from . import inputs
+from . import inputs, retrieval
 from .inputs import GivenIds
 from .lookup import LiveSource, LiveTables, no_export
-from .ops import TensorFlowOps, limit_norm
+from .ops import TensorFlowOps
 from .reading import FieldReader, SymbolicInput
 
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable", "activity_regularizer", "autocast")
@@ -130,8 +130,10 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     separator: str | None = None
     max_len: int | None = None
     column: ColumnName = None  # Its name as a field, of which its own is the label.
+    keeps_padding_row = False  # Whether the padding has a row, as in a stock layer.
     _symbolic_input = SymbolicInput()
 
+    @explaining_stock_arguments
     def __init__(
         self,
         dim: int,
@@ -196,28 +198,65 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         """
         return pretrained(cls, matrix, ids, {"trainable": not freeze, **options})
 
+    @plain_python
     def all_rows(self) -> tuple[Tensor, Tensor]:
-        """``table.keys()``, and a copy of what the layer reads for them, to score every item.
+        """``table.keys()``, and what the layer reads for them: its weight as a matrix.
 
-        The rows have no gradient. A graph would keep them as they were, so call it outside one.
+        The rows carry a gradient, at a cost that follows the table's size. A graph reads them
+        whenever it runs. The padding is left out, unless `convert` made the layer.
+
+        Example:
+            >>> layer = gk.DynamicEmbedding.from_pretrained([[1.0], [2.0]], [9, 4])
+            >>> ids, rows = layer.all_rows()
+            >>> ids.numpy().tolist(), rows.numpy().tolist()
+            ([4, 9], [[2.0], [1.0]])
+        """
+        ids, rows = (self.static_rows or retrieval).all_rows(self)
+        return ids, tf.cast(rows, self.compute_dtype)
+
+    @plain_python
+    def top_k(self, queries: Tensor, k: int, *, exclude: Tensor = None) -> tuple[Tensor, Tensor]:
+        """The ``k`` highest dot products of each query with a row, and those rows' ids.
+
+        The table is not copied. The scores carry a gradient, to the queries and the rows.
+
+        Args:
+            queries: ``[..., dim]``. Both results are ``[..., k]``, the best first.
+            k: If the table has fewer rows, it is their number.
+            exclude: Ids that score minus infinity: flat for all queries, or a list for each.
+
+        Example:
+            >>> layer = gk.DynamicEmbedding.from_pretrained([[1.0], [2.0], [3.0]], [7, 8, 9])
+            >>> scores, ids = layer.top_k([[10.0]], 2, exclude=[[8]])
+            >>> scores.numpy().tolist(), ids.numpy().tolist()
+            ([[30.0, 10.0]], [[9, 7]])
+        """
+        retrieval.refuse_symbolic(self.name, queries, exclude)
+        queries = tf.convert_to_tensor(queries)
+        matrix = retrieval.as_matrix(queries, self.dim, k)
+        scores, ids = (self.static_rows or retrieval).top_k(self, matrix, int(k), exclude)
+        scores = tf.cast(retrieval.like_queries(scores, queries), self.compute_dtype)
+        return scores, retrieval.like_queries(ids, queries)
+
+    @plain_python
+    def sample(self, n: Tensor, *, by: str = "uniform") -> Tensor:
+        """``n`` of the ids that have rows, drawn with replacement, and anew in each run of a graph.
+
+        It follows ``keras.utils.set_random_seed``. ``by="frequency"`` draws by the scores of
+        ``eviction="lfu"``, at a cost that follows the table's size. The padding is never drawn.
+
+        Example:
+            >>> gk.DynamicEmbedding.from_pretrained([[1.0]], [7]).sample(3).numpy().tolist()
+            [7, 7, 7]
         """
         if self.static_rows is not None:
-            ids, rows = self.static_rows.all_rows(self.padding_id)
-        elif not tf.executing_eagerly():
-            raise RuntimeError(
-                f"{self.name}.all_rows() was called in a graph, which would keep today's rows for "
-                "good. Call it outside, and pass the result in."
-            )
-        else:
-            listed, matrix = frozen.all_rows(self.embeddings.store, self.padding_id)
-            ids = self.ids_in(listed).tensor
-            rows = tf.constant(matrix)
-        return ids, tf.cast(limit_norm(rows, self.max_norm), self.compute_dtype)
+            raise RuntimeError("A static layer is for serving. Draw negatives from the live layer.")
+        return retrieval.sample(self, n, by)
 
     # For the layers that have this one as a field
 
     def schema(self) -> FieldSchema:
-        options = self.combiner, self.padding_id, self.max_norm
+        options = self.combiner, None if self.keeps_padding_row else self.padding_id, self.max_norm
         has_default_row = self.default_row is not None
         kind = self.embeddings.store.options.kind
         name = self.name if self.column is None else self.column

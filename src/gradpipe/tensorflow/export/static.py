@@ -8,12 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.ids.keys import NO_IDS, TEXT_KINDS, Id, check_kind
+from gradpipe.ids.keys import NO_IDS, TEXT_KINDS, check_kind
 from gradpipe.layers import frozen, static
+from gradpipe.layers.ops import Barred
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.tables.table import Table
 from gradpipe.tensorflow import quirks
-from gradpipe.tensorflow.embeddings.ops import TensorFlowOps
+from gradpipe.tensorflow.embeddings import retrieval
+from gradpipe.tensorflow.embeddings.ops import TensorFlowOps, limit_norm
 from gradpipe.tensorflow.embeddings.table_layer import IdLayer, TableLayer
 from gradpipe.tensorflow.graph import Tensor
 from gradpipe.tensorflow.weights.anchor import Anchor
@@ -33,7 +35,8 @@ class StaticRows(tf.Module):
         self.rows = tf.Variable(rows, trainable=False, name="rows")
         self.scales = None if scales is None else tf.Variable(scales, False, name="scales")
         if self.count and self.kind in TEXT_KINDS:
-            pairs = tf.lookup.KeyValueTensorInitializer(tf.constant(keys), np.arange(self.count))
+            self.texts = tf.constant(keys)
+            pairs = tf.lookup.KeyValueTensorInitializer(self.texts, np.arange(self.count))
             self.strings = tf.lookup.StaticHashTable(pairs, self.count)
         elif self.count:
             self.ids = tf.Variable(np.append(keys, static.LAST_ID), trainable=False, name="ids")
@@ -56,19 +59,45 @@ class StaticRows(tf.Module):
     def rows_at(self, positions: Tensor, ops: TensorFlowOps) -> Tensor:
         return tf.cast(static.gather_rows(ops, self.rows, self.scales, positions), tf.float32)
 
-    def all_rows(self, padding_id: Id | None) -> tuple[Tensor, Tensor]:
-        keys = self._keys()
-        order = frozen.listed_order(keys, self.kind, padding_id)
-        ids = keys[order].view(np.uint64) if self.kind == "uint64" else keys[order]
-        return tf.constant(ids, "string" if self.kind in TEXT_KINDS else self.kind), self.rows_at(
-            order, TensorFlowOps()
-        )
+    def all_rows(self, layer: TableLayer) -> tuple[Tensor, Tensor]:
+        padding_id = None if layer.keeps_padding_row else layer.padding_id
+        spans = frozen.listed_spans(self._keys(), self.kind, padding_id)
+        positions = tf.concat([tf.range(*span, dtype=tf.int64) for span in spans], 0)
+        rows = self.rows_at(positions, TensorFlowOps())
+        return self._ids_at(positions), limit_norm(rows, layer.max_norm)
+
+    def top_k(
+        self, layer: TableLayer, queries: Tensor, k: int, exclude: Any
+    ) -> tuple[Tensor, Tensor]:
+        ops = TensorFlowOps()
+        rows = tf.convert_to_tensor(self.rows)
+        if rows.dtype != tf.float32:
+            rows = self.rows_at(tf.range(self.count + 1), ops)
+        scores = tf.matmul(queries, limit_norm(rows, layer.max_norm), transpose_b=True)
+        barred = []
+        if exclude is not None:
+            ids, numbers = retrieval.flat_exclusions(layer, exclude, tf.shape(queries)[0])
+            columns = self.find(ids.values, ops)
+            if ids.present is not None:
+                columns = tf.where(ids.present, columns, self.count)
+            barred.append(Barred(columns, numbers))
+        padding = frozen.position_of(self._keys(), self.kind, layer.padding_id)
+        if padding is not None:
+            barred.append(Barred(tf.constant([padding], tf.int64)))
+        scores, positions = ops.top_k(scores, min(k, self.count - (padding is not None)), barred)
+        return scores, self._ids_at(positions)
+
+    def _ids_at(self, positions: Tensor) -> Tensor:
+        is_text = self.kind in TEXT_KINDS
+        if not self.count:
+            return tf.zeros(tf.shape(positions), "string" if is_text else self.kind or "int64")
+        ids = tf.gather(self.texts if is_text else self.ids, positions)
+        return tf.cast(ids, tf.uint64) if self.kind == "uint64" else ids
 
     def _keys(self) -> np.ndarray:
         with tf.init_scope():
             if self.count and self.kind in TEXT_KINDS:
-                texts, positions = self.strings.export()
-                return texts.numpy()[np.argsort(positions)]
+                return self.texts.numpy()
             return self.ids.numpy()[:-1] if self.count else NO_IDS
 
 

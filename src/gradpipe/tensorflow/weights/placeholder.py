@@ -47,9 +47,9 @@ class Refused(RuntimeError, ValueError):
 
 def cannot_read(name: str) -> NotAMatrix:
     return NotAMatrix(
-        f"{name} is the placeholder for a table, and has none of its rows. To read them, call the "
-        "layer on ids, or use layer.all_rows(). In place of a penalty, use the optimizer's "
-        "weight_decay or penalise the layer's output, and leave this weight out of the sum."
+        f"{name} is the placeholder for a table, and has none of its rows. For the matrix with its "
+        "gradient, as in a tied output layer or a penalty, use layer.all_rows(), and leave this "
+        "weight out of any sum. For some rows, call the layer on ids."
     )
 
 

@@ -7,13 +7,21 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Unpack, cast
 
+import torch
 from numpy import ndarray
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from gradpipe.ids.frames import ColumnName
+from gradpipe.ids.frames import ColumnName, check_matrix_shape
 from gradpipe.ids.keys import Id, Ids, naming
-from gradpipe.layers.fields import Defaults, Field, resolve_collection, resolve_features
-from gradpipe.layers.layer import Output
+from gradpipe.layers.fields import (
+    Defaults,
+    Field,
+    place_of_field,
+    resolve_collection,
+    resolve_features,
+)
+from gradpipe.layers.layer import LayerInput, Output
 from gradpipe.layers.schema import column_slices, schema_of_fields
 from gradpipe.saving.names import field_label
 from gradpipe.saving.schema import Schema
@@ -23,13 +31,18 @@ from gradpipe.torch.older import uncompiled
 from gradpipe.torch.saving.table_state import EXTRA, check_schema
 
 from . import inputs
-from .id_layer import IdLayer, field_schema
+from .id_layer import IdLayer, expect_graph_break, schema_with_kind
 from .layers import DynamicEmbedding, DynamicEmbeddingBag
 
 
 @functools.lru_cache(256)
 def _labels(fields: tuple[ColumnName, ...]) -> list[str]:
     return [field_label(name) for name in fields]
+
+
+@torch.compiler.assume_constant_result
+def _labels_in_graph(fields: tuple[ColumnName, ...]) -> list[str]:
+    return _labels(fields)
 
 
 class FieldLayers(IdLayer, Generic[AnyTable]):
@@ -51,6 +64,8 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
             super().__setattr__(name, value)
 
     def _layers(self) -> list[Any]:
+        if torch.compiler.is_compiling():
+            return [self._modules[label] for label in _labels_in_graph(self.fields)]
         return list(map(self._modules.__getitem__, _labels(self.fields)))
 
     def field_layers(self) -> dict[ColumnName, Any]:
@@ -68,7 +83,23 @@ class FieldLayers(IdLayer, Generic[AnyTable]):
 
     def all_rows(self, field: str) -> tuple[Tensor | ndarray, Tensor]:
         """`DynamicEmbedding.all_rows`, of one field."""
-        return self.field_layers()[field].all_rows()
+        return self._layer_of(field).all_rows()
+
+    def top_k(
+        self, field: str, queries: ArrayLike, k: int, *, exclude: Ids | None = None
+    ) -> tuple[Tensor, Tensor | ndarray]:
+        """`DynamicEmbedding.top_k`, of one field."""
+        return self._layer_of(field).top_k(queries, k, exclude=exclude)
+
+    def sample(self, field: str, n: int, *, by: str = "uniform") -> Tensor | ndarray:
+        """`DynamicEmbedding.sample`, of one field."""
+        return self._layer_of(field).sample(n, by=by)
+
+    def _layer_of(self, field: str) -> Any:
+        return self._layers()[place_of_field(field, self.fields)]
+
+    def _fields(self) -> tuple[Sequence[str], Sequence[Any], Output]:
+        return self.fields, self._layers(), vars(self).get("output", "stack")
 
     def saved_schema(self) -> Schema:
         """Describe the fields by name.
@@ -150,9 +181,15 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
         self._add_fields(layers)
         self.dim = dim
 
-    @uncompiled
     def forward(self, ids: Ids | Mapping[str, Ids]) -> Tensor:
-        wiring = self._wired(ids, self.fields, self._layers(), "stack")
+        if self._is_for_graph(ids):
+            check_matrix_shape(cast(Tensor, ids).shape, self.fields)
+            return self._look_up_in_graph(LayerInput(ids, {}, {}))
+        return self._look_up(ids)
+
+    @uncompiled
+    def _look_up(self, ids: Ids | Mapping[str, Ids]) -> Tensor:
+        wiring = self._wired(ids)
         kinds = wiring.layer.kinds
         return wiring.look_up(inputs.for_collection(ids, self.fields, kinds, type(self).__name__))
 
@@ -210,7 +247,7 @@ class DynamicFeatures(FieldLayers[Table]):
     def masks(self, frame: Any) -> dict[ColumnName, Tensor]:
         """For each field with a ``max_len``, ``[batch, max_len]`` flags that mark the real ids."""
         layers = self.field_layers()
-        fields = [field_schema(name, layer) for name, layer in layers.items() if layer.max_len]
+        fields = [schema_with_kind(name, layer) for name, layer in layers.items() if layer.max_len]
         columns = inputs.frame_columns(frame, fields, {}, type(self).__name__)
         masks = {}
         for field in fields:
@@ -219,8 +256,12 @@ class DynamicFeatures(FieldLayers[Table]):
             masks[field.name] = inputs.mask_of(found.ids).to(layers[field.name].weight.device)
         return masks
 
-    @uncompiled
     def forward(self, frame: Any) -> Any:
-        wiring = self._wired(frame, self.fields, self._layers(), self.output)
+        expect_graph_break()
+        return self._look_up(frame)
+
+    @uncompiled
+    def _look_up(self, frame: Any) -> Any:
+        wiring = self._wired(frame)
         name = type(self).__name__
         return wiring.look_up(inputs.for_features(frame, wiring.layer, self.weighted_by, name))

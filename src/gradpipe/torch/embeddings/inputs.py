@@ -16,8 +16,9 @@ from gradpipe.ids.column import Column, checked_offsets, offsets_for
 from gradpipe.ids.keys import naming, refusal
 from gradpipe.ids.reading import column_of, weights_of
 from gradpipe.ids.together import TextColumns, read_together
-from gradpipe.layers.inputs import field_column, fitted
+from gradpipe.layers.inputs import TensorIds, field_column, fitted
 from gradpipe.layers.layer import FieldSchema, Layer, LayerInput
+from gradpipe.layers.ops import Bags
 from gradpipe.torch.training.backend import OPS, as_numpy, dtype_name, on_host
 
 from .records import check_not_transposed
@@ -43,6 +44,25 @@ def for_bag(
     if weights is None and _is_torchrecs(given):
         weights = given.weights_or_none()
     return LayerInput([bags], {} if weights is None else {0: _weights_for(weights, column)}, {})
+
+
+def tensors_for_bag(
+    ids: Any, offsets: Any, weights: Any, include_last_offset: bool
+) -> LayerInput | None:
+    """Do as `for_bag` does, but keep tensors. Give None for what only that can explain."""
+    if ids.dim() != (2 if offsets is None else 1):
+        return None
+    if weights is not None and weights.shape != ids.shape:
+        return None
+    if offsets is None:
+        starts = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
+    elif include_last_offset:
+        starts = offsets[:-1].long()
+        torch._assert_async(offsets[-1] == ids.shape[0], "The last offset must be len(input).")
+    else:
+        starts = offsets.long()
+    bags = TensorIds(ids.reshape(-1), None, Bags(starts))
+    return LayerInput([bags], {} if weights is None else {0: weights.reshape(-1)}, {})
 
 
 def _in_bags(column: Column, offsets: Any, include_last_offset: bool) -> Column:

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from gradpipe.ids.keys import Id, Ids, naming
 from gradpipe.layers.fields import check_combiner
+from gradpipe.layers.inputs import TensorIds
+from gradpipe.layers.layer import LayerInput
+from gradpipe.layers.stock import explaining_stock_arguments
 from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.table import AnyTable
 from gradpipe.torch.older import uncompiled
@@ -46,11 +49,15 @@ class DynamicEmbedding(TableLayer[AnyTable]):
         Table(dim=8, rows=2)
     """
 
-    @uncompiled
     def forward(self, ids: Ids) -> Tensor:
-        name = type(self).__name__
-        wiring = self._wired(ids, [name], [self], "concat")
-        with naming(name):
+        if self._is_for_graph(ids):
+            return self._look_up_in_graph(LayerInput([TensorIds(ids)], {}, {}))
+        return self._look_up(ids)
+
+    @uncompiled
+    def _look_up(self, ids: Ids) -> Tensor:
+        wiring = self._wired(ids)
+        with naming(type(self).__name__):
             given = inputs.for_embedding(ids, wiring.layer.kinds[0])
         return wiring.look_up(given)
 
@@ -73,6 +80,7 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         [[2.0], [3.0], [0.0]]
     """
 
+    @explaining_stock_arguments
     def __init__(
         self,
         dim: int,
@@ -97,7 +105,6 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         self.combiner = combiner
         self.include_last_offset = include_last_offset
 
-    @uncompiled
     def forward(
         self,
         input: Ids,
@@ -105,9 +112,20 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         per_sample_weights: ArrayLike | None = None,
     ) -> Tensor:
         """``input`` is ``[bags, n]``, flat with ``offsets``, jagged, or a column of lists."""
-        name = type(self).__name__
-        wiring = self._wired(input, [name], [self], "concat")
-        with naming(name):
+        if self._is_for_graph(input, offsets, per_sample_weights):
+            given = inputs.tensors_for_bag(
+                input, offsets, per_sample_weights, self.include_last_offset
+            )
+            if given is not None:
+                return self._look_up_in_graph(given)
+        return self._look_up(input, offsets, per_sample_weights)
+
+    @uncompiled
+    def _look_up(
+        self, input: Ids, offsets: ArrayLike | None, per_sample_weights: ArrayLike | None
+    ) -> Tensor:
+        wiring = self._wired(input)
+        with naming(type(self).__name__):
             given = inputs.for_bag(
                 input, offsets, per_sample_weights, self.include_last_offset, wiring.layer.kinds[0]
             )

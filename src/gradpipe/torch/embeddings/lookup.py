@@ -53,17 +53,30 @@ class _Lookup(torch.autograd.Function):
                 "output instead."
             )
         anchors, plan, defaulted, on_device = ctx.read
-        group = anchors.group
         needed = ctx.needs_input_grad[2:]
-        fields = None if all(needed) else tuple(np.flatnonzero(needed).tolist())
-        if on_device:
-            gradients = device_gradients.by_field(group, plan, grads[0].detach(), fields)
-            untaught = group.untaught(plan, None, fields)
-        else:
-            upstream = on_host(grads[0])
-            gradients = group.gradients(plan, upstream, THREADS, fields)
-            untaught = group.untaught(plan, upstream, fields, defaulted)
-        return None, None, *anchors.deliver(gradients, fields, untaught)
+        return None, None, *deliver(anchors, plan, defaulted, grads[0], needed, on_device=on_device)
+
+
+def deliver(
+    anchors: Anchors,
+    plan: Plan,
+    defaulted: Sequence[int],
+    upstream: Tensor,
+    needed: Sequence[bool],
+    *,
+    on_device: bool,
+) -> list[Tensor | None]:
+    """Sum a lookup's gradient by id for the fields that have ``needed`` it, and hand it on."""
+    group = anchors.group
+    fields = None if all(needed) else tuple(np.flatnonzero(needed).tolist())
+    if on_device:
+        gradients = device_gradients.by_field(group, plan, upstream.detach(), fields)
+        untaught = group.untaught(plan, None, fields)
+    else:
+        grads = on_host(upstream)
+        gradients = group.gradients(plan, grads, THREADS, fields)
+        untaught = group.untaught(plan, grads, fields, defaulted)
+    return anchors.deliver(gradients, fields, untaught)
 
 
 # This lacks the Python around `apply`, which goes through every argument for `torch.func`'s sake.
@@ -127,13 +140,13 @@ class LiveSource:
     def __init__(
         self, anchors: Anchors, default_rows: Sequence[Tensor | None], training: Sequence[bool]
     ) -> None:
-        self._anchors = anchors
+        self.anchors = anchors
         self._default_rows = default_rows
         self._training = training
         self._modes_differ = len(set(training)) > 1
 
     def conditions(self) -> tuple[Hashable, ...] | None:
-        layouts = self._anchors.group.device_layouts()
+        layouts = self.anchors.group.device_layouts()
         if layouts is None:
             return tuple(self._training) if self._modes_differ else None
         return tuple(zip(self._training, layouts, strict=True))
@@ -145,7 +158,7 @@ class LiveSource:
         return self._default_rows[number]
 
     def read(self, part: Part, given: LayerInput) -> Rows:
-        anchors = self._anchors
+        anchors = self.anchors
         columns: Columns = given.ids
         if not part.has_all_fields:
             anchors = anchors.subset(part.numbers)

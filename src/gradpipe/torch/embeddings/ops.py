@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradpipe.layers.ops import Bags
+from gradpipe.layers.ops import Bags, Barred
 from gradpipe.torch.device import transfer
 
 
@@ -17,9 +17,10 @@ def limit_norm(rows: Tensor, max_norm: float | None) -> Tensor:
     """Scale rows down. As in ``nn.Embedding``, their gradient passes as it is."""
     if max_norm is None:
         return rows
-    plain = rows.detach() if rows.requires_grad else rows
-    limited = plain * (max_norm / plain.norm(dim=-1, keepdim=True).clamp(min=max_norm))
-    return limited + (rows - plain) if rows.requires_grad else limited
+    needs_gradient = rows.requires_grad is True  # Under torch.fx it is a proxy.
+    plain = rows.detach() if needs_gradient else rows
+    limited = plain * (max_norm / plain.norm(2, -1, True).clamp(min=max_norm))
+    return limited + (rows - plain) if needs_gradient else limited
 
 
 class TorchOps:
@@ -70,15 +71,24 @@ class TorchOps:
         return functional.embedding(positions, tensor)
 
     def as_int64(self, ids: Tensor) -> Tensor:
-        if ids.dtype == torch.uint64 and not self.for_onnx:
+        if ids.dtype is torch.uint64 and not self.for_onnx:
             return ids.view(torch.int64)
         return ids.long()
 
     def is_unsigned(self, ids: Tensor) -> bool:
-        return ids.dtype == torch.uint64
+        return ids.dtype is torch.uint64
 
     def is_padding(self, ids: Tensor, padding_id: Any) -> Tensor:
         return self.as_int64(ids) == padding_id
+
+    def top_k(self, scores: Tensor, k: int, barred: Sequence[Barred]) -> tuple[Tensor, Tensor]:
+        for columns, rows in barred:
+            if rows is None:
+                scores = scores.index_fill(1, columns, -torch.inf)
+            else:
+                scores = scores.index_put((rows, columns), scores.new_full((), -torch.inf))
+        best = scores[:, :-1].topk(k)
+        return best.values, best.indices
 
     def limit_norm(self, rows: Tensor, max_norm: float) -> Tensor:
         return limit_norm(rows, max_norm)
@@ -93,8 +103,9 @@ class TorchOps:
         index = bags.row_numbers
         if index is None:
             index = torch.arange(rows.shape[0], dtype=starts.dtype, device=rows.device)
-        weights = bags.weights
-        return functional.embedding_bag(index, rows, starts, mode="sum", per_sample_weights=weights)
+        return functional.embedding_bag(  # TorchScript refuses the default norm_type, an integer.
+            index, rows, starts, norm_type=2.0, mode="sum", per_sample_weights=bags.weights
+        )
 
     def unflatten(self, rows: Tensor, offsets: Tensor | None) -> Tensor:
         """Make a jagged tensor. Without offsets, the rows have their ids' shape already."""

@@ -13,21 +13,22 @@ from torch import Tensor, nn
 
 from gradpipe.ids.keys import Id, Ids
 from gradpipe.ids.reading import padding_of_kind
-from gradpipe.layers import frozen
 from gradpipe.layers.fields import check_layer, pretrained, resolve_table
+from gradpipe.layers.stock import explaining_stock_arguments
 from gradpipe.saving.older import states as older_states
 from gradpipe.saving.schema import Schema
 from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.table import AnyTable
 from gradpipe.torch import quirks
+from gradpipe.torch.older import uncompiled
 from gradpipe.torch.saving import table_state
 from gradpipe.torch.saving.table_state import EXTRA
 from gradpipe.torch.training.backend import on_host, several_ranks
 from gradpipe.torch.weights.anchor import TableParameter
 from gradpipe.torch.weights.stand_in import StandIn
 
+from . import retrieval
 from .id_layer import IdLayer, anchor_of, weight_was_replaced
-from .ops import limit_norm
 
 _LOADED = object()  # In a state, it stands for an entry that has been taken already.
 
@@ -42,12 +43,14 @@ class TableLayer(IdLayer, Generic[AnyTable]):
     combiner: str | None = None
     separator: str | None = None
     max_len: int | None = None
+    keeps_padding_row = False  # Whether the padding has a row, as in a stock layer.
     _drawn = False  # Whether the layer drew its table's seed.
     # As a field, while its layer is saved: that one's prefix, and the records of this table.
     _note: tuple[str, Schema] | None = None
     # Lets transformers save a shared table once.
     _tied_weights_keys: ClassVar[dict[str, str]] = {"weight": "weight", EXTRA: EXTRA}
 
+    @explaining_stock_arguments
     def __init__(
         self,
         dim: int,
@@ -85,16 +88,62 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         """The store of rows: a `Table`, `ShardedTable` or `RedisTable`."""
         return cast(AnyTable, anchor_of(self).table)
 
-    def all_rows(self) -> tuple[Tensor | ndarray, Tensor]:
-        """``table.keys()``, and a copy of what the layer reads for them, to score every item.
+    @property
+    def skipped_id(self) -> Id | None:
+        """The id that a lookup does not read.
 
-        The rows have no gradient. The ids are a tensor too, but for strings, a NumPy array.
+        :meta private:
         """
-        anchor = anchor_of(self)
-        ids, rows = frozen.all_rows(anchor.store, self.padding_id)
-        template = anchor.element()
-        limited = limit_norm(torch.from_numpy(rows).to(template), self.max_norm)
-        return ids if ids.dtype == object else torch.from_numpy(ids).to(template.device), limited
+        return None if self.keeps_padding_row and self.combiner is None else self.padding_id
+
+    @uncompiled
+    def all_rows(self) -> tuple[Tensor | ndarray, Tensor]:
+        """``table.keys()``, and what the layer reads for them: its weight as a matrix.
+
+        The rows carry a gradient, at a cost that follows the table's size. The ids are a tensor,
+        but for strings a NumPy array. The padding is left out, unless `convert` made the layer.
+
+        Example:
+            >>> layer = gt.DynamicEmbedding.from_pretrained([[1.0], [2.0]], [9, 4])
+            >>> ids, rows = layer.all_rows()
+            >>> ids.tolist(), rows.tolist()
+            ([4, 9], [[2.0], [1.0]])
+        """
+        return retrieval.all_rows(self)
+
+    @uncompiled
+    def top_k(
+        self, queries: ArrayLike, k: int, *, exclude: Ids | None = None
+    ) -> tuple[Tensor, Tensor | ndarray]:
+        """The ``k`` highest dot products of each query with a row, and those rows' ids.
+
+        The table is not copied. The scores carry a gradient, to the queries and the rows.
+
+        Args:
+            queries: ``[..., dim]``. Both results are ``[..., k]``, the best first.
+            k: If the table has fewer rows, it is their number.
+            exclude: Ids that score minus infinity: flat for all queries, or a list for each.
+
+        Example:
+            >>> layer = gt.DynamicEmbedding.from_pretrained([[1.0], [2.0], [3.0]], [7, 8, 9])
+            >>> scores, ids = layer.top_k([[10.0]], 2, exclude=[[8]])
+            >>> scores.tolist(), ids.tolist()
+            ([[30.0, 10.0]], [[9, 7]])
+        """
+        return retrieval.top_k(self, queries, k, exclude)
+
+    @uncompiled
+    def sample(self, n: int, *, by: str = "uniform") -> Tensor | ndarray:
+        """``n`` of the ids that have rows, drawn with replacement under ``torch.manual_seed``.
+
+        ``by="frequency"`` draws by the scores of ``eviction="lfu"``, at a cost that follows the
+        table's size. The padding is never drawn.
+
+        Example:
+            >>> gt.DynamicEmbedding.from_pretrained([[1.0]], [7]).sample(3).tolist()
+            [7, 7, 7]
+        """
+        return retrieval.sample(self, n, by, draw_seed())
 
     def reset_parameters(self) -> None:
         """Empty the table. Unless it was given a seed, its first values are drawn anew."""
@@ -229,6 +278,12 @@ class TableLayer(IdLayer, Generic[AnyTable]):
             self._parameters["weight"] = anchor.moved(weight) if assigns else anchor
             self._load_state_dict_pre_hooks = hooks
 
+    def _load_matrix(self, matrix: Tensor) -> None:
+        raise ValueError(
+            "its weight is a matrix, but the layer keeps its rows in a table. Load it into the "
+            "stock model and convert that, or call layer.table.upsert(range(len(matrix)), matrix)."
+        )
+
     def _load_table(
         self, state: dict[str, Any], prefix: str, weight: Tensor | None, missing: list[str]
     ) -> None:
@@ -247,10 +302,10 @@ class TableLayer(IdLayer, Generic[AnyTable]):
         elif not self._has_own_extra_state() and (arrays or entry is not None):
             state[key] = _LOADED
         if weight is not None and weight.shape != (1,) and not isinstance(weight, StandIn):
-            raise ValueError(
-                "its weight is a matrix, but the layer keeps its rows in a table. Take it out of "
-                "the state, and call layer.table.upsert(range(len(matrix)), matrix)."
-            )
+            self._load_matrix(weight)
+            if not self._has_own_extra_state():
+                state[key] = _LOADED
+            return
         if arrays:
             anchor.store.restore(arrays)
         elif entry is not None:

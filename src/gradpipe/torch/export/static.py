@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gradpipe.layers.frozen import RowDtype, check_row_dtype
 from gradpipe.saving.schema import Schema
+from gradpipe.torch.embeddings.converted import ConvertedEmbedding, ConvertedEmbeddingBag
 from gradpipe.torch.embeddings.features import (
     DynamicEmbeddingCollection,
     DynamicFeatures,
@@ -33,6 +34,7 @@ _FROZEN: dict[type[nn.Module], Any] = {
     DynamicFeatures: StaticFeatures,
 }
 _LAYERS = tuple(_FROZEN)
+_WITHOUT_OWN_CODE = *_LAYERS, ConvertedEmbedding, ConvertedEmbeddingBag
 
 
 def _of_frozen(name: str) -> property:
@@ -46,6 +48,7 @@ class _Delegate:
     # These undo all that a live layer does for its table.
     __setattr__ = nn.Module.__setattr__
     __getattr__ = nn.Module.__getattr__
+    __setstate__ = nn.Module.__setstate__
     _apply = nn.Module._apply
     register_parameter = nn.Module.register_parameter
     extra_repr = nn.Module.extra_repr
@@ -59,6 +62,12 @@ class _Delegate:
 
     def all_rows(self, *field: str) -> Any:
         return self.frozen.all_rows(*field)
+
+    def top_k(self, *arguments: object, **options: object) -> Any:
+        return self.frozen.top_k(*arguments, **options)
+
+    def sample(self, *arguments: object, **options: object) -> Any:
+        return self.frozen.sample(*arguments, **options)
 
     def masks(self, frame: Any) -> Any:
         return self.frozen.masks(frame)
@@ -132,14 +141,15 @@ def _frozen_layers(layers: list[Any], row_dtype: str | None) -> dict[int, Any]:
             copies[id(layer.weight)] = None
             copies[id(layer.table)] = None
         frozen.record_schema()
-        copies[id(layer)] = frozen if type(layer) in _LAYERS else _of_the_same_class(layer, frozen)
+        is_plain = type(layer) in _WITHOUT_OWN_CODE
+        copies[id(layer)] = frozen if is_plain else _of_the_same_class(layer, frozen)
     return copies
 
 
 def _copy_attributes(layer: nn.Module, memo: dict[int, Any]) -> None:
     """Give a layer's static copy its hooks, or for a user's subclass all its attributes."""
     attributes = layer.__getstate__()
-    if type(layer) in _LAYERS:
+    if type(layer) in _WITHOUT_OWN_CODE:
         attributes = {name: v for name, v in attributes.items() if name.startswith("_forward_")}
     twin = vars(memo[id(layer)])
     static_modules = twin["_modules"]

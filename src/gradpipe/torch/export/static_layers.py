@@ -7,24 +7,25 @@ live layer reads them, and then become tensors.
 from __future__ import annotations
 
 import contextlib
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn import functional
 
 from gradpipe.ids import frames
 from gradpipe.ids.column import Column
-from gradpipe.ids.keys import Id, naming, objects, refusal
+from gradpipe.ids.keys import Id, naming, refusal
 from gradpipe.ids.reading import column_of, parse
-from gradpipe.layers import frozen
+from gradpipe.layers.fields import place_of_field
 from gradpipe.layers.inputs import TensorIds, check_dense_shape
 from gradpipe.layers.layer import FieldSchema, Layer, LayerInput, Output
-from gradpipe.layers.ops import Bags
+from gradpipe.layers.ops import Bags, Barred
+from gradpipe.layers.retrieval import check_top_k
 from gradpipe.layers.schema import column_slices, schema_of_fields, settings_of
 from gradpipe.layers.static import StaticSource
 from gradpipe.saving.schema import Schema
@@ -32,9 +33,12 @@ from gradpipe.torch.embeddings import inputs
 from gradpipe.torch.embeddings.features import DynamicFeatures
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
 from gradpipe.torch.embeddings.ops import OPS, TorchOps, limit_norm
+from gradpipe.torch.embeddings.retrieval import exclusions_of
+from gradpipe.torch.older import is_exporting
 from gradpipe.torch.quirks import is_onnx_export
 from gradpipe.torch.training.backend import dtype_name
 
+from .scripting import flat_bags, scriptable
 from .serving import Served, holds_tensors, is_traced, settings_of_static
 from .static_rows import StaticRows, json_tensor
 from .static_schema import StaticLayer
@@ -42,14 +46,19 @@ from .static_schema import StaticLayer
 _PADDING = "padding_string"
 _UNKNOWN_STRING = -1
 _PADDING_STRING = -2
+torch.fx.wrap("flat_bags")  # It asks which arguments are given, which a proxy cannot say.
 
 
 def _is_plain(ids: object) -> bool:
-    return isinstance(ids, Tensor) and not ids.is_nested
+    return isinstance(ids, Proxy) or (isinstance(ids, Tensor) and not ids.is_nested)
+
+
+def _is_recorded() -> bool:
+    return is_exporting() or torch.jit.is_tracing()
 
 
 def _checked(ids: Tensor) -> Tensor:
-    if ids.is_floating_point():
+    if not isinstance(ids, Proxy) and ids.is_floating_point():
         raise refusal(dtype_name(ids.dtype))
     return ids
 
@@ -79,6 +88,7 @@ class StaticEmbedding(StaticLayer):
     kind: str | None = None  # The declared one.
     separator: str | None = None
     max_len: int | None = None
+    keeps_padding_row = False
     _padded: tuple[object, dict[Any, int]] | None = None  # The table's vocabulary, and this one.
 
     def __init__(self, layer: DynamicEmbedding | DynamicEmbeddingBag, table: StaticRows) -> None:
@@ -89,16 +99,27 @@ class StaticEmbedding(StaticLayer):
         self.max_len = layer.max_len
         self.max_norm = layer.max_norm
         self.dim = self.embedding_dim = layer.dim
-        self.padding_id = layer.padding_id
+        self.padding_id = layer.skipped_id
+        self.keeps_padding_row = layer.keeps_padding_row
+        if layer.keeps_padding_row:  # A converted model's code may ask for these.
+            self.padding_idx = layer.padding_id
+            self.num_embeddings = layer.num_embeddings
         self.padding: int | None = None
-        if isinstance(layer.padding_id, str | bytes):
+        if isinstance(self.padding_id, str | bytes):
             self.padding = _PADDING_STRING
-        elif layer.padding_id is not None:
-            self.padding = int(parse(layer.padding_id).keys[0])
+        elif self.padding_id is not None:
+            self.padding = int(parse(self.padding_id).keys[0])
         default_row = layer._parameters.get("default_row")
         if default_row is not None:
             self.register_buffer("default_row", default_row.detach().clone())
         self._record_padding()
+
+    @property
+    def unranked_id(self) -> Id | None:
+        return self.padding_idx if self.keeps_padding_row else self.padding_id
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        return scriptable(self, "ids" if self.combiner is None else "bags")
 
     def _record_padding(self) -> None:
         if isinstance(self.padding_id, str | bytes):
@@ -137,19 +158,57 @@ class StaticEmbedding(StaticLayer):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def all_rows(self) -> tuple[Tensor | ndarray, Tensor]:
-        """As `DynamicEmbedding.all_rows`."""
+        """As `DynamicEmbedding.all_rows`. An exported model gives the numbers of strings."""
         table = self.table
-        ids: Tensor | ndarray
-        if table.vocabulary is not None:
-            ids = objects(text for text in table.vocabulary if self._number(text) != self.padding)
-            positions = torch.tensor([table.vocabulary[text] for text in ids], dtype=torch.int64)
-            if table.kind == "uuid":
-                ids = objects(map(uuid.UUID, ids))
-        else:
-            keys = table.ids[:-1].numpy(force=True)
-            positions = torch.from_numpy(frozen.listed_order(keys, table.kind, self.padding_id))
-            ids = table.ids[positions].view(torch.uint64 if table.kind == "uint64" else torch.int64)
-        return ids, limit_norm(table.rows_at(positions.to(table.ids.device), OPS), self.max_norm)
+        spans = table.listed_spans(None if self.keeps_padding_row else self.unranked_id)
+        positions = torch.cat([torch.arange(*span, device=table.ids.device) for span in spans])
+        return self._ids_at(positions), limit_norm(table.rows_at(positions, OPS), self.max_norm)
+
+    def top_k(self, queries: Any, k: int, *, exclude: Any = None) -> tuple[Tensor, Any]:
+        """As `DynamicEmbedding.top_k`. An exported model gives the numbers of strings."""
+        table = self.table
+        ops = TorchOps(is_onnx_export())
+        rows = limit_norm(table.matrix(ops), self.max_norm)
+        queries = (queries if _is_plain(queries) else torch.as_tensor(queries)).to(rows)
+        if not isinstance(queries, Proxy):
+            check_top_k(queries.shape, self.dim, k)
+        scores = queries.reshape(-1, self.dim) @ rows.T
+        barred = [] if exclude is None else [self._barred(exclude, scores.shape[0], ops)]
+        padding = table.position_of(self.unranked_id)
+        if padding is not None:
+            barred.append(Barred(torch.arange(padding, padding + 1, device=rows.device)))
+        k = min(k, table.count - (padding is not None))
+        scores, positions = ops.top_k(scores, k, barred)
+        shape = queries.shape[:-1] + (k,)  # noqa: RUF005
+        return scores.reshape(shape), self._ids_at(positions.reshape(shape))
+
+    def _barred(self, exclude: Any, queries: int, ops: TorchOps) -> Barred:
+        table = self.table
+        device = table.ids.device
+        if _is_plain(exclude):
+            columns = table.find(_checked(exclude), ops)
+            if not isinstance(exclude, Proxy) and exclude.dim() < 2:
+                return Barred(columns.reshape(-1))
+            rows = torch.arange(queries, device=device)[:, None]
+            return Barred(columns.reshape(queries, columns.shape[-1]), rows)
+        column, query_numbers = exclusions_of(exclude, queries, self.kind)
+        ids = self.as_tensors(column)
+        columns = table.find(ids.values, ops)
+        if ids.present is not None:
+            columns = torch.where(ids.present, columns, table.count)
+        if query_numbers is None:
+            return Barred(columns)
+        return Barred(columns, torch.from_numpy(query_numbers).to(device))
+
+    def _ids_at(self, positions: Tensor) -> Tensor | ndarray:
+        table = self.table
+        if table.vocabulary is None or isinstance(positions, Proxy) or _is_recorded():
+            ids = OPS.take(table.ids, positions.reshape(-1)).reshape(positions.shape)
+            return ids.view(torch.uint64) if table.kind == "uint64" else ids
+        return table.strings_at(positions)
+
+    def sample(self, n: int, *, by: str = "uniform") -> NoReturn:
+        raise RuntimeError("A static layer is for serving. Draw negatives from the live layer.")
 
     def _number(self, text: str | bytes) -> int:
         """Find a string's number. The vocabulary has it as text, or as bytes if it was given so."""
@@ -224,7 +283,11 @@ class StaticEmbeddingBag(StaticEmbedding):
                 input, offsets, per_sample_weights, self.include_last_offset, self.kind
             )
             return self._look_up_columns(given)
-        if offsets is None:
+        if isinstance(input, Proxy):
+            flat = flat_bags(input, offsets, per_sample_weights, self.include_last_offset)
+            ids = TensorIds(flat[0], None, Bags(flat[1]))
+            per_sample_weights = flat[2]
+        elif offsets is None:
             ids = _rows_as_bags(input)
         else:
             starts = offsets[:-1] if self.include_last_offset else offsets
@@ -280,20 +343,35 @@ class _StaticFields(StaticLayer):
         return schema_of_fields(settings, tables, output, weighted, saved_by_place=True)
 
     def all_rows(self, field: str) -> tuple[Tensor | ndarray, Tensor]:
-        return self._by_name()[field].all_rows()
+        return self._layer_of(field).all_rows()
+
+    def top_k(self, field: str, queries: Any, k: int, *, exclude: Any = None) -> Any:
+        return self._layer_of(field).top_k(queries, k, exclude=exclude)
+
+    def sample(self, field: str, n: int, *, by: str = "uniform") -> Any:
+        return self._layer_of(field).sample(n, by=by)
+
+    def _layer_of(self, field: str) -> Any:
+        return self.layers[place_of_field(field, self.fields)]
 
 
 class StaticEmbeddingCollection(_StaticFields):
     """A `DynamicEmbeddingCollection` in evaluation, frozen."""
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        return scriptable(self, "ids")
+
     def forward(self, ids: Tensor | Mapping[str, Tensor]) -> Tensor:
-        named = None if isinstance(ids, Tensor) else inputs.named_columns(ids, self.fields)
+        named = None if isinstance(ids, Tensor | Proxy) else inputs.named_columns(ids, self.fields)
         if named is not None and (served := self._served(named, "stack")):
             name = type(self).__name__
             return served.look_up(inputs.for_collection(ids, self.fields, served.layer.kinds, name))
         layers: list[Any] = list(self.layers)
         columns: Any = named
-        if isinstance(ids, Tensor):
+        if isinstance(ids, Proxy):
+            matrix = ids.unflatten(-1, (len(layers), 1))  # It fails for another number of columns.
+            columns = [matrix.select(-2, number).squeeze(-1) for number in range(len(layers))]
+        elif isinstance(ids, Tensor):
             frames.check_matrix_shape(ids.shape, self.fields)
             columns = ids.unbind(-1)
         elif named is None:
@@ -317,6 +395,18 @@ class StaticFeatures(_StaticFields):
         self.output = layer.output
         self.weighted_by = dict(layer.weighted_by)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        return scriptable(self, "frame")
+
+    def _columns(
+        self, frame: Any, schemas: Sequence[FieldSchema], weighted: Mapping[str, str]
+    ) -> Any:
+        names = [*(field.name for field in schemas), *weighted.values()]
+        is_plain_dict = type(frame) is dict and all(_is_plain(frame.get(name)) for name in names)
+        if is_plain_dict or isinstance(frame, Proxy):
+            return {name: frame[name] for name in names}
+        return inputs.frame_columns(frame, schemas, weighted, type(self).__name__)
+
     @property
     def slices(self) -> dict[str, slice]:
         return column_slices({name: layer.dim for name, layer in self._by_name().items()})
@@ -325,7 +415,7 @@ class StaticFeatures(_StaticFields):
         """As `DynamicFeatures.masks`."""
         layers = {name: layer for name, layer in self._by_name().items() if layer.max_len}
         schemas = [layer.schema(name) for name, layer in layers.items()]
-        columns = inputs.frame_columns(frame, schemas, {}, type(self).__name__)
+        columns = self._columns(frame, schemas, {})
         masks = {}
         for name, layer in layers.items():
             with naming(name):
@@ -336,7 +426,8 @@ class StaticFeatures(_StaticFields):
         field = layer.schema(name)
         as_dict = self.output == "dict"
         if _is_plain(column):
-            weights = None if weights is None else torch.as_tensor(weights).reshape(-1)
+            if weights is not None:
+                weights = (weights if _is_plain(weights) else torch.as_tensor(weights)).reshape(-1)
             return _FieldTensors(_fitted_tensor(column, field, as_dict), weights, None)
         field = field._replace(padding_id=layer.padding_id)
         found = inputs.field_input(column, weights, field, as_dict)
@@ -352,7 +443,7 @@ class StaticFeatures(_StaticFields):
     def _by_stock_operations(self, frame: Any) -> Any:
         layers: list[Any] = list(self.layers)
         schemas = self._schemas()
-        columns = inputs.frame_columns(frame, schemas, self.weighted_by, type(self).__name__)
+        columns = self._columns(frame, schemas, self.weighted_by)
         ids = []
         weights_by_field = {}
         sequences = {}
@@ -401,9 +492,11 @@ def _last_ids(ids: Tensor, field: FieldSchema, count: int) -> TensorIds:
 
 def _fitted_tensor(ids: Tensor, field: FieldSchema, as_dict: bool) -> TensorIds:
     """Do to a tensor what `gradpipe.layers.inputs.fitted` does to a column."""
-    check_dense_shape(ids.shape, field, as_dict)
+    if not isinstance(ids, Proxy):
+        check_dense_shape(ids.shape, field, as_dict)
+    matrix = _checked(ids).unsqueeze(-1).flatten(1)  # A proxy's rank is not known.
     if field.max_len is not None:
-        return _last_ids(_checked(ids[:, None] if ids.dim() == 1 else ids), field, field.max_len)
+        return _last_ids(matrix, field, field.max_len)
     if field.combiner is not None:
-        return _rows_as_bags(ids[:, None] if ids.dim() == 1 else ids)
-    return TensorIds(_checked(ids if as_dict or ids.dim() == 1 else ids[:, 0]))
+        return _rows_as_bags(matrix)
+    return TensorIds(ids if as_dict else ids.reshape(ids.shape[0]))

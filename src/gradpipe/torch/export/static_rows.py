@@ -13,11 +13,13 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from gradpipe.ids.column import Column
-from gradpipe.ids.keys import objects
+from gradpipe.ids.keys import Id, objects
+from gradpipe.ids.space import IdSpace
 from gradpipe.ids.table_kind import TableKind
 from gradpipe.layers import frozen, static
 from gradpipe.layers.ops import TensorOps
 from gradpipe.torch.embeddings.layers import DynamicEmbedding, DynamicEmbeddingBag
+from gradpipe.torch.older import uncompiled
 
 _STRINGS_TO_NOTE = 32  # They tell whether the table has UUIDs as bytes.
 _KINDS = {
@@ -88,6 +90,7 @@ class StaticRows(nn.Module):
         if row_dtype:
             self.register_buffer("like_output", stored.new_empty(0, dtype=dtype))
         self._record_kind()
+        self._note_keys()
 
     def _record_kind(self) -> None:
         if self.vocabulary is not None and "strings" not in self._buffers:
@@ -114,7 +117,41 @@ class StaticRows(nn.Module):
     def count(self) -> int:
         return len(self.ids) - 1
 
+    def matrix(self, ops: TensorOps) -> Tensor:
+        """Give all rows in the type of the layer's output, if possible with no copy."""
+        if self.row_dtype is None:
+            return self.rows
+        return self.rows_at(torch.arange(self.count + 1, device=self.rows.device), ops)
+
+    @torch.compiler.assume_constant_result
+    def listed_spans(self, padding_id: Id | None) -> list[tuple[int, int]]:
+        return frozen.listed_spans(self._sorted_keys, self.kind, padding_id)
+
+    @torch.compiler.assume_constant_result
+    def position_of(self, id: Id | None) -> int | None:
+        return frozen.position_of(self._sorted_keys, self.kind, id)
+
+    @uncompiled
+    def strings_at(self, positions: Tensor) -> ndarray:
+        space = IdSpace()
+        space.kind = self.kind
+        keys = self._sorted_keys[positions.numpy(force=True).reshape(-1)]
+        return space.public(keys).reshape(positions.shape)
+
+    def _note_keys(self) -> None:
+        """Keep integer keys in NumPy, since an exporter's tensors have no values."""
+        self._keys = self.keys() if self.vocabulary is None else None
+
+    @property
+    def _sorted_keys(self) -> ndarray:
+        if self._keys is None:
+            self._keys = self.keys()
+        return self._keys
+
     def find(self, ids: Tensor, ops: TensorOps) -> Tensor:
+        if isinstance(ids, torch.fx.Proxy):  # It has no type, and floats fail on the |.
+            found = static.find_integers(ops, self.ids, self.count, "int64", ids.reshape(-1) | 0)
+            return found.reshape(ids.shape)
         positions = static.find_integers(ops, self.ids, self.count, self.kind, ids.reshape(-1))
         return positions.reshape(ids.shape)
 
@@ -135,6 +172,10 @@ class StaticRows(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._record_kind()  # Earlier pickles have the vocabulary alone.
+        self._note_keys()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_keys": None}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Take on the saved table's size and kind of id."""
@@ -157,6 +198,7 @@ class StaticRows(nn.Module):
                 if buffer.shape != saved[name].shape:
                     self._buffers[name] = buffer.new_empty(saved[name].shape)
         super()._load_from_state_dict(state, prefix, *rest)
+        self._note_keys()
 
     def _clash(self, saved: dict[str, Tensor], load: object) -> str | None:
         """Say if this ``load`` has given the table other rows, through a layer that shares it."""

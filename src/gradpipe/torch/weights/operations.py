@@ -36,8 +36,9 @@ _FILLS = names("normal uniform zero fill constant")
 _REMEDIES = {
     "gradient": "List a processor instead: gp.MapGradient and gp.PrintGradient see the rows.",
     "read": (
-        "To read rows, call the layer on ids, or use layer.all_rows(). To log a norm, detach() the "
-        "weight. In place of a penalty, use weight_decay or penalise the layer's output."
+        "For the matrix with its gradient, as in a tied output layer or a penalty, use "
+        "layer.all_rows(). For some rows, call the layer on ids. To log a norm, detach() the "
+        "weight."
     ),
     "set": (
         "Give the layer an initializer=, or call layer.table.upsert(ids, rows). Train it with "

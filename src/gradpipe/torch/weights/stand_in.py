@@ -132,7 +132,8 @@ def _run(call: Call) -> Any:
     name = call.name
     bare = call.bare
     asks_for_the_type = bare == "type" and len(call.args) == 1 and not any(call.kwargs.values())
-    if name in BOOKKEEPING or bare in BOOKKEEPING or asks_for_the_type:
+    is_our_operation = getattr(call.func, "namespace", None) == "gradpipe"
+    if name in BOOKKEEPING or bare in BOOKKEEPING or asks_for_the_type or is_our_operation:
         return _run_as_it_is(call)
     if name.startswith("_foreach_") and hasattr(Tensor, name.removeprefix("_foreach_")):
         return _each(call)
