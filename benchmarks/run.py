@@ -20,6 +20,8 @@ SECTIONS = {
     "serving_threads": "answering",
     "top_k": "retrieval",
     "converted": "retrieval",
+    "in_jax": "on_jax",
+    "in_fit_on_jax": "on_jax",
     "shapes": "embeddings",
     "catching_up": "embeddings",
     "half_rows": "storages",

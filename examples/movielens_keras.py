@@ -1,4 +1,4 @@
-"""Predict MovieLens ratings from raw ids in Keras, with plain fit (data: GroupLens Research)."""
+"""Predict MovieLens ratings with fit, on any Keras back end (data: GroupLens Research)."""
 
 import keras
 import numpy as np
@@ -6,7 +6,7 @@ import ratings
 from keras import ops
 
 import gradpipe as gp
-from gradpipe.tensorflow import DynamicEmbedding, Optimizer
+from gradpipe.keras import DynamicFeatures, Optimizer
 
 DIM, BATCH, EPOCHS, PENALTY = 32, 1024, 12, 0.1
 
@@ -19,27 +19,21 @@ class Score(keras.layers.Layer):
         return user[:, 0] + movie[:, 0] + ops.sum((user * movie)[:, 1:], 1)
 
 
-def rating_model(mean):
-    ids = {name: keras.Input((), dtype="int64", name=name) for name in ("userId", "movieId")}
-    user = DynamicEmbedding(1 + DIM, name="users")(ids["userId"])
-    movie = DynamicEmbedding(1 + DIM, name="movies")(ids["movieId"])
-    return keras.Model(ids, mean + Score()(user, movie))
-
-
-def inputs(frame):
-    return {name: frame[name].to_numpy() for name in ("userId", "movieId")}
-
-
 keras.utils.set_random_seed(0)
 training, held_out = ratings.split()
-model = rating_model(float(training.rating.mean()))
+features = DynamicFeatures({"userId": 1 + DIM, "movieId": 1 + DIM}, output="dict")
+inputs = features.inputs(training)
+rows = features(inputs)
+model = keras.Model(
+    inputs, float(training.rating.mean()) + Score()(rows["userId"], rows["movieId"])
+)
 rate = keras.optimizers.schedules.CosineDecay(0.01, EPOCHS * len(training) // BATCH)
 processors = [gp.SkipNonFinite(), gp.GlobalNormClip(1.0)]
 model.compile(Optimizer(keras.optimizers.Adam(rate), processors), loss="mse")
-model.fit(inputs(training), training.rating.to_numpy(), batch_size=BATCH, epochs=EPOCHS)
+model.fit(features.tensors(training), training.rating.to_numpy(), BATCH, EPOCHS, verbose=2)
 
 # An id that was never trained reads as zeros.
-prediction = model.predict(inputs(held_out), batch_size=BATCH, verbose=0).clip(0.5, 5)
+prediction = model.predict(features.tensors(held_out), BATCH, verbose=0).clip(0.5, 5)
 print(f"held-out RMSE: {np.sqrt(np.mean((prediction - held_out.rating) ** 2)):.4f}")
-users, movies = (model.get_layer(name).table for name in ("users", "movies"))
+users, movies = features.tables.values()
 print(f"tables: {len(users):,} users, {len(movies):,} movies")

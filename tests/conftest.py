@@ -2,6 +2,8 @@ import gc
 import os
 import weakref
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Test processes share the cores, so idle threads should sleep and not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -16,6 +18,11 @@ if os.environ.get("DISABLE_V2_BEHAVIOR"):
 
     tf.compat.v1.disable_v2_behavior()
 
+BACKEND = os.environ["KERAS_BACKEND"]
+KERAS_FRONTS = {"tensorflow": ["eager", "traced"], "jax": ["keras jit"], "torch": ["keras torch"]}[
+    BACKEND
+]
+
 gc.set_threshold(50_000)  # As support/sitecustomize.py does for the programs that tests start.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,6 +30,8 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     skip_what_is_lacking(items)
+    if BACKEND != "tensorflow":
+        items[:] = [item for item in items if {"keras_front", "every_front"} & {*item.fixturenames}]
 
 
 def pytest_collection_finish():
@@ -32,6 +41,17 @@ def pytest_collection_finish():
 @pytest.fixture(params=["torch", "eager", "traced"])
 def front(request):
     """PyTorch, and TensorFlow both eagerly and in tf.function."""
+    return request.param
+
+
+@pytest.fixture(params=KERAS_FRONTS)
+def keras_front(request):
+    """Keras on this process's back end. `keras/test_backends.py` starts one for each other."""
+    return request.param
+
+
+@pytest.fixture(params=["torch", "jax", *KERAS_FRONTS] if BACKEND == "tensorflow" else KERAS_FRONTS)
+def every_front(request):
     return request.param
 
 

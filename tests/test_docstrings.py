@@ -5,22 +5,26 @@ import importlib
 import inspect
 import re
 
+import jax
 import keras
 import numpy as np
+import optax
 import pytest
 import tensorflow as tf
 import torch
 from processes import redis_server
 
 import gradpipe as gp
+import gradpipe.jax as gj
 import gradpipe.tensorflow as gk
 import gradpipe.torch as gt
 from gradpipe.tensorflow import v1
 
 # docs/api.md tells readers of these.
 IMPORTS = dict(np=np, torch=torch, tf=tf, keras=keras, gp=gp, gt=gt, gk=gk, v1=v1)  # noqa: C408
+IMPORTS |= dict(jax=jax, jnp=jax.numpy, optax=optax, gj=gj)  # noqa: C408
 MODULES = (
-    *("", ".init", ".rules", ".torch", ".torch.lightning"),
+    *("", ".init", ".rules", ".torch", ".torch.lightning", ".jax"),
     *(".tensorflow", ".tensorflow.v1", ".tensorflow.v1.keras.layers"),
 )
 MADE_BY_GRADPIPE = gp.Context, gp.Gradients, gp.Ops

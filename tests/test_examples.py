@@ -96,8 +96,16 @@ def test_movielens_with_bfloat16_rows(one_process):
     assert 0 < abs(halved - one_process) < 0.003
 
 
-def test_movielens_keras(wheel):
-    assert rmse(python(EXAMPLES / "movielens_keras.py", env=wheel)) <= 0.89
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_movielens_keras(wheel, backend):
+    hidden = HIDE.format({"tensorflow", "jax", "torch"} - {backend})
+    program = f"{hidden}\nimport movielens_keras"
+    env = {**wheel, "KERAS_BACKEND": backend}
+    assert rmse(python("-c", program, env=env, cwd=EXAMPLES)) <= 0.89
+
+
+def test_movielens_flax():
+    assert rmse(python(EXAMPLES / "movielens_flax.py")) <= 0.89
 
 
 def test_movielens_under_torchrun(one_process):

@@ -25,7 +25,7 @@ TESTS = Path(__file__).parent
 LAYERS = [
     *("common", "kernels", "ids", "optim", "init", "rules", "engine", "tables/stores"),
     *("saving", "tables", "layers"),
-    *("pipeline", "processors", "torch", "tensorflow"),
+    *("pipeline", "processors", "torch", "jax", "keras_base", "tensorflow", "keras"),
 ]
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
@@ -92,7 +92,7 @@ def test_imports_go_one_way():
     for name, used in graph.items():
         own, others = layer_of(name), {layer_of(module) for module in used}
         if own in LAYERS:
-            allowed = set(LAYERS[: LAYERS.index(own) + 1]) - ({"torch"} - {own})
+            allowed = set(LAYERS[: LAYERS.index(own) + 1]) - ({"torch", "jax"} - {own})
             assert others & set(LAYERS) <= allowed, name
 
 
@@ -108,7 +108,7 @@ def test_no_module_reaches_into_another():
         }
         for name, tree in MODULES.items()
     }
-    of_libraries = {"_values", "_fields", "_parameters", "_buffers"}
+    of_libraries = {"_values", "_fields", "_fields_", "_parameters", "_buffers"}
     ours = set().union(*defined.values()) - of_libraries
     for name, tree in MODULES.items():
         assert set(private_attributes(tree)) & ours <= defined[name], name
@@ -145,7 +145,7 @@ def test_only_quirks_read_the_stack_or_change_the_class_of_an_object():
         assert "__class__" not in attributes_in(tree, ast.Store), name
 
 
-@pytest.mark.parametrize("module", ["torch.quirks", "tensorflow.quirks"])
+@pytest.mark.parametrize("module", ["torch.quirks", "keras_base.quirks", "tensorflow.quirks"])
 def test_each_quirk_names_its_test(module):
     sources = "".join(path.read_text() for path in TESTS.rglob("test_*.py"))
     functions = [node for node in MODULES[module].body if isinstance(node, ast.FunctionDef)]

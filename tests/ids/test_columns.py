@@ -83,7 +83,7 @@ def test_layers_read_a_frame_of_polars_objects(front):
     frame = pl.DataFrame(ids, schema=dict.fromkeys(ids, pl.Object))
     for layer in layers_of_two_fields(front):
         same(flat(layer(frame)), [1, 20, 2, 10])
-        with pytest.raises(TypeError, match="ids are UUID"):
+        with pytest.raises(TypeError, match="ids are of kind uuid"):
             layer(frame.with_columns(user=pl.Series([uuid.UUID(int=7)] * 2)))
 
 
@@ -145,7 +145,7 @@ def damaged(kind, *buffers, **options):
         (lambda: [1.0, None], "ids are float64"),
         (lambda: pd.Series(pd.to_datetime(["2020-01-01 12:00"])), "ids are datetime64"),
         (lambda: pl.Series([1]).cast(pl.Time), "ids are times"),
-        (lambda: pl.Series([uuid.UUID(int=7)]), "ids are UUID"),
+        (lambda: pl.Series([object()]), "ids are object"),
         (lambda: pl.Series([{"a": 1}], dtype=pl.Object), "ids are dict"),
         (lambda: pl.Series([1, "a"], dtype=pl.Object), "int and str"),
         (lambda: pa.array([{"a": 1}]), "ids are structs"),

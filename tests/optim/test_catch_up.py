@@ -550,7 +550,7 @@ def test_a_setting_that_loses_its_closed_form_changes_nothing():
 
 def test_tables_that_cannot_catch_up():
     for rule in (gp.rules.Ftrl(0.1), gp.rules.RowwiseAdagrad(0.1, weight_decay=0.1)):
-        with pytest.raises(ValueError, match="leave catch_up out"):
+        with pytest.raises(ValueError, match="pass catch_up=False"):
             table(rule=rule)
     with pytest.raises(ValueError, match="ShardedTable"):
         gp.RedisTable("redis://127.0.0.1:1", "t", 4, catch_up=True)

@@ -12,12 +12,12 @@ SEEDS = range(8)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
-def test_sparse_equals_dense_and_pieces_equal_the_whole(front, seed):
+def test_sparse_equals_dense_and_pieces_equal_the_whole(every_front, seed):
     rng = np.random.default_rng(seed)
     pieces = seed % 4  # With 0 there is no Accumulate, which is promise 1 alone.
     processors, references = random_processors(rng)
     head = [gp.Accumulate(pieces)] if pieces else []
-    rig = make(front, [*head, gp.SkipNonFinite(), *processors], random_parts(rng), lr=0.5)
+    rig = make(every_front, [*head, gp.SkipNonFinite(), *processors], random_parts(rng), lr=0.5)
     expected = weights_of(rig)
     for _ in range(4):
         counts = rng.integers(1, 9, max(pieces, 1))
@@ -33,6 +33,10 @@ def test_sparse_equals_dense_and_pieces_equal_the_whole(front, seed):
             close(actual, expected[name], rtol=1e-4, atol=1e-5)
 
 
+def loss_scale(front, seed):
+    return 0 if front == "jax" else 8 * (seed % 2)
+
+
 def stateful_rig(front, seed):
     rng = np.random.default_rng(seed)
     processors, _ = random_processors(rng)
@@ -41,16 +45,16 @@ def stateful_rig(front, seed):
     optimizer = ("AdamW", "Adagrad", "RMSprop", "SparseAdam")[seed % 4]
     kept = [p for p in processors if not isinstance(p, gp.Freeze)]
     head = [gp.Accumulate(3), gp.SkipNonFinite(), gp.SummaryGradient()]
-    return make(front, head + kept, parts, optimizer, 0.1, loss_scale=8 * (seed % 2))
+    return make(front, head + kept, parts, optimizer, 0.1, loss_scale=loss_scale(front, seed))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
-def test_resumed_equals_uninterrupted(front, seed, tmp_path):
+def test_resumed_equals_uninterrupted(every_front, seed, tmp_path):
     rng = np.random.default_rng(seed)
     keys = np.array([f"id {key}" for key in KEYS], object) if seed >= 2 else KEYS
     batches = [(rng.integers(1, 5), random_batch(rng, keys)[0]) for _ in range(27)]
-    whole, resumed = stateful_rig(front, seed), stateful_rig(front, seed)
+    whole, resumed = stateful_rig(every_front, seed), stateful_rig(every_front, seed)
     stop = 12 + seed
     for number, (weight, given) in enumerate(batches):
         if number == stop:
@@ -66,8 +70,8 @@ def test_resumed_equals_uninterrupted(front, seed, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
-def test_all_or_nothing(front, seed):
-    rng, rig = np.random.default_rng(seed), stateful_rig(front, seed)
+def test_all_or_nothing(every_front, seed):
+    rng, rig = np.random.default_rng(seed), stateful_rig(every_front, seed)
     reasons = set()
     for _ in range(3):
         rig.step(1, **random_batch(rng)[0])
@@ -86,7 +90,11 @@ def test_all_or_nothing(front, seed):
             assert rig["t"].stats().updates == rig.optimizer.updates
         else:
             same(rig.everything(), before)
-    assert reasons == {None, "accumulating", "overflow" if seed % 2 else "non-finite"}
+    assert reasons == {
+        None,
+        "accumulating",
+        "overflow" if loss_scale(every_front, seed) else "non-finite",
+    }
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 from rig import Stock, close, make, same, zeros_table
 
 import gradpipe as gp
-import gradpipe.tensorflow as gk
+import gradpipe.keras as gk
 
 EXAMPLES = [
     gp.Accumulate(2),
@@ -76,9 +76,9 @@ def test_sparse_equals_dense_and_the_input_stays_as_it_was(processor):
 
 @pytest.mark.slow
 @every
-def test_a_framework_gives_what_numpy_does(processor, front):
+def test_a_framework_gives_what_numpy_does(processor, every_front):
     parts = {"w": START["w"], "e": Stock(START["e"]), "t": gp.Table(2, initializer=1.0)}
-    rig, expected, state = make(front, [processor], parts), copy.deepcopy(START), {}
+    rig, expected, state = make(every_front, [processor], parts), copy.deepcopy(START), {}
     for number, grads in enumerate(batches(), 1):
         applied = gp.process([processor], grads, weights=expected, weight=number, state=state)
         assert rig.step(number, **grads).applied == bool(applied)
@@ -160,18 +160,18 @@ class Halved(gp.GradientProcessor):
 
 
 @pytest.mark.parametrize("how", ["scale", "scale one", "clamp", "scaled"])
-def test_an_operation_leaves_its_input_alone(front, how):
-    rig = make(front, [Halved(how)], {"w": [0], "t": zeros_table()})
+def test_an_operation_leaves_its_input_alone(every_front, how):
+    rig = make(every_front, [Halved(how)], {"w": [0], "t": zeros_table()})
     rig.step(w=[4], t=([1], [4]))
     assert (rig["w"], rig.rows("t", [1])) == (-2, -2)
 
 
-def test_a_subclass_of_all_reduce_runs(front):
+def test_a_subclass_of_all_reduce_runs(every_front):
     class Doubled(gp.AllReduce):
         def process(self, grads, context):
             return super().process(grads.scaled(2), context)
 
-    rig = make(front, [Doubled()])
+    rig = make(every_front, [Doubled()])
     rig.step(w=[1])
     assert rig["w"] == -2
 
@@ -198,11 +198,11 @@ class UntilHeavy(gp.GradientProcessor):
         return context.take_window(grads)
 
 
-def test_a_role_is_all_that_the_pipeline_needs_to_know(front):
-    rig = make(front, [UntilHeavy()], {"w": [0], "t": zeros_table()})
+def test_a_role_is_all_that_the_pipeline_needs_to_know(every_front):
+    rig = make(every_front, [UntilHeavy()], {"w": [0], "t": zeros_table()})
     reasons = [rig.step(weight, w=[1], t=([1], [1])).reason for weight in (2, 2, 2, 1)]
     assert (reasons, rig["w"]) == (["light", "light", None, "light"], -3)
-    rig.optimizer.flush()
+    rig.flush()
     assert (rig["w"], rig.rows("t", [1]), rig.optimizer.health().skipped) == (-4, -4, 0)
 
 

@@ -29,8 +29,8 @@ ADAM = formulas.adam(0.1, 0.9, 0.99, eps=1e-8)
 rng = np.random.default_rng(0)
 
 
-def run_with_signal(action, number=None, moment=-1):
-    """Send a signal at the ``moment``-th point where Python would look for one.
+def run_with_signal(action, number=None, moment=-1, counts=lambda: True):
+    """Send a signal at the ``moment``-th point that ``counts``, where Python would look for one.
 
     Returns how many such points passed, and whether the action was interrupted.
     """
@@ -40,7 +40,7 @@ def run_with_signal(action, number=None, moment=-1):
         watched = any(part in frame.f_code.co_filename for part in WATCHED)
         # Closing a generator counts as a call too, but Python does not look there.
         called = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
-        if watched and (called or event == "c_return") and next(moments) == moment:
+        if watched and (called or event == "c_return") and counts() and next(moments) == moment:
             signal.raise_signal(number)
 
     sys.setprofile(watch)
@@ -163,10 +163,13 @@ def versions(folder, front):
     checkpoints, second = victim.checkpoints(folder), victim.checkpoints(folder)
     steps, saved, under_lock = itertools.count(), [], []
     ids = np.arange(30)
+    locks = [victim[name].store.lock for name in "ts"]
+
+    def is_locked():
+        return any(lock._is_owned() for lock in locks)
 
     def save(*_):
-        locks = [victim[name].store.lock for name in "ts"]
-        under_lock.append(any(lock._is_owned() for lock in locks))
+        under_lock.append(is_locked())
         saver = second if rng.random() < 0.2 else checkpoints
         saved.append(next(steps))
         saver.save(saved[-1], wait=bool(rng.integers(2)))
@@ -188,9 +191,7 @@ def versions(folder, front):
     for _ in range(3):
         action = random_action(0)
         action(calm), action(victim), action(reader)
-    for trial in range(400):
-        if trial >= (100 if front == "torch" else 40) and any(under_lock):
-            break
+    for trial in range(100 if front == "torch" else 40):
         action = rng.choice(
             [look_up, random_action(0), save_version, save_table], p=[0.5, 0.3, 0.1, 0.1]
         )
@@ -206,7 +207,12 @@ def versions(folder, front):
         for step in saved:
             reader.checkpoints(folder).restore(step)
             assert equal(state_of(reader), before) or equal(state_of(reader), after), trial
-    assert any(under_lock)
+    locked_moments, _ = run_with_signal(functools.partial(look_up, victim), counts=is_locked)
+    for moment in rng.integers(locked_moments, size=5):
+        run_with_signal(functools.partial(look_up, victim), signal.SIGTERM, moment, is_locked)
+        checkpoints.wait(), second.wait()
+        reader.checkpoints(folder).restore(saved[-1])
+        assert under_lock[-1] and equal(state_of(reader), state_of(calm))
 
 
 def lookups_on_disk(folder):

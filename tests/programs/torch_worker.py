@@ -81,7 +81,7 @@ def only_distinct_rows_are_sent_once_a_window(folder):
         for _ in range(steps):
             job.step(t=(ids, np.ones((len(ids), 64))))
         sent.append(job.optimizer._workers.bytes_sent - before)
-    assert sent[0] == sent[1] == sent[2] == sent[3] - (8 + 4 * 64)
+    assert sent[0] == sent[1] == sent[2] == sent[3] - (8 + 4 * 64) * (SIZE - 1)
 
 
 def beside_ddp(folder):

@@ -17,6 +17,11 @@ LACKING = [
     ("torch", r"torch\.export\.export\(rows", "refuses a live table, but hides the remedy"),
     ("torch", r"resumes_in_a_window\[.-options1", "cannot flatten the state of tied weights"),
     ("torch", r"beside_fsdp2", "cannot leave a parameter out of FSDP2"),
+    (
+        "torch",
+        r"compile_whole|default_compiler|a_compiled_lookup_serves",
+        "breaks the graph at a lookup",
+    ),
     ("fsspec", r"after_a_kill\[s3", "hangs in a forked process"),
     ("keras", r"ScheduleFreeAdamW", "has no ScheduleFreeAdamW"),
     ("keras", r"test_a_multi_optimizer", "has no MultiOptimizer"),

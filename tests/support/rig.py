@@ -48,7 +48,8 @@ def contents(table):
 
 def make(front, processors=(), parts=None, optimizer="SGD", lr=1.0, **options):
     """``optimizer`` is a class's name, or a function of the framework's arguments."""
-    kind = TorchRig if front in ("torch", "cpu", "lazy", "cuda") else KerasRig
+    kinds = dict.fromkeys(["torch", "cpu", "lazy", "cuda"], TorchRig) | {"jax": JaxRig}
+    kind = kinds.get(front, OtherKerasRig if front.startswith("keras ") else KerasRig)
     return kind(front, list(processors), parts or {"w": [0.0]}, optimizer, lr, **options)
 
 
@@ -83,6 +84,9 @@ class Rig:
     @property
     def last(self):
         return self.optimizer.last_step
+
+    def flush(self):
+        self.optimizer.flush()
 
     def checkpoints(self, path, serving=False, **options):
         optimizer = None if serving else self.optimizer
@@ -189,17 +193,23 @@ class TorchRig(Rig):
 
 
 class KerasRig(Rig):
+    @property
+    def tf(self):
+        return sys.modules["tensorflow"]
+
+    @property
+    def errors(self):
+        return (self.tf.errors.OpError,) if self.front == "traced" else ()
+
     def __init__(
         self, front, processors, parts, optimizer, lr, loss_scale=None, lazy=True, **options
     ):
         import keras
-        import tensorflow as tf
 
-        import gradpipe.tensorflow as gk
+        import gradpipe.keras as gk
 
-        self.tf, self.front, self.parts, self.layers = tf, front, parts, {}
+        self.front, self.parts, self.layers = front, parts, {}
         self.module = gk
-        self.errors = (tf.errors.OpError,) if front == "traced" else ()
         for name, part in parts.items():
             if self.is_table(name):
                 layer = gk.DynamicEmbedding(part.dim, table=part, name=name)
@@ -287,3 +297,148 @@ class KerasRig(Rig):
 
     def load(self, folder):
         self.model.load_weights(folder / "state.weights.h5")
+
+
+class OtherKerasRig(KerasRig):
+    """Keras on JAX, under jit, or on PyTorch."""
+
+    @property
+    def errors(self):
+        return (sys.modules["jax"].errors.JaxRuntimeError,) if self.front == "keras jit" else ()
+
+    def inputs(self, grads):
+        """A call is filled up to a few sizes with missing ids, so that JAX compiles seldom."""
+        inputs = {}
+        for name, given in grads.items():
+            if self._dense(name):
+                inputs[name] = floats(given)
+                continue
+            inputs[name] = []
+            for ids, rows in self._calls(name, given):
+                spare = -len(ids) % 16
+                if self.is_table(name):
+                    ids = self.layers[name].tensors([*ids.tolist(), *[None] * spare])
+                    ids = np.pad(ids, [(0, 0), (0, -ids.shape[1] % 32)])
+                else:
+                    ids = np.pad(ids, (0, spare))
+                inputs[name].append((ids, np.pad(rows, [(0, spare), (0, 0)])))
+        return inputs
+
+    def loss(self, inputs):
+        from keras import ops
+
+        loss = ops.zeros(())
+        for name, given in inputs.items():
+            layer = self.layers[name]
+            if self._dense(name):
+                loss += ops.sum(ops.multiply(layer.weights[0], given))
+            else:
+                loss += sum(ops.sum(ops.multiply(layer(ids), rows)) for ids, rows in given)
+        return self.optimizer.scale_loss(loss)
+
+    def step(self, weight=1, **grads):
+        weights = self.model.trainable_variables
+        self.optimizer.build(weights)
+        if self.front == "keras torch":
+            self.model.zero_grad()
+            if grads:
+                self.loss(self.inputs(grads)).backward()
+            self.optimizer.apply([w.value.grad for w in weights], weights, weight=weight)
+            return self.last
+        import jax
+
+        variables = [*weights, *self.optimizer.variables]
+        step = self.functions.setdefault("step", jax.jit(self._stateless_step))
+        values = step([v.value for v in variables], self.inputs(grads), np.float32(weight))
+        for variable, value in zip(variables, jax.block_until_ready(values), strict=True):
+            variable.assign(value)
+        return self.last
+
+    def _stateless_step(self, values, inputs, weight):
+        import jax
+        import keras
+
+        weights = self.model.trainable_variables
+        trained, state = values[: len(weights)], values[len(weights) :]
+
+        def loss(trained):
+            pairs = zip([*weights, *self.optimizer.variables], [*trained, *state], strict=True)
+            with keras.StatelessScope(list(pairs)):
+                return self.loss(inputs)
+
+        used = {id(w) for name in inputs for w in self.layers[name].weights}
+        grads = [
+            g if id(w) in used else None
+            for g, w in zip(jax.grad(loss)(trained), weights, strict=True)
+        ]
+        trained, state = self.optimizer.stateless_apply(state, grads, trained, weight=weight)
+        return [*trained, *state]
+
+    def read(self, name, ids, training):
+        from keras import ops
+
+        return ops.convert_to_numpy(self.layers[name](self._ids(ids), training=training))
+
+
+class JaxRig(Rig):
+    """JAX has no sparse gradients of its own, so a stock embedding's is dense."""
+
+    errors = ()
+
+    def __init__(self, front, processors, parts, optimizer, lr, loss_scale=None, **options):
+        import optax
+
+        import gradpipe.jax as gj
+
+        self.module, self.parts = gj, parts
+        tables = {name: part for name, part in parts.items() if self.is_table(name)}
+        self.features = {n: gj.DynamicFeatures({n: gp.Field(table=t)}) for n, t in tables.items()}
+        self.params = {
+            n: floats(getattr(p, "matrix", p)) for n, p in parts.items() if n not in tables
+        }
+        inner = getattr(optax, optimizer.lower().removeprefix("sparse"))(lr, **options)
+        self.optimizer = gj.Optimizer(inner, processors, features=list(self.features.values()))
+        self.state = self.optimizer.init(self.params)
+
+    def name(self, part):
+        return part
+
+    def step(self, weight=1, **grads):
+        dense = dict.fromkeys(self.params)
+        of_tables = {}
+        for name, given in grads.items():
+            if self._dense(name):
+                dense[name] = floats(given)
+                continue
+            for ids, rows in self._calls(name, given):
+                if self.is_table(name):
+                    of_tables[self.features[name].lookup({name: ids})[1]] = rows
+                    continue
+                dense[name] = (
+                    np.zeros_like(self.value(name)) if dense[name] is None else dense[name]
+                )
+                np.add.at(dense[name], ids, rows)
+        step = self.optimizer.step(self.params, self.state, dense, of_tables, weight=weight)
+        self.params, self.state = step
+        return self.last
+
+    def flush(self):
+        self.params, self.state = self.optimizer.flush(self.params, self.state)
+
+    def read(self, name, ids, training):
+        return np.array(self.features[name].lookup({name: self._ids(ids)}, training=training)[0])
+
+    def value(self, name):
+        return np.array(self.params[name])
+
+    def optimizer_state(self):
+        return dict(enumerate(map(np.array, sys.modules["jax"].tree.leaves(self.state))))
+
+    def checkpoints(self, path):
+        return self.module.Checkpoints(path, list(self.features.values()), self.optimizer)
+
+    def save(self, folder):
+        self.checkpoints(folder).save(1, [self.params, self.state])
+
+    def load(self, folder):
+        _, (self.params, self.state) = self.checkpoints(folder).restore([self.params, self.state])

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import gradpipe.tensorflow as gk
+from gradpipe.keras_base.quirks import call_counter
 from gradpipe.tensorflow import quirks, v1
 
 
@@ -13,7 +14,7 @@ def test_the_call_counter_counts_calls_and_not_updates():
     optimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)
     for _ in range(3):
         optimizer.apply([tf.ones(1)], [weight])
-    assert (int(quirks.call_counter(optimizer)), int(optimizer.iterations)) == (3, 1)
+    assert (int(call_counter(optimizer)), int(optimizer.iterations)) == (3, 1)
 
 
 def test_the_legacy_h5_format_is_refused_by_name(tmp_path):

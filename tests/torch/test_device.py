@@ -192,7 +192,11 @@ def test_learned_weights_frozen_fields_and_empty_batches(device, storage):
             (rows[0].sin().sum() + rows[1].sin().sum()).backward()
             optimizer.step(), optimizer.zero_grad()
         assert len(both.tables["f0"]) == 0
-        own = bag.table.lookup([1, 2, 7]), weights[0].numpy(force=True), both.f1.all_rows()[1].cpu()
+        own = (
+            bag.table.lookup([1, 2, 7]),
+            weights[0].numpy(force=True),
+            both.f1.all_rows()[1].numpy(force=True),
+        )
         results.append(np.concatenate([np.ravel(part) for part in own]))
     close(*results)
 
@@ -200,7 +204,8 @@ def test_learned_weights_frozen_fields_and_empty_batches(device, storage):
 def test_strings_that_share_a_hash_stay_apart(device, monkeypatch):
     from gradpipe.ids import arena
 
-    monkeypatch.setattr(arena, "resolve", lambda *_: False)  # As it answers when they do.
+    resolve = arena.resolve  # Its flag is false when they do.
+    monkeypatch.setattr(arena, "resolve", lambda *given: arena.Resolved(resolve(*given)[0], False))
     ours, theirs = (
         make(front, [], {"t": gp.Table(2, seed=1, storage="device")}) for front in (device, "torch")
     )
@@ -232,7 +237,7 @@ def test_a_shared_table_follows_its_model_there_and_back(device, storage):
             (model[0](ids).sin().sum() + model[1](ids).sum()).backward()
             optimizer.step()
         assert device_of(copy.deepcopy(first.table)) == device_of(first.table)
-        return first.table.state(first.table.keys())["m"], first.all_rows()[1].cpu()
+        return first.table.state(first.table.keys())["m"], first.all_rows()[1].numpy(force=True)
 
     close(run(["cpu", device, "cpu", device]), run(["cpu"] * 4))
 

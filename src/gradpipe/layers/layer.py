@@ -154,7 +154,7 @@ class Layer:
 
     def look_up(self, given: LayerInput, source: Source, ops: TensorOps) -> Any:
         """Give the layer's output: a tensor, or a dict of them by field."""
-        parts = self._parts(given, source)
+        parts = self.parts(given, source)
         outputs = [None] * len(self.fields)
         for part in parts:
             rows = source.read(part, given)
@@ -170,7 +170,7 @@ class Layer:
             return {field.name: rows for field, rows in zip(self.fields, outputs, strict=True)}
         return ops.stack(outputs, -2) if self.output == "stack" else ops.concat(outputs, -1)
 
-    def _parts(self, given: LayerInput, source: Source) -> list[Part]:
+    def parts(self, given: LayerInput, source: Source) -> list[Part]:
         """Divide the fields into parts. That is remembered, so a call runs no Python for each."""
         if not source.has_kernels:
             return [Part(self, (number,), Route.STOCK) for number in range(len(self.fields))]

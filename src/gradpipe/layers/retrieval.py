@@ -185,6 +185,10 @@ class Best(NamedTuple):
     keys: ndarray
 
 
+def product(queries: ndarray, rows: ndarray) -> ndarray:
+    return queries @ rows.T
+
+
 def top_k(
     catalog: Catalog,
     queries: ndarray,

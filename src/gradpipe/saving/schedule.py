@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from gradpipe.common import checks
 from gradpipe.common.saved import Json
 
@@ -18,7 +20,14 @@ class Schedule:
 
     _checkpoints: BaseCheckpoints
 
-    def __init__(self, every: int | None, resume: bool, resume_epoch: bool, wait: bool) -> None:
+    def __init__(
+        self,
+        every: int | None,
+        resume: bool,
+        resume_epoch: bool,
+        wait: bool,
+        before_saving: Callable[[], object] = lambda: None,
+    ) -> None:
         if every is not None:
             checks.integer("every", every)
         checks.choice("resume_epoch", resume_epoch, (False, True))
@@ -26,6 +35,7 @@ class Schedule:
         self._resume = resume
         self._resume_epoch = resume_epoch
         self._wait = wait
+        self._before_saving = before_saving
         self._step = self._saved = 0
         self.progress: Json = {}
 
@@ -80,6 +90,7 @@ class Schedule:
 
     def _save(self) -> None:
         if self._step > self._saved:
+            self._before_saving()
             self._checkpoints.save_with_progress(self._step, self._wait, dict(self.progress))
             self._saved = self._step
 

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from gradpipe.common import tracing
-from gradpipe.common.signals import Background, held
+from gradpipe.common.signals import held
+from gradpipe.keras_base.common import outside
 from gradpipe.kernels.runtime.threads import Threads, available_cores
 
 T = TypeVar("T")
@@ -41,12 +42,6 @@ def in_xla() -> bool:
 def whole_step() -> contextlib.AbstractContextManager[None]:
     """Hold signals back in an eager step. A graph runs to its end before Python looks for any."""
     return held if tf.executing_eagerly() else contextlib.nullcontext()
-
-
-def outside(function: Callable[[], T]) -> T:
-    """Run eagerly and under no strategy. Both belong to a thread, so a new one has neither."""
-    with held:
-        return Background(function).result()
 
 
 def callback(

@@ -126,7 +126,10 @@ def spare_guards_on_lists() -> None:
 
 
 def _close_lists(stack: list[Any]) -> None:
-    """Replace the containers that a frame was given by objects that only say where to find them."""
+    """Replace the containers that a frame was given by objects that only say where to find them.
+
+    Test: test_lists_break_the_graph_but_compile_once
+    """
     from torch._dynamo import variables
 
     for place, item in enumerate(stack):

@@ -10,10 +10,10 @@ from typing import Any, Unpack
 import numpy as np
 import tensorflow as tf
 
-from gradpipe.common.saved import VERSION, Arrays, encode_json, reading
+from gradpipe.common.saved import VERSION, Arrays, encode_json
 from gradpipe.engine.initializers import seed_of
 from gradpipe.engine.options import Options
-from gradpipe.saving.format.packing import pack, unpack
+from gradpipe.saving.format.packing import pack
 from gradpipe.tables.base_table import TableOptions
 from gradpipe.tables.sharded_table import BaseShardedTable
 from gradpipe.tables.stores.local import LocalStore
@@ -22,7 +22,6 @@ from gradpipe.tables.stores.sharded import ShardedStore
 
 from .peers import peers_of
 
-ARRAYS = "shards", "shard_sizes"  # What `whole_state` has besides a header.
 _PATIENCE = 300  # Seconds. A worker may still be writing other weights.
 
 
@@ -84,12 +83,3 @@ def whole_state(store: Store) -> Arrays:
     sizes = np.array(list(map(len, parts)))
     header = encode_json({"version": VERSION})
     return {"header": header, "shards": np.concatenate(parts), "shard_sizes": sizes}
-
-
-def restore_state(store: Store, arrays: Arrays) -> None:
-    parts = [arrays]
-    if "shards" in arrays:
-        with reading("a sharded table's saved state"):
-            ends = np.cumsum(arrays["shard_sizes"])[:-1]
-            parts = list(map(unpack, np.split(np.asarray(arrays["shards"]), ends)))
-    store.restore(*parts)

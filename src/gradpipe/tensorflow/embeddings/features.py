@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack, cast
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from gradpipe.common.saved import Json
 from gradpipe.ids.frames import ColumnName, check_matrix_shape, columns_by_name, named_columns
-from gradpipe.ids.keys import Id, naming
-from gradpipe.layers.fields import Defaults, Field, resolve_collection, resolve_features
+from gradpipe.ids.keys import naming
+from gradpipe.keras_base.layers.features import BaseCollection, BaseFeatures
 from gradpipe.layers.inputs import TensorIds, field_column
-from gradpipe.layers.layer import LayerInput, Output
-from gradpipe.layers.schema import column_slices
+from gradpipe.layers.layer import LayerInput
 from gradpipe.saving.names import field_label
 from gradpipe.tables.table import AnyTable, Table
+from gradpipe.tensorflow.embeddings.inputs import declared
 from gradpipe.tensorflow.graph import Tensor, plain_python
-from gradpipe.tensorflow.saving.keras_files import table_for
 
-from .field_layers import SETTINGS, FieldLayers
+from .field_layers import FieldLayers
 from .inputs import GivenIds
-from .layers import DynamicEmbedding, DynamicEmbeddingBag
 from .ops import in_shape
 from .reading import MISSING, FieldTensors, SequenceMask
-from .table_layer import LayerOptions, TableLayer
-
-
-class FeatureOptions(LayerOptions, Defaults, total=False):
-    """The fields' defaults, and the arguments of any Keras layer."""
+from .table_layer import TableLayer
 
 
 @keras.saving.register_keras_serializable("gradpipe")
-class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
+class DynamicEmbeddingCollection(BaseCollection[AnyTable], FieldLayers[AnyTable]):
     """Many named fields of one width, each with a table of its own, in one call.
 
     It maps ``[batch, fields]``, or a dict of ``[batch]`` ids, to ``[batch, fields, dim]``. The
@@ -49,32 +42,6 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
         >>> layer({"user": ["ann", "bo", "cy"], "item": [7, 8, 7]}).shape
         TensorShape([3, 2, 8])
     """
-
-    def __init__(
-        self,
-        fields: Sequence[ColumnName],
-        dim: int,
-        *,
-        tables: Mapping[str, AnyTable] | None = None,
-        padding_id: Id | None = None,
-        max_norm: float | None = None,
-        default_row: bool = False,
-        mask_padding: bool = False,
-        **table_options: Unpack[LayerOptions],
-    ) -> None:
-        super().__init__(table_options)
-        resolved = resolve_collection(fields, dim, tables, table_options)
-        values = padding_id, max_norm, default_row, mask_padding
-        shared: Json = dict(zip(SETTINGS, values, strict=True), trainable=self.trainable)
-        with keras.name_scope(self.name):
-            layers: dict[ColumnName, TableLayer] = {
-                name: DynamicEmbedding(
-                    dim, table=cast(Table, table), name=field_label(name), **shared
-                )
-                for name, table in resolved.items()
-            }
-        self._hold(layers, "stack")
-        self.dim = dim
 
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Any:
@@ -97,6 +64,15 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
             by_field = [single.flat for single in singles]
         rows = self._look_up(self.field_layers, "stack", LayerInput(by_field, {}, {}), training)
         return in_shape(rows, shape, known_shape)
+
+    def tensors(self, frame: Any) -> dict[ColumnName, Tensor]:
+        """Each field's column of a frame, as `DynamicEmbedding.tensors` gives it."""
+        columns = columns_by_name(frame, self.fields)
+        return {layer.column: layer.tensors(columns[layer.column]) for layer in self.field_layers}
+
+    def inputs(self, frame: Any) -> dict[ColumnName, keras.KerasTensor]:
+        """A ``keras.Input`` for each of `tensors`."""
+        return {name: declared(ids, field_label(name)) for name, ids in self.tensors(frame).items()}
 
     def _single_ids(self, layer: TableLayer, column: Any) -> GivenIds:
         given = layer.ids_in(column, of_frame=True)
@@ -138,27 +114,9 @@ class DynamicEmbeddingCollection(FieldLayers[AnyTable]):
         leading = ids_shape[self.fields[0]] if isinstance(ids_shape, Mapping) else ids_shape[:-1]
         return (*leading, len(self.fields), self.dim)
 
-    def get_config(self) -> Json:
-        first = self.field_layers[0].get_config()
-        return {
-            **super().get_config(),
-            **{key: first[key] for key in ("dim", *SETTINGS)},
-            "fields": list(self.fields),
-            "tables": self._links(),
-        }
-
-    @classmethod
-    def from_config(cls, config: Json) -> Any:
-        load = keras.saving.deserialize_keras_object
-        links = zip(config["fields"], config["tables"], strict=True)
-        tables = {
-            name: table_for(link, f"{config['name']}.{field_label(name)}") for name, link in links
-        }
-        return cls(**{**config, "tables": tables, "padding_id": load(config["padding_id"])})
-
 
 @keras.saving.register_keras_serializable("gradpipe")
-class DynamicFeatures(FieldLayers[Table]):
+class DynamicFeatures(BaseFeatures, FieldLayers[Table]):
     """Maps a data frame to its fields' rows: any mix of widths, kinds of id, bags and tables.
 
     Columns are found by name in a dict, a pandas or polars frame, or an Arrow table or batch. Other
@@ -176,53 +134,6 @@ class DynamicFeatures(FieldLayers[Table]):
         >>> features({"user": [7, None], "tags": [["jazz", "live"], []]}).shape
         TensorShape([2, 12])
     """
-
-    def __init__(
-        self,
-        fields: Mapping[ColumnName, Field | int],
-        *,
-        output: str = "concat",
-        **defaults: Unpack[FeatureOptions],
-    ) -> None:
-        super().__init__(defaults)
-        resolved = resolve_features(fields, output, defaults)
-        layers: dict[ColumnName, TableLayer] = {}
-        with keras.name_scope(self.name):
-            for name, field in resolved.items():
-                options = {**field.layer_options, "table": field.table, "name": field_label(name)}
-                options |= {"trainable": self.trainable, "dtype": self.dtype_policy}
-                if field.combiner or options.get("padding_id") is None:
-                    options.pop("mask_padding", None)  # A default is for the fields that it fits.
-                dim = field.table.dim
-                if field.combiner is None:
-                    layers[name] = DynamicEmbedding(dim, **options)
-                else:
-                    layers[name] = DynamicEmbeddingBag(dim, combiner=field.combiner, **options)
-                layers[name].separator = field.separator
-                layers[name].max_len = field.max_len
-        self._hold(layers, cast(Output, output))
-        self._as_dict = output == "dict"
-        self.dim = sum(layer.dim for layer in layers.values())
-        self._weighted_by = tuple(
-            (name, field.weights) for name, field in resolved.items() if field.weights is not None
-        )
-
-    @property
-    def slices(self) -> dict[str, slice]:
-        """Each field's columns in the output."""
-        return column_slices({layer.column: layer.dim for layer in self.field_layers})
-
-    def _columns(self, frame: Any, layers: Sequence[TableLayer]) -> dict[ColumnName, Any]:
-        """Find these fields' columns and their weights. `tensors` has given them by labels."""
-        weighted_by = dict(self._weighted_by)
-        names = [layer.column for layer in layers]
-        names += [weighted_by[name] for name in names if name in weighted_by]
-        keys = names
-        if isinstance(frame, Mapping):
-            keys = [field_label(name) if field_label(name) in frame else name for name in names]
-        with naming(self.name):
-            found = columns_by_name(frame, keys)
-        return {name: found[key] for name, key in zip(names, keys, strict=True)}
 
     def _read(self, frame: Any, layers: Sequence[TableLayer]) -> list[FieldTensors]:
         columns = self._columns(frame, layers)
@@ -267,15 +178,7 @@ class DynamicFeatures(FieldLayers[Table]):
                         "field's kind=, or pass a frame in which it has an id."
                     )
             space.expects_strings |= tensors[layer.name].dtype == tf.string
-        return {
-            name: keras.Input(
-                tuple(tensor.shape[1:]),
-                dtype=tensor.dtype.name,
-                ragged=isinstance(tensor, tf.RaggedTensor),
-                name=name,
-            )
-            for name, tensor in tensors.items()
-        }
+        return {name: declared(tensor, name) for name, tensor in tensors.items()}
 
     @plain_python
     def masks(self, frame: Any) -> dict[ColumnName, Tensor]:
@@ -354,29 +257,6 @@ class DynamicFeatures(FieldLayers[Table]):
         if layer.separator is not None and len(ids.shape) == 1:
             return keras.KerasTensor((batch, None, layer.dim), dtype, ragged=True)
         return keras.KerasTensor((*ids.shape, layer.dim), dtype, ragged=ids.ragged)
-
-    def get_config(self) -> Json:
-        weighted_by = dict(self._weighted_by)
-        fields = []
-        for layer, link in zip(self.field_layers, self._links(), strict=True):
-            config = layer.get_config()
-            field = {key: config[key] for key in ("combiner", *SETTINGS) if key in config}
-            field |= {"name": layer.column, "weights": weighted_by.get(layer.column)}
-            field |= {"separator": layer.separator, "max_len": layer.max_len}
-            fields.append({**field, "table": link})
-        output = "dict" if self._as_dict else "concat"
-        return {**super().get_config(), "fields": fields, "output": output}
-
-    @classmethod
-    def from_config(cls, config: Json) -> Any:
-        fields = {}
-        for saved in config["fields"]:
-            field = dict(saved)
-            name = field.pop("name")
-            field["table"] = table_for(field["table"], f"{config['name']}.{field_label(name)}")
-            field["padding_id"] = keras.saving.deserialize_keras_object(field["padding_id"])
-            fields[name] = Field(**field)
-        return cls(**{**config, "fields": fields})
 
 
 def _missing(frame: Any, layer: TableLayer) -> Tensor | None:

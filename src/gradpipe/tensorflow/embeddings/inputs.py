@@ -11,6 +11,7 @@ import tensorflow as tf
 from gradpipe.common.saved import Json
 from gradpipe.ids.column import Column
 from gradpipe.ids.keys import TEXT_KINDS, Id, objects, refusal
+from gradpipe.keras_base.layers.table_layer import FloatIds, plain
 from gradpipe.layers.inputs import TensorIds, not_one_id
 from gradpipe.layers.ops import Bags
 from gradpipe.tensorflow import quirks
@@ -21,13 +22,6 @@ from .ops import TensorFlowOps
 _FLOAT_REMEDY = (
     "In fit(), Keras makes float32 of a frame's float64 columns: pass layer.tensors(frame) instead."
 )
-
-
-class FloatIds(TypeError, NotImplementedError):
-    """Ids are floats, as a ``Sequential`` with no ``Input`` guesses.
-
-    The second base makes it give up building a graph, and call its layers on its real input.
-    """
 
 
 class GivenIds(NamedTuple):
@@ -200,11 +194,6 @@ def flat_weights(weights: Tensor, ids: GivenIds) -> Tensor:
     return tf.reshape(vector, tf.shape(values))  # This checks the same when a graph runs.
 
 
-def plain(padding_id: Id | None) -> Id | None:
-    """Return a padding id as a config can hold it."""
-    return padding_id.item() if isinstance(padding_id, np.generic) else padding_id
-
-
 @keras.saving.register_keras_serializable("gradpipe")
 class PaddingMask(keras.layers.Layer):
     """A functional model's masks must come from operations that it can save."""
@@ -226,3 +215,9 @@ class PaddingMask(keras.layers.Layer):
     def from_config(cls, config: Json) -> Any:
         padding_id = keras.saving.deserialize_keras_object(config["padding_id"])
         return cls(**{**config, "padding_id": padding_id})
+
+
+def declared(tensor: Tensor, name: str | None = None) -> keras.KerasTensor:
+    """Make the input of a functional model that takes tensors like this one."""
+    ragged = isinstance(tensor, tf.RaggedTensor)
+    return keras.Input(tuple(tensor.shape[1:]), dtype=tensor.dtype.name, ragged=ragged, name=name)

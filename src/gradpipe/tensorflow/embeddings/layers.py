@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from gradpipe.common.saved import Json
 from gradpipe.ids.column import Column
-from gradpipe.ids.keys import Id, naming
+from gradpipe.ids.keys import naming
 from gradpipe.ids.reading import column_of, weights_of
-from gradpipe.layers.fields import check_combiner
+from gradpipe.keras_base.layers.table_layer import BaseBag
 from gradpipe.layers.layer import LayerInput
-from gradpipe.layers.stock import explaining_stock_arguments
 from gradpipe.tables.table import AnyTable
 from gradpipe.tensorflow.graph import Tensor, plain_python
 
 from .inputs import PaddingMask, flat_weights
 from .ops import TensorFlowOps, in_shape
-from .table_layer import LayerOptions, TableLayer
+from .table_layer import TableLayer
 
 
 @keras.saving.register_keras_serializable("gradpipe")
@@ -76,7 +74,7 @@ class DynamicEmbedding(TableLayer[AnyTable]):
 
 
 @keras.saving.register_keras_serializable("gradpipe")
-class DynamicEmbeddingBag(TableLayer[AnyTable]):
+class DynamicEmbeddingBag(BaseBag[AnyTable], TableLayer[AnyTable]):
     """Pools the last axis of dense ids, or the rows of ragged or sparse ones, to ``[..., dim]``.
 
     Padding and missing values are not counted, and an empty bag gives zeros. The other arguments
@@ -92,29 +90,6 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
         >>> tags(tf.ragged.constant([["jazz", "live"], ["live"], []])).numpy().tolist()
         [[2.0], [3.0], [0.0]]
     """
-
-    @explaining_stock_arguments
-    def __init__(
-        self,
-        dim: int,
-        *,
-        combiner: str = "mean",
-        table: AnyTable | None = None,
-        padding_id: Id | None = None,
-        max_norm: float | None = None,
-        default_row: bool = False,
-        **options: Unpack[LayerOptions],
-    ) -> None:
-        check_combiner(combiner)
-        super().__init__(
-            dim,
-            table=table,
-            padding_id=padding_id,
-            max_norm=max_norm,
-            default_row=default_row,
-            **options,
-        )
-        self.combiner = combiner
 
     @plain_python
     def call(self, ids: Tensor, weights: Tensor = None, training: bool | None = None) -> Any:
@@ -144,8 +119,3 @@ class DynamicEmbeddingBag(TableLayer[AnyTable]):
     ) -> Any:
         self.note_symbolic(ids)
         return keras.KerasTensor((*ids.shape[:-1], self.dim), self.compute_dtype)
-
-    def get_config(self) -> Json:
-        config = {**super().get_config(), "combiner": self.combiner}
-        del config["mask_padding"]
-        return config

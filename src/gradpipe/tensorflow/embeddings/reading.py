@@ -12,6 +12,7 @@ from gradpipe.ids.column import Column
 from gradpipe.ids.keys import TEXT_KINDS, Id, naming
 from gradpipe.ids.reading import column_of, weights_of
 from gradpipe.ids.space import IdSpace
+from gradpipe.keras_base.layers.table_layer import plain
 from gradpipe.layers.inputs import (
     check_dense_shape,
     field_column,
@@ -162,7 +163,7 @@ class SequenceMask(keras.layers.Layer):
         self._convert_input_args = False
         self.supports_jit = False
         self.max_len = max_len
-        self.padding_id = inputs.plain(padding_id)
+        self.padding_id = plain(padding_id)
         self.kind = kind
         self.separator = separator
 

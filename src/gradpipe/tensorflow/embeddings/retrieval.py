@@ -141,7 +141,9 @@ def top_k(layer: Any, queries: Tensor, k: int, exclude: Any) -> tuple[Tensor, Te
     def rank(matrix: ndarray, *excluded: ndarray) -> list[ndarray]:
         with naming(reader.name):
             exclusions = _exclusions(*excluded) if excluded else None
-            best = retrieval.top_k(reader.catalog, matrix, k, exclusions, _product, THREADS)
+            best = retrieval.top_k(
+                reader.catalog, matrix, k, exclusions, retrieval.product, THREADS
+            )
         return [best.scores, reader.as_array(best.keys)]
 
     scores, best = callback(rank, [tf.stop_gradient(queries), *inputs], [tf.float32, reader.dtype])
@@ -156,7 +158,3 @@ def top_k(layer: Any, queries: Tensor, k: int, exclude: Any) -> tuple[Tensor, Te
 def _exclusions(ids: ndarray, queries: ndarray | None = None) -> Exclusions:
     column: Column = column_of(objects(ids) if ids.dtype == object else ids)
     return Exclusions(column, queries)
-
-
-def _product(queries: ndarray, rows: ndarray) -> ndarray:
-    return queries @ rows.T

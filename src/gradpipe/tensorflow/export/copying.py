@@ -1,60 +1,25 @@
-"""A copy of a Keras model that does not go through its config, so any model has one."""
+"""Copying a Keras model's TensorFlow objects."""
 
 from __future__ import annotations
 
-import collections
-import enum
-import functools
-import types
-from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from gradpipe.saving.loader.gate import GuardedMethod
+from gradpipe.keras_base.layers.copying import BaseCopier
 
 _Trackable = tf.__internal__.tracking.Trackable
-_CONTAINERS = collections.OrderedDict, dict, list, set
-# A compiled model's, which refer to the original.
-_DROPPED = "train_function", "test_function", "predict_function", "history"
 
 
-def _is_of_keras(thing: object) -> bool:
-    kinds = () if isinstance(thing, type | enum.Enum) else type(thing).__mro__
-    is_keras_class = any(kind.__module__.startswith("keras.") for kind in kinds)
-    return hasattr(thing, "__dict__") and (
-        is_keras_class or isinstance(thing, types.SimpleNamespace)
-    )
-
-
-class Copier:
-    """Copies Keras's objects, variables, containers and closures.
-
-    All else is shared: tensors and lookup tables do not change, and the rest cannot be copied.
-    An object is made first and filled later, since a deep graph would overflow the stack.
-    """
-
+class Copier(BaseCopier):
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[object, Any]] = {}
-        self._unfilled: list[Callable[[], object]] = []
-        self._sets: list[set[object]] = []
+        super().__init__()
         self._layers: list[tuple[keras.Layer, set[str]]] = []
 
-    def replace(self, original: object, substitute: object) -> None:
-        self._copies[id(original)] = original, substitute
-
     def copy(self, root: object) -> Any:
-        result = self._copy_of(root)
-        while self._unfilled:
-            self._unfilled.pop()()
-        while self._sets:  # Keras knows what a layer tracks by id().
-            tracked = self._sets.pop()
-            for address in [x for x in tracked if type(x) is int and x in self._copies]:
-                set.remove(tracked, address)
-                set.add(tracked, id(self._copies[address][1]))
-        while self._layers:
+        result = super().copy(root)
+        while self._layers:  # TensorFlow's record of each one's children is made anew.
             layer, children = self._layers.pop()
             for name, value in list(vars(layer).items()):
                 if name in children:
@@ -63,77 +28,20 @@ class Copier:
                         layer._track_trackable(child, name, overwrite=True)
         return result
 
-    def _copy_of(self, thing: Any) -> Any:
-        if id(thing) not in self._copies:
-            self.replace(thing, self._start(thing))
-        return self._copies[id(thing)][1]
-
     def _start(self, thing: Any) -> Any:
-        twin: Any
-        kind = type(thing)
-        copy_of = self._copy_of
-        if isinstance(thing, keras.optimizers.Optimizer):
-            return None
-        if isinstance(thing, np.ndarray):
-            return thing.copy()
         if isinstance(thing, tf.Variable):
             return tf.Variable(thing.read_value(), thing.trainable, name=thing.name.split(":")[0])
-        if isinstance(thing, tuple) and (kind is tuple or isinstance(thing, _Trackable)):
-            return tuple(map(copy_of, thing))
-        if isinstance(thing, tuple) and hasattr(kind, "_make"):
-            return kind._make(map(copy_of, thing))
-        if isinstance(thing, GuardedMethod):
-            return copy_of(thing.unguarded())
-        if isinstance(thing, types.MethodType):
-            return types.MethodType(thing.__func__, copy_of(thing.__self__))
-        if isinstance(thing, functools.partial):
-            options = {name: copy_of(value) for name, value in thing.keywords.items()}
-            return functools.partial(copy_of(thing.func), *map(copy_of, thing.args), **options)
         if isinstance(thing, tf.types.experimental.PolymorphicFunction):
-            return tf.function(
-                copy_of(thing.python_function), input_signature=thing.input_signature
-            )
-        if isinstance(thing, types.FunctionType) and thing.__closure__:
-            cells = tuple(map(copy_of, thing.__closure__))
-            twin = types.FunctionType(thing.__code__, thing.__globals__, None, None, cells)
-            twin.__defaults__ = thing.__defaults__
-            twin.__kwdefaults__ = thing.__kwdefaults__
-            return functools.update_wrapper(twin, thing)
-        if isinstance(thing, types.CellType):
-            twin = types.CellType()
-        elif kind is collections.defaultdict:
-            twin = kind(thing.default_factory)
-        elif isinstance(thing, _Trackable) and isinstance(thing, list | dict):  # A wrapper.
-            twin = [] if isinstance(thing, list) else {}
-        elif kind in _CONTAINERS or _is_of_keras(thing):
-            base = next((base for base in _CONTAINERS if issubclass(kind, base)), object)
-            twin = base.__new__(kind)
-        else:
-            return thing
-        self._unfilled.append(functools.partial(self._fill, thing, twin))
-        return twin
-
-    def _key(self, key: object) -> object:
-        return self._copy_of(key) if isinstance(key, keras.Operation) else key
+            function = self._copy_of(thing.python_function)
+            return tf.function(function, input_signature=thing.input_signature)
+        if isinstance(thing, _Trackable) and isinstance(thing, tuple):  # These three are wrappers.
+            return tuple(map(self._copy_of, thing))
+        if isinstance(thing, _Trackable) and isinstance(thing, list | dict):
+            return self._to_be_filled(thing, [] if isinstance(thing, list) else {})
+        return super()._start(thing)
 
     def _fill(self, thing: Any, twin: Any) -> None:
-        copy_of = self._copy_of
-        if isinstance(thing, types.CellType):
-            if thing != types.CellType():
-                twin.cell_contents = copy_of(thing.cell_contents)
-        elif isinstance(thing, dict):
-            base = collections.OrderedDict if isinstance(twin, collections.OrderedDict) else dict
-            for key, value in thing.items():
-                base.__setitem__(twin, self._key(key), copy_of(value))
-        elif isinstance(thing, list):
-            list.extend(twin, map(copy_of, thing))
-        elif isinstance(thing, set):
-            set.update(twin, map(self._key, thing))
-            self._sets.append(twin)
-        for name, value in vars(thing).items() if _is_of_keras(twin) else ():
-            if not name.startswith("_self_"):  # TensorFlow's record of children is made anew.
-                dropped = name in _DROPPED and isinstance(thing, keras.Model)
-                vars(twin)[name] = None if dropped else copy_of(value)
+        super()._fill(thing, twin)
         if isinstance(twin, keras.Layer):
             children = {name for name, x in vars(thing).items() if isinstance(x, _Trackable)}
             self._layers.append((twin, children))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -9,16 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from gradpipe.ids.keys import NO_IDS, TEXT_KINDS, check_kind
+from gradpipe.keras_base.layers.copying import copy_without_tables
 from gradpipe.layers import frozen, static
 from gradpipe.layers.ops import Barred
 from gradpipe.tables.stores.protocol import Store
-from gradpipe.tables.table import Table
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.embeddings import retrieval
 from gradpipe.tensorflow.embeddings.ops import TensorFlowOps, limit_norm
-from gradpipe.tensorflow.embeddings.table_layer import IdLayer, TableLayer
+from gradpipe.tensorflow.embeddings.table_layer import TableLayer
 from gradpipe.tensorflow.graph import Tensor
-from gradpipe.tensorflow.weights.anchor import Anchor
 
 from . import endpoints
 from .copying import Copier
@@ -119,26 +119,11 @@ def to_static(model: keras.Model, *, row_dtype: frozen.RowDtype | None = None) -
         >>> static(np.array([2**60, 5])).numpy().tolist()  # static.export(path) writes it.
         [[2.0], [0.0]]
     """
-    id_layers = [layer for layer in model._flatten_layers() if isinstance(layer, IdLayer)]
-    layers = [layer for layer in id_layers if isinstance(layer, TableLayer)]
-    frozen.check_row_dtype(row_dtype, already_static=any(layer.static_rows for layer in layers))
-    copier = Copier()
-    static_rows = {}  # By the id of a table's anchor.
-    for anchor in {id(layer.embeddings): layer.embeddings for layer in layers}.values():
-        static_rows[id(anchor)] = StaticRows(anchor.store, row_dtype)
-        empty = Anchor.of(Table(anchor.store.dim, seed=0, kind=anchor.store.options.kind))
-        empty.store.space.take_kind_of(anchor.store.space)
-        empty.trainable = False
-        empty.link.is_static = True
-        copier.replace(anchor, empty)
-        copier.replace(anchor.link.state, empty.link.state)
-    for id_layer in id_layers:
-        copier.replace(id_layer.live_tables, None)
-    copy = copier.copy(model)
-    for layer in layers:
-        copier.copy(layer).static_rows = layer.static_rows or static_rows[id(layer.embeddings)]
+    freeze = partial(StaticRows, row_dtype=row_dtype)
+    copy, static_rows = copy_without_tables(model, Copier(), freeze, row_dtype)
+    for layer, rows in static_rows.items():
+        layer.static_rows = rows
     if isinstance(copy, keras.Model):
-        copy.compiled = False
         quirks.replace_export(copy, endpoints.export)
     if isinstance(copy, keras.Sequential):
         copy.output_names = None  # Without the attribute, tf2onnx guesses names and fails.

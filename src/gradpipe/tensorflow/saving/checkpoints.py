@@ -1,21 +1,31 @@
-"""Versions of a Keras model."""
+"""Versions of a Keras model on TensorFlow."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
 from typing import Any
 
-import keras
+import tensorflow as tf
 
-from gradpipe.saving.checkpoints import BaseCheckpoints
-from gradpipe.saving.schedule import Schedule
-from gradpipe.tensorflow import quirks
+from gradpipe.keras_base.saving.checkpoints import BaseCheckpointCallback, KerasCheckpoints
+from gradpipe.keras_base.saving.subject import KerasSubject
+from gradpipe.saving.others import Stateful
+from gradpipe.tables.stores.peers import Peers
+from gradpipe.tensorflow.distributed.peers import peers_of
 
-from .subject import KerasSubject
+
+class _Subject(KerasSubject):
+    def _stateful(self, name: str, other: Any) -> Stateful:
+        variable = other.state if isinstance(other, tf.random.Generator) else other
+        if isinstance(variable, tf.Variable):
+            return Stateful(variable.numpy, variable.assign)
+        return super()._stateful(name, other)
+
+    def peers(self) -> Peers | None:
+        strategy = getattr(self._optimizer, "_distribution_strategy", None)
+        return super().peers() if strategy is None else peers_of(strategy)
 
 
-class Checkpoints(BaseCheckpoints):
+class Checkpoints(KerasCheckpoints):
     """Numbered versions of a built model's weights and tables, and of its optimizer.
 
     A version appears whole or not at all, and shares what has not changed with those before it.
@@ -43,26 +53,10 @@ class Checkpoints(BaseCheckpoints):
         [[1.0, 2.0]]
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        model: keras.Layer,
-        optimizer: keras.optimizers.Optimizer | None = None,
-        *,
-        keep: int | None = 3,
-        overwrite: bool = False,
-        others: Mapping[str, Any] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        if not isinstance(model, keras.Layer):
-            raise TypeError(f"model is a {type(model).__name__}. Pass the Keras model itself.")
-        if not (optimizer is None or isinstance(optimizer, keras.optimizers.Optimizer)):
-            raise TypeError(f"optimizer is a {type(optimizer).__name__}. Pass model.optimizer.")
-        subject = KerasSubject(model, optimizer, others or {})
-        super().__init__(path, subject, keep, overwrite, storage_options)
+    subject_class = _Subject
 
 
-class CheckpointCallback(keras.callbacks.Callback):
+class CheckpointCallback(BaseCheckpointCallback):
     """Saves versions during ``fit``, and first restores the newest that is there.
 
     A version's step counts batches, through all runs. It notes the epochs that are complete, but
@@ -87,52 +81,4 @@ class CheckpointCallback(keras.callbacks.Callback):
         [2, 4]
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        every: int | None = None,
-        keep: int | None = 3,
-        overwrite: bool = False,
-        resume: bool = True,
-        resume_epoch: bool = True,
-        others: Mapping[str, Any] | None = None,
-        wait: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__()
-        self._schedule = Schedule(every, resume, resume_epoch, wait)
-        self._first = 0
-        self._path = path
-        self._options: Any = {
-            "keep": keep,
-            "overwrite": overwrite,
-            "others": others,
-            "storage_options": storage_options,
-        }
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        checkpoints = Checkpoints(self._path, self.model, self.model.optimizer, **self._options)
-        resumed = self._schedule.begin(checkpoints, {"epochs": self.params["epochs"]})
-        if resumed.get("epochs"):
-            quirks.set_first_epoch(self.model, resumed["epochs"])
-        self.model.make_train_function()  # Restoring may have dropped it.
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        quirks.set_first_epoch(self.model, None)  # Or it would hold for every later fit.
-        self._schedule.progress["epochs"] = epoch
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._schedule.before_batch()
-        self._first = batch
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Count the batches, of which ``steps_per_execution`` runs several at once."""
-        self._schedule.after_batches(max(batch - self._first + 1, 1))
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._schedule.progress["epochs"] = epoch + 1
-        self._schedule.after_epoch()
-
-    def on_train_end(self, logs: Any = None) -> None:
-        self._schedule.end()
+    checkpoints_class = Checkpoints

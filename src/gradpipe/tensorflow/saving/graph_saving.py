@@ -8,12 +8,13 @@ import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
+from gradpipe.keras_base.saving.links import unpacked
+from gradpipe.keras_base.training.owners import StateOwner
 from gradpipe.saving.format.packing import pack
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import Tensor, Variable, callback
-from gradpipe.tensorflow.training.owners import StateOwner
 
-from .keras_files import TableLink, unpacked
+from .keras_files import TableLink
 
 # This class has no public name.
 _SaveableObject = tf.lookup.experimental.MutableHashTable._Saveable.__base__

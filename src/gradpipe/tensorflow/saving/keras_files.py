@@ -1,81 +1,28 @@
-"""Tables in Keras's files and configs. One that layers share is saved once, and stays shared."""
+"""Tables and the wrapper's state in ``tf.train.Checkpoint``, and shards in Keras's files."""
 
 from __future__ import annotations
 
-import operator
-import secrets
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from gradpipe.common.config import from_config
-from gradpipe.common.saved import VERSION, Arrays, Json, decode_json, encode_json, reading
-from gradpipe.engine.snapshots import snapshot
-from gradpipe.saving.format.packing import pack, unpack
-from gradpipe.saving.schema import Schema, differences, refuse
+from gradpipe.common.saved import Arrays, Json, decode_json, encode_json, reading
+from gradpipe.keras_base.saving.links import (
+    SCHEMA,
+    BaseLink,
+    check_records,
+    packed,
+    restore_state,
+    unpacked,
+)
+from gradpipe.keras_base.training.owners import StateOwner
 from gradpipe.tables.base_table import BaseTable
-from gradpipe.tables.redis_table import RedisTable, connection_of
-from gradpipe.tables.stores.redis.store import cannot_copy
 from gradpipe.tables.stores.sharded import ShardedStore
-from gradpipe.tables.table import Table
-from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.distributed import sharded
 from gradpipe.tensorflow.graph import in_session_graph
-from gradpipe.tensorflow.training.owners import StateOwner
-from gradpipe.tensorflow.weights.placeholder import TableCopy, cannot_save_later
-
-SCHEMA = "schema"  # The name of the array that has a layer's, or a table's records.
-Records = Sequence[tuple[str, Schema]]  # Of each layer of one table: its name, and its part.
-
-
-def check_schema(saved: Schema, present: Schema, name: str) -> None:
-    with reading(name):
-        refuse(differences(saved, present))
-
-
-def _check_records(saved: Records, present: Records) -> None:
-    """Compare what the layers of one table were and are.
-
-    They go by their names if those are the same, and otherwise by the order of their making. One
-    side may have more of them, since a layer outside the model can use the table too.
-    """
-    with reading("a table's saved state"):
-        if sorted(name for name, _ in saved) == sorted(name for name, _ in present):
-            saved = sorted(saved, key=operator.itemgetter(0))
-            present = sorted(present, key=operator.itemgetter(0))
-        spare = abs(len(saved) - len(present))
-        saved_schemas = [schema for _, schema in saved]
-        present_schemas = [schema for _, schema in present]
-        longer = max(saved_schemas, present_schemas, key=len)
-        while saved_schemas and present_schemas:
-            found = differences(saved_schemas[0], present_schemas[0])
-            if found and spare:
-                spare -= 1
-                del longer[0]
-            else:
-                refuse(found)
-                del saved_schemas[0], present_schemas[0]
-
-
-def supplied(argument: str) -> Any:
-    """Return what the user passes in ``custom_objects`` for something that is never saved."""
-    found = keras.saving.get_registered_object(argument)
-    if found is None:
-        raise ValueError(
-            f"{argument} was not saved, since functions, passwords and unregistered objects never "
-            f"are. Supply it again: load_model(path, custom_objects={{{argument!r}: ...}})."
-        )
-    return found
-
-
-def unpacked(data: bytes) -> Arrays:
-    """Take back what `Saved.serialize` gave."""
-    with reading("gradpipe's saved state"):
-        return unpack(np.frombuffer(bytearray(data), np.uint8))
+from gradpipe.tensorflow.weights.placeholder import cannot_save_later
 
 
 class Saved(tf.train.experimental.PythonState):
@@ -86,7 +33,7 @@ class Saved(tf.train.experimental.PythonState):
         self.load = load
 
     def serialize(self) -> bytes:
-        return pack({name: np.asarray(value) for name, value in self.save().items()}).tobytes()
+        return packed(self.save()).tobytes()
 
     def deserialize(self, string_value: bytes) -> None:
         self.load(unpacked(string_value))
@@ -96,24 +43,32 @@ class Saved(tf.train.experimental.PythonState):
 
 
 @keras.saving.register_keras_serializable("gradpipe")
-class TableLink:
-    """What the layers that share a table have in common.
+class TableLink(BaseLink):
+    """It also serves ``tf.train.Checkpoint``, shards and graph mode.
 
     Attributes:
-        readers: The layers that read it, in order, but for those that are fields of another.
         owners: In graph mode, the optimizers that train it.
-        is_static: Whether the table is an empty one in a static copy, whose rows lie elsewhere.
     """
 
     def __init__(self, table: BaseTable) -> None:
-        self.table = table
-        self.store = table.store
+        super().__init__(table)
         self.state = Saved(self._checkpoint, self._restore_checkpoint)
-        self.readers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-        self.token = secrets.randbits(53)
         self.owners: list[StateOwner] = []
-        self.is_static = False
-        self._place: tuple[Callable[[], object], str | None] = type(None), None  # In a file.
+
+    def get_config(self, layer: str = "table") -> Json:
+        config = super().get_config(layer)
+        if isinstance(self.store, ShardedStore):
+            config["gather"] = self.store.gathers
+        return config
+
+    @classmethod
+    def _table_with(cls, gather: bool | None, settings: Json) -> BaseTable:
+        if gather is not None and tf.distribute.has_strategy():
+            return sharded.ShardedTable(**settings, gather=gather)
+        return super()._table_with(gather, settings)
+
+    def _whole_state(self) -> Arrays:
+        return sharded.whole_state(self.store)
 
     def add_owner(self, owner: StateOwner) -> None:
         """Note that one of graph mode's or Keras 2's optimizers trains the table."""
@@ -121,116 +76,14 @@ class TableLink:
         if in_session_graph() and owner not in self.owners:
             self.owners.append(owner)
 
-    def check_live(self) -> None:
-        if self.is_static:
-            raise RuntimeError(
-                "A static model's weights do not include its tables' rows. Save or load the model "
-                "that it was made from, and call to_static again."
-            )
-
-    def copy(self) -> TableCopy:
-        self.check_live()
-        return TableCopy(self.store.dim, self.store.snapshot(), self._records())
-
-    def restore(self, copy: TableCopy) -> None:
-        """Take a copy back, if it was made of layers like this table's."""
-        _check_records(copy.records, self._records())
-        self.store.restore(copy.arrays)
-
-    def _records(self) -> Records:
-        return [(layer.name, layer.records_of(self)) for layer in self.readers]
-
     def _checkpoint(self) -> Arrays:
         self.check_live()
-        return {**sharded.whole_state(self.store), SCHEMA: encode_json(self._records())}
+        return {**sharded.whole_state(self.store), SCHEMA: encode_json(self.records())}
 
     def _restore_checkpoint(self, arrays: Arrays) -> None:
         self.check_live()
         if SCHEMA in arrays:
             with reading("a table's saved state"):
                 saved: Any = decode_json(arrays.pop(SCHEMA))
-            _check_records(saved, self._records())
-        sharded.restore_state(self.store, arrays)
-
-    def get_config(self, layer: str = "table") -> Json:
-        config = {**self.store.options.to_config(f"{layer}."), "seed": self.store.seed}
-        if isinstance(self.table, RedisTable):
-            config = {key: config[key] for key in ("dim", "initializer", "rule", "seed", "kind")}
-            config |= connection_of(self.table, layer)
-            if quirks.model_is_being_copied():
-                raise cannot_copy(config["name"])
-        elif isinstance(self.store, ShardedStore):
-            config["gather"] = self.store.gathers
-        return config
-
-    def serialized(self, layer: str) -> Json:
-        return {
-            "class_name": "TableLink",
-            "registered_name": "gradpipe>TableLink",
-            "config": self.get_config(layer),
-            "shared_object_id": self.token,
-        }
-
-    @classmethod
-    def from_config(cls, config: Json) -> TableLink:
-        settings = {key: from_config(value, supplied) for key, value in config.items()}
-        if (gather := settings.pop("gather", None)) is not None and tf.distribute.has_strategy():
-            return cls(sharded.ShardedTable(**settings, gather=gather))
-        return cls(RedisTable(**settings) if "url" in settings else Table(**settings))
-
-    def save(self, file: Any) -> None:
-        """Write to a layer's entry in a weights file. Later layers get the first one's path."""
-        self.check_live()
-        last_file, place = self._place
-        if place is not None and id(last_file()) == id(file):
-            file["header"] = encode_json({"version": VERSION, "at": place})
-            return
-        for name, array in sharded.whole_state(self.store).items():
-            file[name] = array
-        if place := getattr(file, "_h5_entry_path", None):
-            self._place = weakref.ref(file), place
-
-    def load(self, file: Any) -> None:
-        self.check_live()
-        with reading("a table's saved state"):
-            place = decode_json(file["header"]).get("at")
-            if place is not None and self._place[0]() is file and self._place[1] == place:
-                return
-            entry_path = getattr(file, "_h5_entry_path", None)
-            has_taken_another = self._place[0]() is file and self._place[1] != entry_path
-            if has_taken_another and SCHEMA in list(file.keys()):
-                raise ValueError("it was saved with a table of its own. Do not share one here")
-            source = file if place is None else file.get(place)
-            names = *snapshot.NAMES, *sharded.ARRAYS
-            arrays = {name: source[name] for name in list(source.keys()) if name in names}
-        sharded.restore_state(self.store, arrays)
-        if place := getattr(file, "_h5_entry_path", None):
-            self._place = weakref.ref(file), place
-
-
-# By the original's token: the last copy of a table, and the layers that have been given it.
-_copies: weakref.WeakValueDictionary[int, BaseTable] = weakref.WeakValueDictionary()
-_users: weakref.WeakKeyDictionary[BaseTable, tuple[object, set[str]]] = weakref.WeakKeyDictionary()
-
-
-def table_for(config: Json, layer: str) -> BaseTable:
-    """Return the table of a layer that is made from its config.
-
-    Keras keeps objects shared only within a file, and ``clone_model`` copies layer by layer. So a
-    layer also gets the table that another has just been given, unless that has been used since.
-    """
-    table = keras.saving.deserialize_keras_object(config).table
-    token = config.get("shared_object_id")
-    if token is None or table.store.local is None:
-        return table
-    last_copy = _copies.get(token)
-    if last_copy is not None:
-        first_revision, layers = _users[last_copy]
-        local = last_copy.store.local
-        is_unused = local is not None and local.revision == first_revision
-        if last_copy is table or (is_unused and layer not in layers):
-            layers.add(layer)
-            return last_copy
-    _copies[token] = table
-    _users[table] = table.store.local.revision, {layer}
-    return table
+            check_records(saved, self.records())
+        restore_state(self.store, arrays)

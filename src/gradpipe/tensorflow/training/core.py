@@ -1,9 +1,9 @@
-"""The wrapper's steps and state, apart from the Keras object so that Keras does not track them."""
+"""The wrapper's steps on TensorFlow: eager, traced, and under a strategy."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,63 +12,28 @@ import numpy as np
 import tensorflow as tf
 
 from gradpipe.common import checks
-from gradpipe.common.callers import warn
 from gradpipe.common.saved import Json
+from gradpipe.keras_base.training.core import IMPLICIT, BaseCore
+from gradpipe.keras_base.training.stock_settings import members_of, refuse_own_stages
 from gradpipe.pipeline.backend import Parameter, Workers
 from gradpipe.pipeline.gradients import ALONE
-from gradpipe.pipeline.numpy_backend import NUMPY
-from gradpipe.pipeline.pipeline import Pipeline
 from gradpipe.pipeline.processor import GradientProcessor
 from gradpipe.pipeline.reduction import MicroBatch
 from gradpipe.pipeline.runner import Run
-from gradpipe.pipeline.stages import check_processors
-from gradpipe.processors.allreduce import AllReduce
 from gradpipe.tensorflow.distributed.workers import StrategyWorkers, once_per_process
 from gradpipe.tensorflow.graph import Effects, Tensor, Variable, whole_step
-from gradpipe.tensorflow.weights.anchor import store_behind
 
 from .backend import TensorFlowBackend
-from .loss_scale import LossScale
 from .memory import VariableMemory
-from .optimizer_state import SavedOptimizer, kind_of, moved, table_keys
 from .pairs import describe, to_gradients
-from .stock_settings import members_of, refuse_own_stages
 from .updater import Updater
-from .variables import path_of, raw
+from .variables import raw
 
-_IMPLICIT = AllReduce()
 _VERSION = "last/processors"
 _STALE = (
     "optimizer.processors changed after this function was traced, so it holds the old list. "
     "Make a new tf.function. For fit, pass model= to the optimizer, or compile again."
 )
-
-
-def _notifying(name: str) -> Callable[..., Any]:
-    def method(self: WatchedList, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(list, name)(self, *args, **kwargs)
-        self.changed()
-        return result
-
-    return method
-
-
-class WatchedList(list[GradientProcessor]):
-    """A list that says when it changes."""
-
-    changed: Callable[[], None] = staticmethod(lambda: None)
-    append = _notifying("append")
-    extend = _notifying("extend")
-    insert = _notifying("insert")
-    remove = _notifying("remove")
-    pop = _notifying("pop")
-    clear = _notifying("clear")
-    sort = _notifying("sort")
-    reverse = _notifying("reverse")
-    __setitem__ = _notifying("__setitem__")
-    __delitem__ = _notifying("__delitem__")
-    __iadd__ = _notifying("__iadd__")
-    __imul__ = _notifying("__imul__")
 
 
 class _ReplicaCall(NamedTuple):
@@ -77,15 +42,6 @@ class _ReplicaCall(NamedTuple):
     grads: Sequence[Tensor]
     parameters: list[Parameter]
     weight: Tensor
-
-
-def _layer_names(layer: keras.Layer, prefix: str, names: dict[int, str]) -> dict[int, str]:
-    """Add each weight's chain of layer names, by the id of its TensorFlow variable."""
-    for child in layer._flatten_layers(include_self=False, recursive=False):
-        _layer_names(child, f"{prefix}{child.name}/", names)
-    for variable in layer.weights:
-        names.setdefault(id(raw(variable)), prefix + variable.name)
-    return names
 
 
 def checked_weight(weight: Tensor) -> Any:
@@ -100,7 +56,7 @@ def checked_weight(weight: Tensor) -> Any:
         return tf.identity(weight)
 
 
-class OptimizerCore:
+class OptimizerCore(BaseCore):
     """Runs the processors and then the `Updater`, once in each process."""
 
     def __init__(
@@ -110,29 +66,22 @@ class OptimizerCore:
         model: keras.Model,
         lazy: bool,
     ) -> None:
-        self.optimizer = optimizer
-        self.model = model
         self.strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
-        self.memory = VariableMemory()
-        self.pipeline = Pipeline(processors, self.memory)
-        self.updater = Updater(optimizer, lazy)
-        self.loss_scale = LossScale(self.memory)
-        self.parameters: list[Parameter] = []
-        self.saved_names: Sequence[str] = ()  # From a config, which cannot hold the model.
-        self._all_names: list[str] = []
-        self._by_variable: dict[int, Parameter] = {}
         self._versions: list[list[GradientProcessor]] = []
-        self._loaded: SavedOptimizer | None = None  # Until the wrapped optimizer is built.
-        self.set_processors(self.pipeline.processors)
+        super().__init__(optimizer, processors, model, VariableMemory(), Updater(optimizer, lazy))
         self._check_inner()
 
-    # The list of processors
+    def _identity(self, variable: Variable) -> int:
+        return id(raw(variable))
 
-    def set_processors(self, processors: Iterable[GradientProcessor]) -> None:
-        watched = WatchedList(check_processors(processors))
-        watched.changed = self._processors_changed
-        self.pipeline.processors = watched
-        self._processors_changed()
+    def _describe(self, variables: Sequence[Variable], names: Sequence[str]) -> list[Parameter]:
+        return describe(variables, names)
+
+    def _load_memory(self, values: Json) -> None:
+        with tf.init_scope():
+            self.memory.load(values)
+
+    # The list of processors
 
     def _version(self) -> int:
         """Number the present list of processors. An equal list has the same number."""
@@ -148,14 +97,6 @@ class OptimizerCore:
         if getattr(self.model, "train_function", None) is not None:
             self.model.make_train_function(force=True)
 
-    def _note_frozen_tables(self) -> None:
-        """Let the next lookups know of a `Freeze` already, since they come before the next step."""
-        names = self._names_in_model()
-        for variable in self.model.trainable_variables if names else ():
-            store = store_behind(variable)
-            if store is not None and id(raw(variable)) in names:
-                store.note_processors(self.pipeline, names[id(raw(variable))])
-
     def _refuse_stale(self, ops: TensorFlowBackend) -> None:
         """Make a graph fail if it runs when the list of processors is no longer the traced one."""
         if not ops.traced:
@@ -166,36 +107,6 @@ class OptimizerCore:
             self.pipeline.ledger.keep_error(stale, RuntimeError, _STALE, -1, ops)
         else:
             ops.check(stale, RuntimeError, [_STALE], 0)
-
-    # Building
-
-    def _names_in_model(self) -> dict[int, str]:
-        return {} if self.model is None else _layer_names(self.model, "", {})
-
-    def names(self, variables: Sequence[Variable]) -> list[str]:
-        if self.model is None and len(self.saved_names) == len(variables):
-            return list(self.saved_names)
-        in_model = self._names_in_model()
-        return [in_model.get(id(raw(variable))) or path_of(variable) for variable in variables]
-
-    def build(self, variables: Sequence[Variable]) -> None:
-        for variable in variables:
-            is_table = store_behind(variable) is not None
-            if not is_table and getattr(variable, "overwrite_with_gradient", False):
-                raise ValueError(
-                    f"{path_of(variable)} is overwritten by its gradient, as in float8 training, "
-                    "which processors would corrupt. Train such a model with a stock optimizer."
-                )
-        parameters = describe(variables, self.names(variables))
-        self._by_variable = {id(raw(p.native)): p for p in parameters}
-        in_model = self._names_in_model()
-        untrained = [name for key, name in in_model.items() if key not in self._by_variable]
-        self._all_names = [parameter.name for parameter in parameters] + untrained
-        self.pipeline.bind(parameters, self._all_names, _IMPLICIT)
-        self.updater.build(parameters)
-        if self._loaded is not None:
-            self._finish_load(self._loaded, parameters)
-        self.parameters = parameters
 
     # Stepping
 
@@ -215,7 +126,7 @@ class OptimizerCore:
                 "Create it, and the model, under strategy.scope()."
             )
         self._check_inner()
-        self.pipeline.bind(self.parameters, self._all_names, _IMPLICIT)
+        self.pipeline.bind(self.parameters, self._all_names, IMPLICIT)
         ops = TensorFlowBackend()
         self.memory.effects = ops.effects
         self._refuse_stale(ops)
@@ -226,18 +137,7 @@ class OptimizerCore:
         self, grads: Sequence[Tensor], variables: Sequence[Variable], weight: Tensor, relative: bool
     ) -> None:
         """Take a step. A ``relative`` weight is a batch's size, and is divided by the first."""
-        if len(grads) != len(variables):
-            raise ValueError(
-                f"There are {len(grads)} gradients for {len(variables)} variables. "
-                "Pass one for each, with None for a missing one."
-            )
-        for variable in variables:
-            if id(raw(variable)) not in self._by_variable:
-                raise ValueError(
-                    f"The optimizer was not built for {path_of(variable)}. Call "
-                    "optimizer.build(variables) with all that it will train, or make a new one."
-                )
-        parameters = [self._by_variable[id(raw(variable))] for variable in variables]
+        parameters = self._parameters_of(grads, variables)
         call = _ReplicaCall(grads, parameters, checked_weight(weight))
         once_per_process(partial(self._step, relative), call)
 
@@ -266,7 +166,7 @@ class OptimizerCore:
         batches = [MicroBatch(grads.scaled(factor), weight) for grads, weight in scaled]
         overflows: list[Tensor] = [~run.ops.isfinite(grads.global_norm()) for grads, _ in batches]
         overflow: Tensor = tf.reduce_any(overflows)
-        self.loss_scale.update(run.workers.highest(tf.cast(overflow, tf.float64)) > 0)
+        self.loss_scale.update(run.workers.highest(tf.cast(overflow, tf.float64)) > 0, run.ops)
         run.step(batches, overflow)
 
     def flush(self) -> None:
@@ -289,51 +189,3 @@ class OptimizerCore:
         if tf.executing_eagerly():
             self.memory.effects = Effects()
             self.pipeline.ledger.raise_kept(self.parameters)
-
-    # Saving
-
-    def save(self) -> Json:
-        processors = self.pipeline.state(NUMPY, self._workers())
-        if self._loaded is not None:
-            return self._loaded._replace(processors=processors).arrays()
-        values = [variable.numpy() for variable in self.optimizer.variables]
-        tables = table_keys(self.parameters)
-        steps = self.updater.table_steps()
-        by_name = {name: steps[key] for name, key in tables.items()}
-        return SavedOptimizer(processors, values, tables, by_name, kind_of(self.optimizer)).arrays()
-
-    def load(self, state: Json, *, optional: bool = False) -> None:
-        """Load a state. With ``optional``, another optimizer's is left out, as Keras leaves it."""
-        saved = SavedOptimizer.from_arrays(state, optional)
-        if self.parameters and not self._takes(saved):
-            return
-        processors = moved(saved.processors, saved.moves(self.parameters))
-        self.pipeline.check_saved(processors, self._workers(), NUMPY)
-        if self.parameters:
-            self._load_inner(saved, self.parameters)
-        else:
-            self._loaded = saved._replace(processors={})
-        self.memory.load(self.pipeline.load_host_state(processors))
-
-    def _finish_load(self, saved: SavedOptimizer, parameters: Sequence[Parameter]) -> None:
-        """Check and apply what was loaded before the optimizer knew its variables."""
-        processors = {}
-        if self._takes(saved):
-            processors = moved(self.pipeline.state(NUMPY, ALONE), saved.moves(parameters))
-            self.pipeline.check_saved(processors, ALONE, NUMPY)
-            self._load_inner(saved, parameters)
-        self._loaded = None
-        with tf.init_scope():
-            self.memory.load(self.pipeline.load_host_state(processors))
-
-    def _takes(self, saved: SavedOptimizer) -> bool:
-        misfit = saved.misfit(self.optimizer)
-        if misfit is not None and not saved.optional:
-            raise ValueError(misfit)
-        if misfit is not None:
-            warn(f"The optimizer's state was not loaded. {misfit}")
-        return misfit is None
-
-    def _load_inner(self, saved: SavedOptimizer, parameters: Sequence[Parameter]) -> None:
-        saved.assign(self.optimizer, [parameter.native for parameter in parameters])
-        self.updater.resume(saved.steps_by_key(parameters))

@@ -7,8 +7,9 @@ import re
 import numpy as np
 import tensorflow as tf
 
+from gradpipe.keras_base.common import outside
 from gradpipe.pipeline.ledger import TRANSIENT
-from gradpipe.tensorflow.graph import Effects, Tensor, in_session_graph, outside
+from gradpipe.tensorflow.graph import Effects, Tensor, in_session_graph
 
 
 def as_tensor(value: Tensor, dtype: Tensor) -> Tensor:

@@ -7,6 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradpipe.keras_base.anchor import store_behind
+from gradpipe.keras_base.common import is_embedding, path_of
+from gradpipe.keras_base.placeholder import Refused
 from gradpipe.pipeline.backend import Parameter, Workers
 from gradpipe.pipeline.entries import Entry, apply_factors
 from gradpipe.pipeline.gradients import ALONE, Gradients
@@ -14,13 +17,11 @@ from gradpipe.pipeline.processor import GradientProcessor
 from gradpipe.pipeline.reduction import check_towers, combine_towers
 from gradpipe.pipeline.standalone import process_without_state
 from gradpipe.tensorflow.graph import Tensor, Variable, plain_python
-from gradpipe.tensorflow.weights.anchor import store_behind
-from gradpipe.tensorflow.weights.placeholder import Refused
 from gradpipe.tensorflow.weights.table_gradient import MADE_DENSE, refuse_untaught
 
 from .backend import TensorFlowBackend, merge_natively, merge_on_host, widened
 from .slices import Distinct, FieldOfLookup, distinct_slices, known_distinct
-from .variables import is_embedding, path_of, raw
+from .variables import raw
 
 Pair = tuple[Any, Any]
 

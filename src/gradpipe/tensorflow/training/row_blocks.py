@@ -1,48 +1,28 @@
 """Updating many tables of one width by an optimizer without a kernel, with two callbacks in all.
 
-The first fetches *jobs*: rows with their state, for which one set of scalars holds. Mostly all
-tables are at one step, and make one job. The graph steps each, and the second writes them back.
+The first fetches their `Job`s, the graph steps each, and the second writes them back.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
-from gradpipe.engine.block_update import BlockUpdate
-from gradpipe.engine.records import Fetched
+from gradpipe.keras_base.training.owners import StateOwner
 from gradpipe.optim.gradients import RowGradients
 from gradpipe.optim.plan import Transaction
 from gradpipe.pipeline.entries import Entry, apply_factors
+from gradpipe.pipeline.host.jobs import Job, RowState, jobs_for
 from gradpipe.tables.stores.group import StoreGroup
-from gradpipe.tables.stores.protocol import Store
 from gradpipe.tensorflow.graph import THREADS, Tensor, callback
 
 from .backend import TensorFlowBackend
-from .owners import StateOwner
-from .tables import RowOptimizer, RowState, Turn, Update
-
-
-class _Job(NamedTuple):
-    """Copies of some records, which are changed in place before ``finish`` is called.
-
-    Attributes:
-        columns: The rows, and then each slot that has a number for each of their elements.
-        marks: If the optimizer marks the rows that it has started, those marks.
-        finish: Takes the next scalars, and the way to write back to a server.
-    """
-
-    columns: list[ndarray]
-    grads: ndarray
-    marks: ndarray
-    scalars: ndarray
-    finish: Callable[[ndarray, str | None], Transaction]
+from .tables import RowOptimizer, Turn, Update
 
 
 class _Callbacks:
@@ -52,10 +32,8 @@ class _Callbacks:
         self._group = group
         self._state = state
         self._owner = owner
-        self._dim = group.stores[0].dim
-        self._slots = sum(slot.per_element for slot in state.slots)
         self._serials = itertools.count()
-        self._fetched: dict[int, list[_Job]] = {}  # Only the last, or a failed step's would stay.
+        self._fetched: dict[int, list[Job]] = {}  # Only the last, or a failed step's would stay.
 
     def fetch(
         self, ids: ndarray, grads: ndarray, counts: ndarray, iterations: ndarray
@@ -63,7 +41,8 @@ class _Callbacks:
         """Return a serial number, where each job starts, and all that the optimizer needs."""
         self._owner.follow(int(iterations))
         self._owner.claim(self._group.stores)
-        jobs = self._jobs(RowGradients.joined(self._group.widths.dims, counts, ids, grads))
+        gradients = RowGradients.joined(self._group.widths.dims, counts, ids, grads)
+        jobs = jobs_for(self._group, gradients, self._state, THREADS)
         serial = next(self._serials)
         self._fetched = {serial: jobs}
         starts = np.cumsum([0, *(len(job.grads) for job in jobs)])
@@ -72,44 +51,6 @@ class _Callbacks:
         by_job = [[job.grads, *job.columns] for job in jobs]
         matrices = [np.concatenate(pieces) for pieces in zip(*by_job, strict=True)]
         return [np.array(serial), starts, scalars, is_new, *matrices]
-
-    def _jobs(self, gradients: RowGradients) -> list[_Job]:
-        state = self._state
-        update = self._group.fetch_blocks(gradients, np.ones(1), state.slots, state.kind, THREADS)
-        if update is not None:
-            return [self._job_of_all(update)]
-        stores = self._group.stores
-        return [self._job_of_one(store, gradients.field(n)) for n, store in enumerate(stores)]
-
-    def _job_of_all(self, update: BlockUpdate) -> _Job:
-        (block,) = update.blocks
-        state = self._state
-        has_marks = len(block.state) > self._slots
-        marks = block.state[-1] if has_marks else np.ones(len(block.rows))
-        scalars = np.array([update.steps, *update.scalars[state.kind]], np.float64)
-
-        def finish(scalars: ndarray, write_back: str | None) -> Transaction:
-            return update.transaction(state.saved(scalars))
-
-        return _Job([block.rows, *block.state[: self._slots]], block.grads, marks, scalars, finish)
-
-    def _job_of_one(self, store: Store, gradients: RowGradients) -> _Job:
-        fetched, scalars = self._state.fetch(store, gradients.ids)
-        records = fetched.records.copy()
-        *columns, rest = np.split(records, self._dim * np.arange(1, self._slots + 2), axis=1)
-        marks = rest[:, 0] if rest.shape[1] else np.ones(len(records))
-        finish = partial(self._write_table, store, fetched, records)
-        return _Job(columns, gradients.rows, marks, scalars, finish)
-
-    def _write_table(
-        self,
-        store: Store,
-        fetched: Fetched,
-        records: ndarray,
-        scalars: ndarray,
-        write_back: str | None,
-    ) -> Transaction:
-        return store.prepare_write(fetched, records, self._state.saved(scalars), write_back)
 
     def prepare(
         self, write_back: str | None, serial: ndarray, scalars: ndarray, *columns: ndarray
@@ -122,7 +63,6 @@ class _Callbacks:
             stop = start + len(job.grads)
             for target, column in zip(job.columns, columns, strict=True):
                 target[...] = column[start:stop]
-            job.marks[...] = 1
             yield job.finish(its_scalars, write_back)
             start = stop
 
@@ -132,17 +72,19 @@ def by_optimizer(
 ) -> Update:
     """Describe the update of tables that surely have a gradient."""
     group = StoreGroup([entry.parameter.table for entry in entries])
-    callbacks = _Callbacks(group, optimizer.state(), turn.owner)
+    callbacks = _Callbacks(group, optimizer.state, turn.owner)
     apply_factors(entries, ops)
     ids = [entry.sparse_ids for entry in entries]
     counts = tf.stack([ops.length(table_ids) for table_ids in ids])
     inputs = [ops.concat(ids), ops.concat([entry.value for entry in entries]), counts]
-    dtypes = [tf.int64, tf.int64, tf.float64, tf.bool] + [tf.float32] * (2 + len(optimizer.slots))
+    dtypes = [tf.int64, tf.int64, tf.float64, tf.bool] + [tf.float32] * (
+        2 + len(optimizer.state.first_values)
+    )
     fetched = ops.effects.add(lambda: callback(callbacks.fetch, [*inputs, turn.iterations], dtypes))
     serial, starts, scalars, is_new, grads, *columns = fetched
     starts.set_shape([None])
     is_new.set_shape([None])
-    scalars.set_shape([None, len(optimizer.scalars)])
+    scalars.set_shape([None, len(optimizer.state.first_scalars)])
     for matrix in (grads, *columns):
         matrix.set_shape([None, group.stores[0].dim])
 

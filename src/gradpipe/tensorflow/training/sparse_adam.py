@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gradpipe.common import checks
-from gradpipe.common.saved import Json
+from gradpipe.keras_base.common import is_embedding, path_of
+from gradpipe.keras_base.training.sparse_adam import BaseSparseAdam, present_value
+from gradpipe.keras_base.training.stock_settings import clips_of, refuse_constraint
 from gradpipe.processors.selection import ScaleGradient
 from gradpipe.tensorflow.graph import Tensor, Variable, plain_python, whole_step
 
@@ -21,34 +19,11 @@ from .backend import merge_natively
 from .memory import as_tensor
 from .pairs import process_pairs
 from .slices import known_distinct
-from .stock_settings import clips_of
-from .variables import get_rows, is_embedding, path_of, raw, set_rows
-
-_SETTINGS = ("learning_rate", "beta_1", "beta_2")
-
-
-def refuse_constraint(variable: Variable) -> None:
-    if variable.constraint is not None:
-        raise ValueError(
-            f"{path_of(variable)} has a constraint, which would change every row, but its updates "
-            "are lazy. Remove the constraint, or use DynamicEmbedding(max_norm=...)."
-        )
-
-
-def _as_setting(value: object) -> object:
-    """Wrap a tensor in a function, since Keras would take a variable for one of its own."""
-    is_tensor = tf.is_tensor(value) or isinstance(value, keras.Variable)
-    return functools.partial(present_value, value) if is_tensor else value
-
-
-def present_value(setting: Tensor) -> Tensor:
-    """Read a setting that is a number, a tensor, a variable or a function of no arguments."""
-    value = setting() if callable(setting) else setting
-    return value if isinstance(value, float | int) else tf.cast(value, tf.float64)
+from .variables import get_rows, raw, set_rows
 
 
 @keras.saving.register_keras_serializable("gradpipe")
-class SparseAdam(keras.optimizers.Adam):
+class SparseAdam(BaseSparseAdam):
     """``keras.optimizers.Adam``, but a sparse gradient changes only its own rows.
 
     Repeated ids are summed before clipping. Only those rows decay, and only their moments move.
@@ -69,41 +44,6 @@ class SparseAdam(keras.optimizers.Adam):
         >>> layer.get_weights()[0].ravel().round(3)
         array([0. , 0.1, 0. ], dtype=float32)
     """
-
-    loss_scale_factor: float | None
-
-    def __init__(self, *args: Any, bias_correction: str = "global", **kwargs: Any) -> None:
-        kwargs |= {name: _as_setting(kwargs[name]) for name in _SETTINGS if name in kwargs}
-        super().__init__(*map(_as_setting, args[:3]), *args[3:], **kwargs)
-        betas = [0 if callable(beta) else beta for beta in (self.beta_1, self.beta_2)]
-        checks.adam("SparseAdam", betas, bias_correction)
-        if self.gradient_accumulation_steps:
-            raise ValueError(
-                "gradient_accumulation_steps would make sparse gradients dense. Use "
-                "gradpipe.tensorflow.Optimizer(SparseAdam(...), [gp.Accumulate(steps)])."
-            )
-        self.bias_correction = bias_correction
-        self._scale = self.loss_scale_factor  # `apply` unscales, since Keras's way is dense.
-        self.loss_scale_factor = None
-
-    def build(self, var_list: Sequence[Variable]) -> None:
-        if self.built:
-            return
-        super().build(var_list)
-        if self.bias_correction == "per_row":
-            self._row_steps = [
-                self.add_variable(tuple(v.shape)[:1], dtype="float32", name=f"row_steps_{number}")
-                for number, v in enumerate(var_list)
-            ]
-
-    def scale_loss(self, loss: Tensor) -> Tensor:
-        return loss if self._scale is None else loss * self._scale
-
-    def _clip_gradients(self, grads: Any) -> Any:
-        return grads  # `apply` has, since the stock way neither merges ids nor stays sparse.
-
-    def _apply_weight_decay(self, variables: Any) -> None:
-        """`update_step` decays what it updates."""
 
     @plain_python
     def apply(
@@ -172,19 +112,6 @@ class SparseAdam(keras.optimizers.Adam):
         """Return the copy of a slot that is on a variable's device. A strategy makes several."""
         copies = self._distribution_strategy.experimental_local_results(raw(slot))
         return next((copy for copy in copies if copy.device == variable.device), copies[0])
-
-    def get_config(self) -> Json:
-        extra: Json = {"bias_correction": self.bias_correction, "loss_scale_factor": self._scale}
-        for name in ("beta_1", "beta_2"):
-            extra[name] = float(present_value(getattr(self, name)))
-        if not inspect.ismethod(self._learning_rate):  # Some releases save it by its name alone.
-            with contextlib.suppress(TypeError):
-                return {**super().get_config(), **extra}
-        # Keras cannot save this function, so the rate that it gives now is.
-        twin: SparseAdam = object.__new__(SparseAdam)
-        twin.__dict__.update(self.__dict__, _learning_rate=None)
-        rate = float(present_value(self._learning_rate))
-        return {**super(SparseAdam, twin).get_config(), **extra, "learning_rate": rate}
 
 
 def _change(target: Variable, ids: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

@@ -10,23 +10,20 @@ import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
-from gradpipe.common.saved import Json
 from gradpipe.engine.records import Fetched
+from gradpipe.keras_base.training.formulas import MakeFormula
+from gradpipe.keras_base.training.owners import StateOwner
 from gradpipe.optim import slots as slot_module
-from gradpipe.optim.formulas import Formula
 from gradpipe.optim.gradients import RowGradients
 from gradpipe.optim.plan import Transaction, run_update
-from gradpipe.optim.slots import Slot, Slots
 from gradpipe.pipeline.entries import Entry, apply_factors
+from gradpipe.pipeline.host.jobs import RowState
 from gradpipe.tables.stores.group import StoreGroup
 from gradpipe.tables.stores.protocol import Store
 from gradpipe.tensorflow.graph import THREADS, Tensor, callback
 
 from .backend import TINY, TensorFlowBackend
-from .owners import StateOwner
 from .slices import FieldOfLookup, LookupGradients
-
-MakeFormula = Callable[..., Formula]
 
 # From rows and their slots, their gradients, the scalars, and which rows are new, to the next rows
 # and slots, and the next scalars.
@@ -55,54 +52,10 @@ class Turn(NamedTuple):
 
 
 class RowOptimizer(NamedTuple):
-    """An optimizer without a kernel, as a table runs it on gathered rows.
+    """An optimizer without a kernel, as a graph runs it. ``step`` fills in new rows' copies."""
 
-    Attributes:
-        kind: The name of its class, under which the table keeps its scalars.
-        slots: Each slot's first value. With None, ``step`` fills that in for the new rows.
-        scalars: The first values of its other state, with the step count first.
-        scalars_after: Gives the scalars after the count, for a table that has only that count.
-    """
-
-    kind: str
-    slots: dict[str, float | None]
-    scalars: Sequence[float]
+    state: RowState
     step: StepRows
-    scalars_after: Callable[[int], Sequence[float]] | None = None
-
-    @property
-    def marks_started_rows(self) -> bool:
-        return None in self.slots.values()
-
-    def state(self) -> RowState:
-        slots = tuple(Slot(name, first or 0.0) for name, first in self.slots.items())
-        if self.marks_started_rows:
-            slots += (Slot(f"{self.kind}_started", per_element=False),)
-        return RowState(self.kind, slots, self.scalars, self.scalars_after)
-
-
-class RowState(NamedTuple):
-    """What callbacks know of a `RowOptimizer`. A tensor would keep its graph alive."""
-
-    kind: str
-    slots: Slots
-    first_scalars: Sequence[float]
-    scalars_after: Callable[[int], Sequence[float]] | None
-
-    def fetch(self, store: Store, ids: ndarray) -> tuple[Fetched, ndarray]:
-        """Return a table's records, and the optimizer's scalars for them."""
-        store.inherit(self.slots, self.kind)
-        fetched = store.fetch(np.array(ids), self.slots)
-        others = fetched.scalars.get(self.kind)
-        if others is None and self.scalars_after is not None:
-            others = self.scalars_after(fetched.steps)
-        elif others is None:
-            others = self.first_scalars[1:]
-        return fetched, np.array([fetched.steps, *others], np.float64)
-
-    def saved(self, scalars: ndarray) -> Json:
-        """Give the scalars as a table keeps them. It counts the steps itself."""
-        return {self.kind: scalars[1:].tolist()}
 
 
 def by_formula(
@@ -176,7 +129,7 @@ def by_optimizer(
 ) -> Update:
     """Describe an update that fetches a table's records, steps them, and writes them back."""
     store = entry.parameter.table
-    state = optimizer.state()
+    state = optimizer.state
     slots = state.slots
     owner = turn.owner
 
@@ -201,11 +154,11 @@ def by_optimizer(
     records, present, scalars = ops.effects.add(lambda: callback(fetch, inputs, dtypes))
     dim = store.dim
     records.set_shape([None, dim + slot_module.width(slots, dim)])
-    scalars.set_shape([len(optimizer.scalars)])
-    columns = [records[:, n * dim : (n + 1) * dim] for n in range(1 + len(optimizer.slots))]
+    scalars.set_shape([len(state.first_scalars)])
+    columns = [records[:, n * dim : (n + 1) * dim] for n in range(1 + len(state.first_values))]
     is_new = tf.equal(records[:, -1:], 0)
     columns, scalars = optimizer.step(columns, entry.value, scalars, is_new)
-    if optimizer.marks_started_rows:
+    if state.marks_started_rows:
         columns.append(tf.ones_like(records[:, :1]))
     results = [entry.ids, records, present, tf.concat(columns, 1), scalars]
     return Update([store], entry.present, results, prepare)

@@ -8,18 +8,20 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from gradpipe.keras_base import quirks as keras_quirks
+from gradpipe.keras_base.placeholder import readable
+from gradpipe.keras_base.training.row_stepper import RowSteppers
+from gradpipe.keras_base.training.stock_settings import check_settings_for, clips_of, members_of
 from gradpipe.pipeline.backend import Parameter
 from gradpipe.pipeline.entries import Entry
 from gradpipe.pipeline.gradients import Gradients
 from gradpipe.pipeline.standalone import process_without_state
-from gradpipe.tensorflow import quirks
-from gradpipe.tensorflow.weights.placeholder import readable
+from gradpipe.tensorflow.graph import Variable
+from gradpipe.tensorflow.training.row_stepper import RowStepper
 
 from . import tables
 from .backend import TensorFlowBackend
-from .row_stepper import RowSteppers
-from .stock_settings import clips_of, members_of
-from .table_updater import TableUpdater, check_settings_for
+from .table_updater import TableUpdater
 from .variables import assign_to_copies, raw
 from .weight_updater import WeightUpdater
 
@@ -49,6 +51,7 @@ class Updater:
         self.optimizer = optimizer
         self.lazy = lazy
         self.write_back: str | None = None
+        self.weights: list[Variable] = []  # Those that the wrapped optimizer is built for.
         self._members: list[_Member] = []
 
     def build(self, parameters: Sequence[Parameter]) -> None:
@@ -56,19 +59,20 @@ class Updater:
         shares: dict[int, list[Parameter]] = {}  # By the id of the member that trains them.
         with readable(), tf.init_scope():
             for parameter in parameters:
-                member = quirks.member_for(self.optimizer, parameter.native)
+                member = keras_quirks.member_for(self.optimizer, parameter.native)
                 shares.setdefault(id(member), []).append(parameter)
                 if parameter.store is not None:
                     check_settings_for(parameter, member)
+            self.weights = [parameter.native for parameter in parameters]
             if not self.optimizer.built:
-                self.optimizer.build([parameter.native for parameter in parameters])
+                self.optimizer.build(self.weights)
         members = [member for member in members_of(self.optimizer) if id(member) in shares]
         self._members = [self._member(member, shares[id(member)]) for member in members]
 
     def _member(
         self, optimizer: keras.optimizers.Optimizer, parameters: Sequence[Parameter]
     ) -> _Member:
-        steppers = RowSteppers(optimizer)
+        steppers = RowSteppers(optimizer, RowStepper)
         its_tables = [parameter for parameter in parameters if parameter.store is not None]
         clips_by_processors = self.lazy or bool(its_tables)
         return _Member(

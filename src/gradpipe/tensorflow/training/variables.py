@@ -16,14 +16,6 @@ def raw(variable: Variable) -> Any:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
-def path_of(variable: Variable) -> str:
-    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
-
-
-def is_embedding(variable: Variable) -> bool:
-    return path_of(variable).rsplit("/", 1)[-1] == "embeddings"
-
-
 def copies(variable: Variable) -> Sequence[Any]:
     """Return a variable's copy on each of this process's replicas."""
     return tf.distribute.get_strategy().experimental_local_results(raw(variable))

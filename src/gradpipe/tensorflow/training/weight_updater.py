@@ -9,19 +9,20 @@ from functools import partial
 import keras
 import tensorflow as tf
 
+from gradpipe.keras_base import quirks as keras_quirks
+from gradpipe.keras_base.common import is_embedding
+from gradpipe.keras_base.placeholder import Refused
+from gradpipe.keras_base.training.row_stepper import RowSteppers
+from gradpipe.keras_base.training.stock_settings import check_lazy, slots_of, without_clips
 from gradpipe.pipeline.backend import Parameter
 from gradpipe.pipeline.entries import Entry, apply_factors
-from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.distributed.workers import on_each_replica
 from gradpipe.tensorflow.graph import Tensor, Variable
-from gradpipe.tensorflow.weights.placeholder import Refused
 
 from .backend import TensorFlowBackend
 from .pairs import native
-from .row_stepper import RowSteppers
-from .sparse_adam import SparseAdam, refuse_constraint, warn_dense
-from .stock_settings import refuse_own_stages, without_clips
-from .variables import assign_to_copies, copies, get_rows, is_embedding, path_of, raw, set_rows
+from .sparse_adam import SparseAdam, warn_dense
+from .variables import assign_to_copies, copies, get_rows, raw, set_rows
 
 
 class WeightUpdater:
@@ -56,7 +57,7 @@ class WeightUpdater:
         lazy = [entry for entry in entries if self._is_lazy(entry)]
         dense = [entry for entry in entries if entry not in lazy]
         for entry in lazy:
-            self._check_lazy(entry.parameter)
+            check_lazy(self._optimizer, entry.parameter, self._steppers.refusal)
         if lazy and not dense and self._optimizer.use_ema:
             raise Refused(
                 "use_ema keeps no average in a step that updates only lazy rows. Pass lazy=False."
@@ -71,15 +72,6 @@ class WeightUpdater:
         if entry.ids is None and of_embedding and entry.present is True:
             warn_dense(entry.parameter.name)
         return entry.ids is not None and (entry.present is True or of_embedding)
-
-    def _check_lazy(self, parameter: Parameter) -> None:
-        refuse_constraint(parameter.native)
-        refuse_own_stages(self._optimizer, "lazy=True")
-        if refusal := self._steppers.refusal(parameter):
-            raise TypeError(
-                f"{type(self._optimizer).__name__} cannot update only the touched rows of "
-                f"{parameter.name}: {refusal}. Pass lazy=False."
-            )
 
     def _step(
         self,
@@ -132,7 +124,7 @@ class WeightUpdater:
     def _count_step(self, next_scalars: Tensor | None) -> None:
         """Advance an optimizer that has had no whole weight to step."""
         if next_scalars is None:
-            counter = quirks.call_counter(self._optimizer)
+            counter = keras_quirks.call_counter(self._optimizer)
             assign_to_copies(counter, raw(counter) + 1)
             return
         for number, variable in enumerate(self._scalars()):
@@ -159,20 +151,8 @@ class WeightUpdater:
         return after
 
     def _slots_of(self, parameter: Parameter) -> list[Variable]:
-        """Find the optimizer's variables for a parameter. Keras names them after its path.
-
-        Paths can repeat, and one can be the beginning of another.
-        """
-        stems = [path_of(other.native).replace("/", "_") + "_" for other in self._parameters]
-        index = self._parameters.index(parameter)
-        stem = stems[index]
-        longer_stems = tuple(other for other in stems if other.startswith(stem) and other != stem)
-        by_name: dict[str, list[Variable]] = {}
-        for variable in self._optimizer.variables:
-            if variable.name.startswith(stem) and not variable.name.startswith(longer_stems):
-                by_name.setdefault(variable.name, []).append(variable)
-        earlier_with_this_path = stems[:index].count(stem)
-        return [namesakes[earlier_with_this_path] for namesakes in by_name.values()]
+        weights = [other.native for other in self._parameters]
+        return slots_of(self._optimizer, weights, self._parameters.index(parameter))
 
     def _scalars(self) -> list[Variable]:
         """Find the optimizer's variables that belong to no parameter, but for its rate."""

@@ -15,6 +15,7 @@ from gradpipe.common import checks
 from gradpipe.optim import formulas
 from gradpipe.pipeline.dispatch import uses_kernel
 from gradpipe.pipeline.entries import Entry
+from gradpipe.pipeline.host.jobs import RowState, block_rows
 from gradpipe.tensorflow.distributed.workers import Reduced
 from gradpipe.tensorflow.graph import Effects, GraphOptimizer, Tensor, Variable, in_session_graph
 from gradpipe.tensorflow.saving.keras_files import Saved
@@ -23,7 +24,7 @@ from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.optimizer import Optimizer
 from gradpipe.tensorflow.training.owners import owner_of
 from gradpipe.tensorflow.training.pairs import Pair, from_pairs
-from gradpipe.tensorflow.training.row_stepper import block_rows, in_blocks
+from gradpipe.tensorflow.training.row_stepper import in_blocks
 
 from .coupling import coupling_operation
 from .keras2 import for_keras_2, is_keras_2
@@ -210,7 +211,7 @@ class _TableTrainer(Proxy):
         slot_names: dict[str, float | None] = dict.fromkeys(slots)
         turn = tables.Turn(owner_of(optimizer))
         return tables.by_optimizer(
-            entry, turn, ops, tables.RowOptimizer(kind, slot_names, [0], step)
+            entry, turn, ops, tables.RowOptimizer(RowState(kind, slot_names, [0]), step)
         )
 
 

@@ -9,10 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from gradpipe.common.saved import Json
+from gradpipe.keras_base import quirks as keras_quirks
+from gradpipe.keras_base.placeholder import Refused
+from gradpipe.keras_base.training.stock_settings import CLIPS, clips_of
+from gradpipe.layers.schema import settings_of
 from gradpipe.optim import formulas
 from gradpipe.pipeline.dispatch import uses_kernel
 from gradpipe.pipeline.entries import Entry
-from gradpipe.tensorflow import quirks
+from gradpipe.pipeline.host.jobs import RowState
 from gradpipe.tensorflow.graph import (
     GraphOptimizer,
     Tensor,
@@ -25,10 +29,8 @@ from gradpipe.tensorflow.training import tables
 from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.owners import owner_of
 from gradpipe.tensorflow.training.pairs import Pair, from_pairs, process_pairs
-from gradpipe.tensorflow.training.row_stepper import RowStepper, settings_of
-from gradpipe.tensorflow.training.stock_settings import CLIPS, clips_of
+from gradpipe.tensorflow.training.row_stepper import RowStepper
 from gradpipe.tensorflow.training.variables import raw
-from gradpipe.tensorflow.weights.placeholder import Refused
 
 from .slots import TableSlots
 from .training import KernelRecipe, introduce_owner, split_off_tables
@@ -172,7 +174,7 @@ class _TrainsTables:
         updates: list[tables.Update] = []
         for entry in grads.entries():
             table = entry.parameter
-            decay = quirks.weight_decay_of(self, raw(table.native))
+            decay = keras_quirks.weight_decay_of(self, raw(table.native))
             settings, make_formula = self._kernel_recipe(decay)
             if uses_kernel(table, make_formula is not None):
                 decayed_rate = self._decayed_lr(tf.float32) if _is_legacy(self) else rate
@@ -182,7 +184,9 @@ class _TrainsTables:
             else:
                 stepper = self._stepper_for(entry, bool(decay))
                 slots.add_stepped_slots(table.native, stepper.slots)
-                on_rows = stepper.for_table(self.stock.__name__, rate)
+                on_rows = stepper.for_table(
+                    RowState(self.stock.__name__, stepper.slots, stepper.scalars), rate
+                )
                 updates.append(tables.by_optimizer(entry, turn, ops, on_rows))
         return updates
 

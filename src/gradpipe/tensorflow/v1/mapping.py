@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from gradpipe.keras_base.placeholder import OPERATORS, NotAMatrix
 from gradpipe.tensorflow.graph import Tensor, Variable
 from gradpipe.tensorflow.training.variables import raw
-from gradpipe.tensorflow.weights.placeholder import OPERATORS, NotAMatrix
 
 
 class _TouchedRows:

@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradpipe.keras_base.anchor import link_of
+from gradpipe.keras_base.placeholder import NotAMatrix
 from gradpipe.pipeline.gradients import ALONE, Gradients
 from gradpipe.pipeline.pipeline import Pipeline
 from gradpipe.pipeline.processor import GradientProcessor
@@ -22,8 +24,6 @@ from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.memory import VariableMemory
 from gradpipe.tensorflow.training.pairs import Pair, describe, to_gradients, to_pairs
 from gradpipe.tensorflow.training.variables import raw
-from gradpipe.tensorflow.weights.anchor import link_of
-from gradpipe.tensorflow.weights.placeholder import NotAMatrix
 
 from .processors import OnPairs
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradpipe.keras_base.training.stock_settings import clips_of
 from gradpipe.pipeline.reduction import MicroBatch, Reduction, across_replicas
 from gradpipe.processors.checks import RequireGradients
 from gradpipe.tensorflow.distributed.workers import Reduced, StrategyWorkers, once_per_process
 from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, Variable
 from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.pairs import Pair, describe, process_pairs, to_gradients, to_pairs
-from gradpipe.tensorflow.training.stock_settings import clips_of
 from gradpipe.tensorflow.training.variables import raw
 
 from .optimizers import Proxy

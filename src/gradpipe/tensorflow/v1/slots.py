@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from gradpipe.keras_base.anchor import link_of
+from gradpipe.keras_base.training.formulas import MakeFormula
 from gradpipe.tables.table import Table
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import Tensor, Variable
-from gradpipe.tensorflow.training.tables import MakeFormula
-from gradpipe.tensorflow.weights.anchor import link_of
 
 from .variable import SlotReader
 from .variable import Variable as TableVariable

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gradpipe.keras_base.anchor import link_of
+from gradpipe.keras_base.training.formulas import MakeFormula
+from gradpipe.keras_base.training.owners import StateOwner
 from gradpipe.tensorflow.graph import Tensor
-from gradpipe.tensorflow.training.owners import StateOwner
 from gradpipe.tensorflow.training.pairs import Pair
-from gradpipe.tensorflow.training.tables import MakeFormula
-from gradpipe.tensorflow.weights.anchor import link_of
 
 
 class KernelRecipe(NamedTuple):

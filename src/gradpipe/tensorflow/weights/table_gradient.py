@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradpipe.keras_base.placeholder import NotAMatrix
 from gradpipe.pipeline.backend import Backend
 from gradpipe.tables.stores.group import cannot_teach
 from gradpipe.tensorflow.graph import Tensor, callback
-
-from .placeholder import NotAMatrix
 
 MADE_DENSE = (
     "was made dense, which loses its ids. Pass it on as tf.IndexedSlices, keep the table out of "

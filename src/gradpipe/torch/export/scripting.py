@@ -28,14 +28,14 @@ class _OfIds(nn.Module):
 
 
 class _OfBags(_OfIds):
-    def forward(  # type: ignore[override, no-untyped-def]
+    def forward(  # type: ignore[no-untyped-def]
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ):
         return self.layer(input, offsets, per_sample_weights)
 
 
 class _OfFrame(_OfIds):
-    def forward(self, frame: dict[str, Tensor]):  # type: ignore[no-untyped-def]
+    def forward(self, frame: dict[str, Tensor]):  # type: ignore[override, no-untyped-def]
         return self.layer(frame)
 
 

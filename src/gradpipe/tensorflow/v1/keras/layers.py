@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gradpipe.common import checks
 from gradpipe.common.saved import Json
-from gradpipe.tensorflow import quirks
+from gradpipe.keras_base import quirks as keras_quirks
 from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.v1.lookups import embedding_lookup
 from gradpipe.tensorflow.v1.variable import (
@@ -48,7 +48,7 @@ class _Keras2Layer(tf.keras.layers.Layer):
 
     @property
     def trainable_weights(self) -> list[Tensor]:
-        if quirks.h5_format_is_reading():
+        if keras_quirks.h5_format_is_reading():
             raise ValueError(f"The .h5 format cannot hold {self.name}. Save without that suffix.")
         return super().trainable_weights
 

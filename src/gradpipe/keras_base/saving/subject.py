@@ -12,11 +12,16 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from numpy import ndarray
 
 from gradpipe.common.saved import Arrays, Json, decode_json, encode_json
+from gradpipe.common.tracing import is_tracing
 from gradpipe.engine.snapshots.chunks import Change
+from gradpipe.keras_base import quirks
+from gradpipe.keras_base.anchor import BaseAnchor
+from gradpipe.keras_base.layers.table_layer import BaseIdLayer, BaseTableLayer
+from gradpipe.keras_base.training.optimizer import BaseOptimizer
+from gradpipe.keras_base.training.optimizer_state import kind_of, other_kind
 from gradpipe.saving import names, schema
 from gradpipe.saving.loader.gate import Gate
 from gradpipe.saving.names import Shape, Shapes
@@ -25,12 +30,6 @@ from gradpipe.saving.schema import Schema
 from gradpipe.saving.subject import Subject, Weights
 from gradpipe.tables.stores.peers import Peers
 from gradpipe.tables.stores.protocol import Store
-from gradpipe.tensorflow import quirks
-from gradpipe.tensorflow.distributed.peers import peers_of
-from gradpipe.tensorflow.embeddings.table_layer import IdLayer, TableLayer
-from gradpipe.tensorflow.training.optimizer import Optimizer
-from gradpipe.tensorflow.training.optimizer_state import kind_of, other_kind
-from gradpipe.tensorflow.weights.anchor import Anchor
 
 _LAYOUT = "layout"  # An array beside those of the optimizer's state.
 
@@ -47,7 +46,7 @@ def _layers(layer: keras.Layer, path: str, seen: set[int]) -> Iterator[tuple[str
     for child in layer._flatten_layers(include_self=False, recursive=False):
         kind = type(child).__name__
         automatic = re.sub(r"_\d+$|_", "", child.name) == kind.lower().replace("_", "")
-        name = kind if automatic and not isinstance(layer, IdLayer) else child.name
+        name = kind if automatic and not isinstance(layer, BaseIdLayer) else child.name
         name = attributes.get(id(child), name)
         counts[name] += 1
         if id(child) not in seen:
@@ -59,9 +58,9 @@ def _layers(layer: keras.Layer, path: str, seen: set[int]) -> Iterator[tuple[str
 def _saved_by(layer: keras.Layer) -> Arrays:
     """Return what a layer saves itself, but for a table's rows. A `RedisTable` says which it is."""
     saved: dict[str, Any] = {}
-    if not isinstance(layer, IdLayer):
+    if not isinstance(layer, BaseIdLayer):
         layer.save_own_variables(saved)
-    elif isinstance(layer, TableLayer) and layer.embeddings.store.local is None:
+    elif isinstance(layer, BaseTableLayer) and layer.embeddings.store.local is None:
         saved = layer.embeddings.store.snapshot()
     return saved
 
@@ -69,11 +68,11 @@ def _saved_by(layer: keras.Layer) -> Arrays:
 def _by_hand(layer: keras.Layer) -> dict[str, keras.Variable]:
     """Return the variables that a layer's own saving leaves out, or would save with its table."""
     variables = {f"seed {n}": seeds.state for n, seeds in enumerate(layer._seed_generators)}
-    if isinstance(layer, TableLayer):
+    if isinstance(layer, BaseTableLayer):
         children = layer._flatten_layers(include_self=False)
         of_children = {id(weight) for child in children for weight in child.weights}
         for number, weight in enumerate(layer.weights):
-            if not isinstance(weight, Anchor) and id(weight) not in of_children:
+            if not isinstance(weight, BaseAnchor) and id(weight) not in of_children:
                 variables[str(number)] = weight
     return variables
 
@@ -106,12 +105,21 @@ class KerasSubject(Subject):
     ) -> None:
         self._model = model
         self._optimizer = optimizer
-        adapted = {name: _stateful(name, other) for name, other in others.items()}
+        adapted = {name: self._stateful(name, other) for name, other in others.items()}
         super().__init__(model, optimizer is not None, adapted)
 
+    def _stateful(self, name: str, other: Any) -> Stateful:
+        if isinstance(other, keras.random.SeedGenerator):
+            other = other.state
+        if isinstance(other, keras.Variable):
+            return Stateful(other.numpy, other.assign)
+        return stateful(name, other)
+
     def _layers(self) -> dict[str, keras.Layer]:
-        if not tf.executing_eagerly():
-            raise RuntimeError("Checkpoints was called in a graph. Call it outside tf.function.")
+        if is_tracing():
+            raise RuntimeError(
+                "Checkpoints was called in a graph. Call it outside tf.function or jit."
+            )
         if not self._model.built:
             raise ValueError(
                 "the model is not built, so it has no weights. Call it on a batch first"
@@ -121,22 +129,20 @@ class KerasSubject(Subject):
     def stores(self) -> dict[str, Store]:
         stores = {}
         for path, layer in _layers(self._model, "", set()):
-            if isinstance(layer, TableLayer) and layer.embeddings.store.local is not None:
+            if isinstance(layer, BaseTableLayer) and layer.embeddings.store.local is not None:
                 stores[path or "table"] = layer.embeddings.store
         return stores
 
     def schema(self) -> Schema:
         found: Schema = {}
         for path, layer in self._layers().items():
-            if isinstance(layer, IdLayer):
+            if isinstance(layer, BaseIdLayer):
                 for field, record in layer.saved_schema().items():
                     name = "/".join(part for part in (path, field) if part) or "table"
                     found.setdefault(name, record)  # A field's own layer knows less.
         return found
 
     def peers(self) -> Peers | None:
-        if (strategy := getattr(self._optimizer, "_distribution_strategy", None)) is not None:
-            return peers_of(strategy)
         return next((store.peers for store in self.stores().values() if store.peers), None)
 
     def guard_calls(self, gate: Gate) -> None:
@@ -175,7 +181,7 @@ class KerasSubject(Subject):
         saved_by_it = _saved_by(layer)
         if any(prefix + name in weights for name in saved_by_it):
             values = _replaced(saved_by_it, prefix, weights)
-            if isinstance(layer, TableLayer):
+            if isinstance(layer, BaseTableLayer):
                 layer.embeddings.store.restore(values)
             else:
                 layer.load_own_variables(values)
@@ -195,13 +201,13 @@ class KerasSubject(Subject):
         return {
             layer.embeddings.store: {"header": weights[f"{path}:header"]}
             for path, layer in self._layers().items()
-            if isinstance(layer, TableLayer) and f"{path}:header" in weights
+            if isinstance(layer, BaseTableLayer) and f"{path}:header" in weights
         }
 
     # The optimizer
 
     def is_holding(self) -> bool:
-        return isinstance(self._optimizer, Optimizer) and self._optimizer.is_holding
+        return isinstance(self._optimizer, BaseOptimizer) and self._optimizer.is_holding
 
     def _stock_variables(self) -> dict[str, keras.Variable]:
         optimizer = self._optimizer
@@ -215,13 +221,13 @@ class KerasSubject(Subject):
         paths: dict[int, str] = {}
         for path, layer in self._layers().items():  # A child comes after its parent.
             paths |= {id(weight): path for weight in layer.weights}
-        trained = [w for w in self._model.trainable_variables if not isinstance(w, Anchor)]
+        trained = [w for w in self._model.trainable_variables if not isinstance(w, BaseAnchor)]
         layers = [paths.get(id(weight), "") for weight in trained]
         return {"kind": kind_of(self._optimizer), "layers": layers}
 
     def optimizer_arrays(self) -> Arrays:
-        if isinstance(self._optimizer, Optimizer):
-            state = self._optimizer.saved_state.save()
+        if isinstance(self._optimizer, BaseOptimizer):
+            state = self._optimizer.core.save()
         else:
             state = self._stock_variables()
         arrays = {name: _as_array(value) for name, value in state.items()}
@@ -232,12 +238,12 @@ class KerasSubject(Subject):
         arrays = {name: array.copy() for name, array in arrays.items()}
         if _LAYOUT in arrays:
             _check_layout(decode_json(arrays.pop(_LAYOUT)), self._layout())
-        if isinstance(optimizer, Optimizer):
+        if isinstance(optimizer, BaseOptimizer):
             if "version" not in arrays:
                 raise ValueError(
                     "it has a stock optimizer's state. Restore it without an optimizer"
                 )
-            return functools.partial(optimizer.saved_state.load, arrays)
+            return functools.partial(optimizer.core.load, arrays)
         variables = self._stock_variables()
         saved = {f"the optimizer's {name}": array.shape for name, array in arrays.items()}
         wanted = {f"the optimizer's {name}": tuple(v.shape) for name, v in variables.items()}
@@ -257,14 +263,6 @@ def _check_layout(saved: Json, present: Json) -> None:
         )
 
 
-def _stateful(name: str, other: Any) -> Stateful:
-    if isinstance(other, tf.random.Generator | keras.random.SeedGenerator):
-        other = other.state
-    if isinstance(other, tf.Variable | keras.Variable):
-        return Stateful(other.numpy, other.assign)
-    return stateful(name, other)
-
-
 def _replaced(values: Mapping[str, Any], prefix: str, weights: Weights) -> Arrays:
     """Return a layer's values, with those among the weights in their places."""
     return {
@@ -279,7 +277,7 @@ def _shapes_in(layer: keras.Layer) -> dict[str, tuple[int, ...] | None]:
     for name, variable in _by_hand(layer).items():
         shapes[name] = tuple(variable.shape)
     for name, value in _saved_by(layer).items():
-        shapes[name] = None if isinstance(layer, IdLayer) else _shape(value)
+        shapes[name] = None if isinstance(layer, BaseIdLayer) else _shape(value)
     return shapes
 
 
@@ -288,6 +286,8 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def _as_array(value: Any) -> ndarray:
+    if keras.ops.is_tensor(value) and not hasattr(value, "assign"):
+        return np.array(keras.ops.convert_to_numpy(value))
     return value.numpy() if hasattr(value, "numpy") and value.shape else np.array(value)
 
 

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from gradpipe.common import saved as _saved
 from gradpipe.common.saved import Json
+from gradpipe.keras_base import quirks
+from gradpipe.keras_base.common import outside
+from gradpipe.keras_base.placeholder import readable
 from gradpipe.pipeline.backend import Parameter
-from gradpipe.tensorflow import quirks
-from gradpipe.tensorflow.graph import outside
-from gradpipe.tensorflow.weights.placeholder import readable
 
 
 class SavedOptimizer(NamedTuple):
@@ -120,8 +119,7 @@ def other_kind(saved: str, present: str) -> str:
 
 def iterations_of(optimizer: keras.optimizers.Optimizer) -> int:
     """Read the optimizer's count of steps now, also while a function is traced."""
-    with tf.init_scope():
-        return int(quirks.call_counter(optimizer).numpy())
+    return outside(lambda: int(quirks.call_counter(optimizer).numpy()))
 
 
 def table_keys(parameters: Sequence[Parameter]) -> dict[str, str]:

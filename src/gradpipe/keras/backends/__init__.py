@@ -1,0 +1,1 @@
+"""The few things that differ between JAX and PyTorch."""

@@ -1,0 +1,1 @@
+"""The layers on JAX and PyTorch, which take ids as bytes."""

@@ -1,0 +1,1 @@
+"""The wrapper on JAX and PyTorch, which takes each step on the host."""

@@ -1,0 +1,1 @@
+"""Tables in Keras's files, and versions of a model."""

@@ -1,0 +1,1 @@
+"""The wrapper's settings and state, and stock optimizers as tables see them."""
