@@ -77,7 +77,7 @@ def in_jax():
     def alone():
         gradient = jax.jit(jax.grad(loss, (0, 1)))
         rows = jnp.ones((len(LABELS), WIDTHS[0]))
-        return lambda: jax.block_until_ready(gradient(network, rows))[1]
+        return cycle(lambda rows: jax.block_until_ready(gradient(network, rows)), [rows])
 
     compare("Plain JAX", with_table([]), with_table(CHECKED), with_matrix(), alone(), 5)
 

@@ -111,7 +111,7 @@ def _write_rows(archive: zipfile.ZipFile, store: LocalStore, keys: np.ndarray) -
 
 
 def _import_tfra(
-    path: str, out: str, name: str, dim: int, steps: int, optimizer: str | None
+    path: str, out: str, name: str, dim: int, steps: int | None, optimizer: str | None
 ) -> None:
     place = place_of(out)
     store = LocalStore(Options(dim), None)
@@ -146,7 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     tfra.add_argument("out", help="the checkpoint folder to write")
     tfra.add_argument("--name", required=True, help="the file names' part before _mht_")
     tfra.add_argument("--dim", required=True, type=int, help="the width of a row")
-    tfra.add_argument("--steps", default=0, type=int, help="the optimizer's step count")
+    tfra.add_argument("--steps", type=int, help="the optimizer's step count, which Adam needs")
     tfra.add_argument(
         "--optimizer",
         choices=("SGD", "Momentum"),

@@ -1,4 +1,4 @@
-"""Run the two tfra_*.py on the real TFRA, with only their import changed, and keep what they print.
+"""Run these programs on the real TFRA, with only their import changed, and keep what they print.
 
 make tfra; .venv-tfra/bin/python tests/programs/record_tfra.py
 """
@@ -13,10 +13,12 @@ OURS = "from gradpipe.tensorflow import v1 as de"
 THEIRS = "from tensorflow_recommenders_addons import dynamic_embedding as de"
 HERE = Path(__file__).parent
 
-for name in ("tfra_graph", "tfra_keras"):
+for name in ("tfra_graph", "tfra_keras", "tfra_training", "tfra_checkpoints"):
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "program.py")
         program.write_text((HERE / f"{name}.py").read_text().replace(OURS, THEIRS))
+        saved = HERE.parent / "data" / name if name == "tfra_checkpoints" else folder
         environment = {**os.environ, "TF_USE_LEGACY_KERAS": "1"}
-        out = subprocess.check_output([sys.executable, program, folder], env=environment, text=True)
+        environment["SAVING"] = "1"
+        out = subprocess.check_output([sys.executable, program, saved], env=environment, text=True)
     (HERE.parent / "data" / f"{name}.json").write_text(out.splitlines()[-1] + "\n")

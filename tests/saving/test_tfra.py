@@ -132,4 +132,9 @@ def test_a_tfra_table_does_not_take_the_slots_of_one_with_a_longer_name(tmp_path
         if "shadow" not in file.name:
             shutil.copy(file, tmp_path / file.name.replace("users-parameter", "users"))
     assert list(gp.Table.from_tfra(tmp_path, "users", 4).state([0])) == []
-    assert list(gp.Table.from_tfra(tmp_path, "users_1", 4).state([0])) == ["m", "v"]
+    assert list(gp.Table.from_tfra(tmp_path, "users_1", 4, 3).state([0])) == ["m", "v"]
+
+
+def test_adams_moments_are_refused_without_a_step_count():
+    with pytest.raises(ValueError, match="Pass the optimizer's count as steps"):
+        gp.Table.from_tfra(DATA / "tfra", "users-parameter", 4)

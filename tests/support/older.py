@@ -20,7 +20,7 @@ LACKING = [
     (
         "torch",
         r"compile_whole|default_compiler|a_compiled_lookup_serves",
-        "breaks the graph at a lookup",
+        "breaks the graph",
     ),
     ("fsspec", r"after_a_kill\[s3", "hangs in a forked process"),
     ("keras", r"ScheduleFreeAdamW", "has no ScheduleFreeAdamW"),

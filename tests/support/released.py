@@ -145,7 +145,8 @@ def in_a_graph(folder, resume):
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
             if resume:
-                tf.train.Saver(tf.global_variables()).restore(session, path)
+                dense, _ = v1.trainable_wrapper_filter(tf.global_variables())
+                tf.train.Saver(dense).restore(session, path)
                 layer.table.restore(folder / "graph" / "table")
             for number in range(SAVED_AT * resume, LAST):
                 if number == SAVED_AT and not resume:

@@ -56,6 +56,19 @@ def upsert(table: Contents, keys: ndarray, kind: str | None, rows: ndarray) -> N
     table.rows.used[positions] = head.clock % 2**32
 
 
+def touch(
+    table: Contents, keys: ndarray, kind: str | None, rows: ndarray, counts: ndarray | int
+) -> None:
+    """Set rows as an update would: they are the last used, and their scores rise by ``counts``."""
+    is_new = table.positions_of(keys) < 0
+    upsert(table, keys, kind, rows)
+    positions = table.positions_of(keys)
+    table.head.clock += 1
+    table.rows.used[positions] = table.head.clock % 2**32
+    if table.eviction.lfu:
+        table.eviction.scores[positions] += np.maximum(counts - is_new, 0)
+
+
 def overwrite(table: Contents, handles: ndarray, rows: ndarray) -> None:
     """Set rows that exist, without counting that as a use."""
     positions = table.index.find(handles)

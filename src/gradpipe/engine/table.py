@@ -347,6 +347,11 @@ class LocalTable:
         edits.upsert(self._contents, keys, kind, rows)
 
     @_atomic
+    def touch(self, keys: ndarray, kind: str | None, rows: ndarray, counts: ndarray | int) -> None:
+        """Set the rows of distinct keys, and count that as so many uses."""
+        edits.touch(self._contents, keys, kind, rows, counts)
+
+    @_atomic
     def overwrite(self, handles: ndarray, rows: ndarray) -> None:
         """Set rows that exist, without counting that as a use."""
         edits.overwrite(self._contents, handles, rows)
@@ -525,18 +530,19 @@ class LocalTable:
         rows: Iterable[ImportedBlock],
         state: Mapping[Slot, Iterable[ImportedBlock]],
         steps: int,
+        kind: str = "int64",
     ) -> None:
         """Take TFRA's rows and slots. The first optimizer that trains on them translates those."""
         contents = self._contents.blank(self.seed)
-        if self.options.kind not in (None, "int64"):
-            raise ValueError(f"TFRA's files have int64 ids. Leave out kind={self.options.kind!r}.")
-        contents.space.kind = "int64"
+        if self.options.kind not in (None, kind):
+            raise ValueError(f"TFRA's files have {kind} ids. Leave out kind={self.options.kind!r}.")
+        contents.space.kind = kind
         contents.use_slots(tuple(state))
         for ids, values in rows:
-            edits.upsert(contents, ids, "int64", values)
+            edits.upsert(contents, ids, kind, values)
         for slot, slot_blocks in state.items():
             for ids, values in slot_blocks:
-                contents.rows.write(contents.index.find(ids), values, slot.name)
+                contents.rows.write(contents.positions_of(ids), values, slot.name)
         contents.head.steps = steps
         contents.scalars = {inheritance.FROM_TFRA: {}} if state else {}
         self._adopt(contents)

@@ -7,7 +7,7 @@ A shard is two files without a header: ``<name>_mht_<i>of<n>_rank<r>_size<s>-key
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -121,7 +121,7 @@ def _slot_tables_by_owner(name: str, tables: set[str]) -> dict[str, dict[str, st
     return by_owner
 
 
-def _slot_tables(name: str, tables: set[str], optimizer: str | None) -> dict[Slot, str]:
+def slot_tables(name: str, tables: set[str], optimizer: str | None) -> dict[Slot, str]:
     """Find the table in which each slot of the optimizer of ``name`` was saved."""
     found = []
     for owner, by_slot in _slot_tables_by_owner(name, tables).items():
@@ -152,16 +152,27 @@ def _slot_tables(name: str, tables: set[str], optimizer: str | None) -> dict[Slo
     }
 
 
+def needed_steps(steps: int | None, slots: Iterable[Slot]) -> int:
+    """Refuse to guess the step count where the next update depends on it."""
+    if steps is None and any(slot.name == "v" for slot in slots):
+        raise ValueError(
+            "it has Adam's moments but no count of steps, so the next updates would have the wrong "
+            "size. Pass the optimizer's count as steps"
+        )
+    return int(steps or 0)
+
+
 def read(
     table: LocalTable,
     folder: Path,
     name: str,
-    steps: int,
+    steps: int | None,
     optimizer: str | None,
     advance: Advance | None = None,
 ) -> None:
     """Fill a table with TFRA's of this name. ``advance`` is told the bytes that have been read."""
-    checks.integer("steps", steps, 0)
+    if steps is not None:
+        checks.integer("steps", steps, 0)
     checks.choice("optimizer", optimizer, (None, "SGD", "Momentum"))
     dim = table.options.dim
     if not folder.is_dir():
@@ -174,6 +185,6 @@ def read(
             raise ValueError(f"no shard has that name. Tables there: {present or 'none'}")
         rows = _blocks(_shards(folder, name, found, dim), dim, advance)
         state = {}
-        for slot, slot_table in _slot_tables(name, tables, optimizer).items():
+        for slot, slot_table in slot_tables(name, tables, optimizer).items():
             state[slot] = _blocks(_shards(folder, slot_table, found, dim), dim, advance)
-        table.import_tfra(rows, state, int(steps))
+        table.import_tfra(rows, state, needed_steps(steps, state))

@@ -234,15 +234,15 @@ class Table(BaseTable):
         path: str | os.PathLike[str],
         name: str,
         dim: int,
-        steps: int = 0,
+        steps: int | None = None,
         *,
         optimizer: str | None = None,
         **options: Unpack[TableOptions],
     ) -> Self:
         """Read the table ``name``, with its optimizer slots, from TFRA's folder of shards.
 
-        The files hold no step count: pass the optimizer's as ``steps``, so that Adam's bias
-        correction goes on where it stopped. Short file names do not say whether a momentum is that
+        The files hold no step count: pass the optimizer's as ``steps``, without which Adam's
+        moments are refused. Short file names do not say whether a momentum is that
         of Keras's ``"SGD"`` or of graph mode's ``"Momentum"``: pass that as ``optimizer``.
         ``options`` are `Table`'s other arguments.
         """

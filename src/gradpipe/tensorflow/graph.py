@@ -27,6 +27,8 @@ THREADS = Threads(
 
 tracing.checks.append(tf.inside_function)
 
+CALLBACK = "gradpipe_callback"  # In the names of the operations that `callback` makes.
+
 plain_python = tf.autograph.experimental.do_not_convert
 
 
@@ -49,6 +51,7 @@ def callback(
     inputs: Sequence[Tensor],
     dtypes: Sequence[Any],
     ordered: bool = True,
+    name: str = CALLBACK,
 ) -> list[Any]:
     """Call a NumPy function that returns a list. It must neither keep nor change its inputs.
 
@@ -64,7 +67,7 @@ def callback(
         return [tf.convert_to_tensor(*pair) for pair in zip(results, dtypes, strict=True)]
     with tf.device("CPU:0"):
         if in_session_graph() or not ordered:
-            return tf.numpy_function(run, list(inputs), list(dtypes) or [tf.bool])
+            return tf.numpy_function(run, list(inputs), list(dtypes) or [tf.bool], name=name)
         with tf.control_dependencies([_turn().read_value()]):
             results = tf.numpy_function(run, list(inputs), list(dtypes) or [tf.bool])
         with tf.control_dependencies(results[:1]):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -94,12 +95,63 @@ def checkpoint_is_collecting_slots() -> bool:
     return called_from("checkpoint.util", depth=7)
 
 
-def saver_is_building_restore() -> bool:
-    """Say whether a ``Saver`` wants a key to restore, and not to save. It asks both alike.
+# Saving in graph mode
 
-    Test: test_a_saver_covers_a_layers_table_and_refuses_a_checkpoint_without_one
+
+def restore_being_built() -> tuple[tf.Tensor, list[object]] | None:
+    """Give the path and the objects of the restore that a ``Saver`` is building, if it is.
+
+    It hands an object only what it has read for it, and fails on a key that is missing.
+
+    Test: test_a_stock_checkpoint_resumes_under_every_wrapper
     """
-    return any(frame.f_code.co_name in ("bulk_restore", "restore_op") for frame in frames())
+    for frame in frames():
+        if frame.f_code.co_name == "_AddRestoreOps":
+            return frame.f_locals["filename_tensor"], frame.f_locals["saveables"]
+    return None
+
+
+def saver_is_listing() -> bool:
+    """Say whether a ``Saver`` asks an object what to save. ``tf.train.Checkpoint`` asks alike.
+
+    Test: test_every_var_list_saves_the_rows
+    """
+    listing = "op_list_to_dict", "saveable_objects_for_op"
+    return any(frame.f_code.co_name in listing for frame in frames())
+
+
+def checkpoint_being_matched() -> str | None:
+    """Give the path that ``tf.train.Checkpoint`` is loading, when it asks an object for a child.
+
+    Test: test_tfras_checkpoints_resume
+    """
+    for frame in frames():
+        if frame.f_code.co_name == "_queue_children_for_restoration":
+            return frame.f_locals["checkpoint_position"].checkpoint.save_path_string
+    return None
+
+
+def rewrite_meta_graphs(graph: tf.Graph, rewrite: Callable[[Any], None]) -> None:
+    """Have ``rewrite`` change the copy of a graph that a ``Saver`` puts into a ``.meta`` file.
+
+    Test: test_an_imported_graph_restores_its_variables
+    """
+
+    def as_graph_def(*args: object, **kwargs: object) -> Any:
+        definition = type(graph).as_graph_def(graph, *args, **kwargs)
+        if called_from("training.saver", 3) or called_from("framework.meta_graph", 3):
+            rewrite(definition)
+        return definition
+
+    graph.as_graph_def = as_graph_def
+
+
+def rewire(operation: tf.Operation, tensor: tf.Tensor) -> None:
+    """Give an operation another first input. An import cannot map an input to its own results.
+
+    Test: test_a_frozen_graph_serves_without_gradpipe
+    """
+    operation._update_input(0, tensor)
 
 
 # Exporting

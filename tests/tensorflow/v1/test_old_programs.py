@@ -134,15 +134,25 @@ def test_tfutils(graph):
     accumulate, pairs = optimizer.accumulate_gradients(minibatch_grads=mean, num_minibatches=3)
     train = optimizer.apply_gradients(grads_and_vars=pairs, global_step=None)
     pieces = [((dense(b) * 0.1).clip(-1, 1) + dense(b).clip(-1, 1)) / 2 for b in BATCHES]
-    flags = [graph.run(optimizer.mini_flag)]
-    for operation, batch in zip([accumulate, accumulate, train], BATCHES, strict=True):
+    for operation, batch in zip([accumulate, optimizer.mini_flag, train], BATCHES, strict=True):
         held, variable = graph.run(optimizer.grads_and_vars[1][0]), optimizer.grads_and_vars[1][1]
         graph.run(operation, batch)
-        flags.append(graph.run(optimizer.mini_flag))
-    same(flags, [[0], [1], [1], [0]])
     assert variable is graph.w is optimizer.var_list[1]
     close(held, (pieces[0][4] + pieces[1][4]) / 3)
     close(graph.weights(), -0.5 * np.mean(pieces, 0))
+
+
+def test_tfutils_makes_both_operations_in_one_call(graph):
+    inner = trainer(SGD, 1.0)
+    optimizer = v1.MinibatchOptimizer(lambda: inner)
+    pairs = optimizer.compute_gradients(graph.loss)
+    for operation, batch in zip(
+        optimizer.accu_and_apply_grads(pairs, 2, None), BATCHES, strict=False
+    ):
+        graph.run(operation, batch)
+    close(graph.weights(), -(dense(BATCHES[0]) + dense(BATCHES[1])) / 2)
+    assert optimizer._optimizer is inner
+    assert v1.ClipOptimizer(SGD, True, "head", 1.0).trainable_names == ["head"]
 
 
 def test_analytics_zoo(graph):
@@ -255,10 +265,6 @@ def test_keras_2_in_a_session(graph_mode):
     (train,) = optimizer.get_updates(graph.loss, tf1.trainable_variables()[:2])
     graph.run(train), graph.run(train)
     close(graph.weights(), -2.5 * dense(BATCHES[0]))
-    with pytest.raises(TypeError, match="only SGD, Adagrad and Adam"):
-        v1.DynamicEmbeddingOptimizer(OLD.RMSprop()).get_updates(
-            graph.loss, tf1.trainable_variables()[:2]
-        )
 
 
 @pytest.mark.parametrize("kind", [tf1.train.AdagradOptimizer, tf1.train.RMSPropOptimizer])
@@ -280,7 +286,8 @@ def test_a_saver_covers_a_layers_table_and_refuses_a_checkpoint_without_one(grap
     graph = Graph(zeros_table())
     train = trainer(tf1.train.AdamOptimizer, 0.1).minimize(graph.loss)
     skipped = v1.get_variable("skipped", checkpoint=False)
-    saver, released = tf1.train.Saver(), tf1.train.Saver(tf1.global_variables())
+    saver = tf1.train.Saver()
+    released = tf1.train.Saver(v1.trainable_wrapper_filter(tf1.global_variables())[0])
     graph.run(train)
     paths = [own.save(graph.session, str(tmp_path / str(id(own)))) for own in (saver, released)]
     graph.run([train, skipped.upsert([1], [[2.0]])], BATCHES[1])

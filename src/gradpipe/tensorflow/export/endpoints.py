@@ -30,7 +30,9 @@ def export(
     first = signature[0] if signature else None
     names = list(first) if isinstance(first, Mapping) else []
     masked = [name for name in names if f"{name}{MISSING}" in names]
-    if format != "tf_saved_model" or not masked:
+    # Keras misses the lookup tables of a subclassed model that takes a dict.
+    is_subclass_of_dict = names and not isinstance(model, keras.Function)
+    if format != "tf_saved_model" or not (masked or is_subclass_of_dict):
         type(model).export(model, filepath, format, verbose, input_signature, **options)
         return
 
@@ -42,9 +44,13 @@ def export(
     without_masks = {name: signature[0][name] for name in names if name not in masks}
     archive = keras.export.ExportArchive()
     archive.track_and_add_endpoint("serve", model, signature, **options)
-    archive.add_endpoint(
-        "serve_without_masks", serve_without_masks, [without_masks, *signature[1:]], **options
-    )
+    for layer in model._flatten_layers():
+        if getattr(layer, "static_rows", None) is not None:
+            archive.track(layer.static_rows)
+    if masked:
+        archive.add_endpoint(
+            "serve_without_masks", serve_without_masks, [without_masks, *signature[1:]], **options
+        )
     archive.write_out(filepath, verbose=verbose is not False)
 
 

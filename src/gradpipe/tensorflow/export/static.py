@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -101,6 +102,17 @@ class StaticRows(tf.Module):
             return self.ids.numpy()[:-1] if self.count else NO_IDS
 
 
+Freeze = Callable[[Store], StaticRows]
+
+
+class HoldsVariable:
+    """A layer that reads a table through an object of its own, as TFRA's layers do."""
+
+    def replace_variable(self, copier: Copier, freeze: Freeze) -> None:
+        """Tell the copier of a frozen counterpart to that object."""
+        raise NotImplementedError
+
+
 def to_static(model: keras.Model, *, row_dtype: frozen.RowDtype | None = None) -> Any:
     """A copy of a built ``model``, whose tables are frozen into stock tensors.
 
@@ -109,7 +121,8 @@ def to_static(model: keras.Model, *, row_dtype: frozen.RowDtype | None = None) -
     ``serve_without_masks``.
 
     Args:
-        model: Any model with gradpipe's layers in it, or one such layer.
+        model: Any model with gradpipe's layers in it, or one such layer. With the layers of
+            `gradpipe.tensorflow.v1`, it may be of Keras 2.
         row_dtype: Store rows as ``"float16"``, or as ``"int8"`` with a scale for each row. Outputs
             keep their dtype.
 
@@ -119,8 +132,13 @@ def to_static(model: keras.Model, *, row_dtype: frozen.RowDtype | None = None) -
         >>> static(np.array([2**60, 5])).numpy().tolist()  # static.export(path) writes it.
         [[2.0], [0.0]]
     """
-    freeze = partial(StaticRows, row_dtype=row_dtype)
-    copy, static_rows = copy_without_tables(model, Copier(), freeze, row_dtype)
+    freeze = cache(partial(StaticRows, row_dtype=row_dtype))
+    copier = Copier()
+    frozen.check_row_dtype(row_dtype, already_static=False)
+    for layer in model._flatten_layers():
+        if isinstance(layer, HoldsVariable):
+            layer.replace_variable(copier, freeze)
+    copy, static_rows = copy_without_tables(model, copier, freeze, row_dtype)
     for layer, rows in static_rows.items():
         layer.static_rows = rows
     if isinstance(copy, keras.Model):

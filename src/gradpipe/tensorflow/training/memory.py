@@ -10,6 +10,7 @@ import tensorflow as tf
 from gradpipe.keras_base.common import outside
 from gradpipe.pipeline.ledger import TRANSIENT
 from gradpipe.tensorflow.graph import Effects, Tensor, in_session_graph
+from gradpipe.tensorflow.saving.saveables import OlderKey, SavedState, take_over
 
 
 def as_tensor(value: Tensor, dtype: Tensor) -> Tensor:
@@ -34,6 +35,7 @@ class VariableMemory:
     def __init__(self) -> None:
         self.effects = Effects()
         self.keeps_piles = not in_session_graph()  # A Saver needs the variables that it once saved.
+        self.older_keys: dict[str, OlderKey] = {}  # Where another library's checkpoints have these.
         self._piles: set[str] = set()
         self.variables: dict[str, Tensor] = {}
         self._initial: dict[str, Tensor] = {}
@@ -73,7 +75,8 @@ class VariableMemory:
 
             if in_session_graph():
                 with tf.init_scope(), tf.compat.v1.get_default_graph().name_scope(None):
-                    self.variables[key] = create()
+                    self.variables[key] = variable = create()
+                take_over(variable, SavedState(variable, self.older_keys.get(key)))
             else:
                 self.variables[key] = outside(create)
         return self.variables[key]

@@ -6,8 +6,11 @@ The optimizers follow the ``tf.compat.v1.train.Optimizer`` protocol, and ``Dynam
 
 from gradpipe.tensorflow.embeddings.layers import DynamicEmbedding
 
-from . import keras
+from . import keras, shadow_ops
+from .absent import IN_PACKAGE, no_such
+from .creators import CuckooHashTableConfig, CuckooHashTableCreator, FileSystemSaver
 from .embedding import DynamicEmbeddingOptimizer
+from .frozen import export_frozen
 from .lookups import (
     ModelMode,
     embedding_lookup,
@@ -25,6 +28,7 @@ from .optimizers import (
     VariableAssignmentOptimizer,
     apply_grad_processors,
 )
+from .policies import FrequencyRestrictPolicy, RestrictPolicy, TimestampRestrictPolicy
 from .processors import (
     CheckGradient,
     FilterNoneGrad,
@@ -36,15 +40,7 @@ from .processors import (
     SummaryGradient,
 )
 from .replicas import ZooOptimizer, get_gradients_for_keras
-from .variable import (
-    CuckooHashTableConfig,
-    CuckooHashTableCreator,
-    FileSystemSaver,
-    FrequencyRestrictPolicy,
-    TimestampRestrictPolicy,
-    Variable,
-    get_variable,
-)
+from .variable import Variable, get_variable, trainable_wrapper_filter
 
 __all__ = [
     "AccumGradOptimizer",
@@ -64,6 +60,7 @@ __all__ = [
     "ModelMode",
     "PostProcessOptimizer",
     "PrintGradient",
+    "RestrictPolicy",
     "ScaleGradient",
     "SummaryGradient",
     "TimestampRestrictPolicy",
@@ -76,26 +73,16 @@ __all__ = [
     "embedding_lookup_unique",
     "enable_inference_mode",
     "enable_train_mode",
+    "export_frozen",
     "get_gradients_for_keras",
     "get_model_mode",
     "get_variable",
     "keras",
     "safe_embedding_lookup_sparse",
+    "shadow_ops",
+    "trainable_wrapper_filter",
 ]
-
-_INSTEAD = {
-    "RedisTable": "Use DynamicEmbedding(dim, table=gp.RedisTable(...)).",
-    "Hkv": "Keras keeps rows on the host. Leave kv_creator out, and bound them with restrict().",
-    "shadow_ops": "Use embedding_lookup, which also works eagerly.",
-    "warm_start": "Use variable.table.restore(path).",
-    "WarmStart": "Use variable.table.restore(path).",
-}
 
 
 def __getattr__(name: str) -> object:
-    """Say what to use in place of a name of TFRA's that has no counterpart here."""
-    remedy = ""
-    for prefix, advice in _INSTEAD.items():
-        if name.startswith(prefix):
-            remedy = advice
-    raise AttributeError(f"{__name__} has no {name}. {remedy} See docs/migrating.md.")
+    raise no_such(__name__, name, IN_PACKAGE)

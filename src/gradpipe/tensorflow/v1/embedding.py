@@ -15,20 +15,18 @@ from gradpipe.common import checks
 from gradpipe.optim import formulas
 from gradpipe.pipeline.dispatch import uses_kernel
 from gradpipe.pipeline.entries import Entry
-from gradpipe.pipeline.host.jobs import RowState, block_rows
 from gradpipe.tensorflow.distributed.workers import Reduced
-from gradpipe.tensorflow.graph import Effects, GraphOptimizer, Tensor, Variable, in_session_graph
+from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, Variable, in_session_graph
 from gradpipe.tensorflow.saving.keras_files import Saved
 from gradpipe.tensorflow.training import tables
 from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.optimizer import Optimizer
 from gradpipe.tensorflow.training.owners import owner_of
 from gradpipe.tensorflow.training.pairs import Pair, from_pairs
-from gradpipe.tensorflow.training.row_stepper import in_blocks
 
-from .coupling import coupling_operation
 from .keras2 import for_keras_2, is_keras_2
 from .optimizers import LOAD_NOTICE_NAME, Proxy, as_op, inner_of, with_inner
+from .scratch import Scratch, is_scratch
 from .slots import TableSlots
 from .training import KernelRecipe, introduce_owner, split_off_tables
 
@@ -93,6 +91,10 @@ class _TableTrainer(Proxy):
             self.track_load_notice(_load_notice(optimizer))
         self._write_back = write_back
         self._table_slots = TableSlots()
+        self._scratches: dict[object, Scratch] = {}  # By table: they are updated side by side.
+
+    def variables(self) -> list[Any]:
+        return [variable for variable in super().variables() if not is_scratch(variable)]
 
     def get_slot(self, var: Variable, name: str) -> Tensor:
         return self._table_slots.find(var, name, super().get_slot)
@@ -132,6 +134,8 @@ class _TableTrainer(Proxy):
         updates = []
         for entry in grads.entries():
             table = entry.parameter
+            if type(self._inner) is train.AdamOptimizer and hasattr(table.native, "params"):
+                table.native.params.adam_beta2 = tf.get_static_value(settings[2])
             if uses_kernel(table, make_formula is not None):
                 kernel_entries.append(entry)
                 self._table_slots.add_kernel_slots(table.native, make_formula, len(settings))
@@ -140,79 +144,25 @@ class _TableTrainer(Proxy):
         updates.extend(tables.by_formula(kernel_entries, ops, settings, make_formula))
         return updates
 
-    def _slots_of(self, variable: Variable) -> dict[str, Variable]:
-        slots = {name: self.get_slot(variable, name) for name in self.get_slot_names()}
-        return {name: slot for name, slot in slots.items() if slot is not None}
+    def _update_by_optimizer(self, entry: Entry, ops: TensorFlowBackend) -> tables.Update:
+        table = entry.parameter
+        if table.table not in self._scratches:
+            scratch = Scratch(self._inner, table.shape[1])
+            if getattr(train, type(self._inner).__name__, None) is not type(self._inner):
+                self._check_users_optimizer(table.name, scratch)
+            self._scratches[table.table] = scratch
+        scratch = self._scratches[table.table]
+        self._table_slots.add_stepped_slots(table.native, scratch.first_values)
+        turn = tables.Turn(owner_of(self._inner))
+        return tables.by_optimizer(entry, turn, ops, scratch.on_rows())
 
-    def _keeps_state_only_in_slots(self) -> bool:
-        if not hasattr(self._inner, "get_slot"):
-            return False
-        slot_identities: set[int] = set()
-        for variable in tf.compat.v1.global_variables():
-            slot_identities.update(id(slot) for slot in self._slots_of(variable).values())
-        return all(id(variable) in slot_identities for variable in self.variables())
-
-    def _check_users_optimizer(self, table_name: str, variables: list[Variable]) -> None:
-        """Refuse an optimizer that cannot run on one block of rows after another.
-
-        It must keep no state for the whole matrix, such as a count, and must not mix rows.
-        ``variables`` are the scratch variable and its slots.
-        """
-        kind = type(self._inner).__name__
-        if not self._keeps_state_only_in_slots():
+    def _check_users_optimizer(self, table_name: str, scratch: Scratch) -> None:
+        refusal = scratch.refusal(self.variables())
+        if refusal is not None:
             raise TypeError(
-                f"{kind} cannot train the table {table_name} in graph mode: it keeps state outside "
-                "its slots. Give the table its own rule, such as rule=gp.rules.Adam(1e-3)."
-            )
-        with tf.init_scope():
-            operation = coupling_operation(self._inner, variables)
-        if operation is not None:
-            raise TypeError(
-                f"{kind} cannot train the table {table_name}: it would see only the touched rows, "
-                f"but its {operation} operation may make one row's update depend on the others. "
+                f"{type(self._inner).__name__} cannot train the table {table_name}: {refusal}. "
                 "Give the table its own rule, such as rule=gp.rules.Adam(1e-3)."
             )
-
-    def _update_by_optimizer(self, entry: Entry, ops: TensorFlowBackend) -> tables.Update:
-        """Run the optimizer itself on a scratch variable, through which the rows pass in blocks."""
-        optimizer = self._inner
-        kind = type(optimizer).__name__
-        table = entry.parameter
-        with tf.init_scope():
-            shape = block_rows(table.shape[1:]), table.shape[1]
-            scratch = tf.Variable(tf.zeros(shape), trainable=False, name="gradpipe_rows")
-            # This operation is never run. Building it makes the slots.
-            optimizer.apply_gradients([(tf.zeros(shape), scratch)])
-        slots = self._slots_of(scratch)
-        variables = [scratch, *slots.values()]
-        is_stock = getattr(train, kind, None) is type(optimizer)
-        if not is_stock:
-            self._check_users_optimizer(table.name, variables)
-        first_values = {name: slot.initial_value[0] for name, slot in slots.items()}
-        self._table_slots.add_stepped_slots(table.native, first_values)
-
-        def step_block(rows_and_state: list[Tensor], grads: Tensor) -> tuple[list[Tensor], Tensor]:
-            in_order = Effects()
-            for variable, value in zip(variables, rows_and_state, strict=True):
-                in_order.add(partial(variable.assign, value, read_value=False))
-            in_order.add(lambda: as_op(optimizer.apply_gradients([(grads, scratch)])))
-            results = [in_order.add(variable.read_value) for variable in variables]
-            return results, tf.zeros(1, tf.float64)  # It has no scalars but the unused count.
-
-        def step(tensors: list[Tensor], grads: Tensor, scalars: Tensor, is_new: Tensor) -> Any:
-            rows, *stored_state = tensors
-            state = [
-                tf.where(is_new, first_value, stored)
-                for first_value, stored in zip(first_values.values(), stored_state, strict=True)
-            ]
-            return in_blocks(step_block, [rows, *state], grads, scalars)
-
-        # The slots' first values are tensors, so None leaves it to `step` to fill them in.
-        slot_names: dict[str, float | None] = dict.fromkeys(slots)
-        turn = tables.Turn(owner_of(optimizer))
-        return tables.by_optimizer(
-            entry, turn, ops, tables.RowOptimizer(RowState(kind, slot_names, [0]), step)
-        )
 
 
 def DynamicEmbeddingOptimizer(

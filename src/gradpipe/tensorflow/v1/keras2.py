@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -11,8 +12,8 @@ import tensorflow as tf
 from gradpipe.common.saved import Json
 from gradpipe.keras_base import quirks as keras_quirks
 from gradpipe.keras_base.placeholder import Refused
+from gradpipe.keras_base.training.row_stepper import settings_of
 from gradpipe.keras_base.training.stock_settings import CLIPS, clips_of
-from gradpipe.layers.schema import settings_of
 from gradpipe.optim import formulas
 from gradpipe.pipeline.dispatch import uses_kernel
 from gradpipe.pipeline.entries import Entry
@@ -21,6 +22,7 @@ from gradpipe.tensorflow.graph import (
     GraphOptimizer,
     Tensor,
     Variable,
+    callback,
     in_session_graph,
     plain_python,
     whole_step,
@@ -46,7 +48,16 @@ def _is_legacy(optimizer: GraphOptimizer) -> bool:
 
 
 def _config_without_clips(optimizer: GraphOptimizer) -> Json:
-    return {key: value for key, value in optimizer.get_config().items() if key not in CLIPS}
+    """Ask a copy that has plain numbers, since only a session could read a graph's variables."""
+    attributes = {**vars(optimizer), "_learning_rate": 0.1}
+    if _is_legacy(optimizer):
+        attributes["_hyper"] = {**optimizer._hyper, "learning_rate": 0.1}
+        for name, value in attributes["_hyper"].items():
+            if in_session_graph() and isinstance(value, tf.Variable):
+                attributes["_hyper"][name] = float(tf.get_static_value(value.initial_value))
+    plain = object.__new__(optimizer.stock)
+    object.__setattr__(plain, "__dict__", attributes)
+    return {key: value for key, value in plain.get_config().items() if key not in CLIPS}
 
 
 class _Keras3Variable:
@@ -92,7 +103,10 @@ class _Keras3Optimizer:
             self._inner._create_all_weights([raw(scratch)])
         else:
             self._inner.build([raw(scratch)])
-        self.variables = [_Keras3Variable(state, scratch.name) for state in self._inner.variables()]
+        state = list(self._inner.variables())
+        if hasattr(self._inner, "_u_product"):  # Nadam does not list it.
+            state.append(self._inner._u_product)
+        self.variables = [_Keras3Variable(variable, scratch.name) for variable in state]
 
     @property
     def learning_rate(self) -> Tensor:
@@ -105,7 +119,33 @@ class _Keras3Optimizer:
 
     def apply(self, grads: Sequence[Tensor], variables: Sequence[Variable]) -> None:
         raw_variables = [raw(variable) for variable in variables]
+        self._inner._u_product_counter = 0  # Each block is the first of a step, for Nadam.
         self._inner.apply_gradients(zip(grads, raw_variables, strict=True))
+
+
+class _SessionStepper(RowStepper):
+    """Its clone lives outside the session's graph, so no checkpoint has the clone's variables."""
+
+    def _build(self, optimizer: Any, decay: bool) -> None:
+        with tf.__internal__.eager_context.eager_mode():
+            super()._build(optimizer, decay)
+        self._eager_step = self.step
+        self._turn = threading.Lock()  # A session updates its tables side by side.
+        self.step = self._step_from_graph
+
+    def _step_from_graph(
+        self, tensors: list[Tensor], grads: Tensor, scalars: Tensor, rate: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        def step(grads: Any, scalars: Any, rate: Any, *columns: Any) -> list[Any]:
+            with self._turn, tf.__internal__.eager_context.eager_mode():
+                given = tf.nest.map_structure(tf.constant, (list(columns), grads, scalars, rate))
+                return [result.numpy() for result in tf.nest.flatten(self._eager_step(*given))]
+
+        dtypes = [*(tensor.dtype for tensor in tensors), tf.float64]
+        *results, after = callback(step, [grads, scalars, rate, *tensors], dtypes)
+        for result, tensor in zip(results, tensors, strict=True):
+            result.set_shape(tensor.shape)
+        return results, after
 
 
 class _TableTraining:
@@ -199,15 +239,14 @@ class _TrainsTables:
                 "Use one of tf.compat.v1.train, or give the table its own rule."
             )
 
-        if in_session_graph():
-            raise refusal("in graph mode, only SGD, Adagrad and Adam do")
         steppers = self._training.steppers
         row_shape = entry.parameter.shape[1:]
         key = (row_shape, decays, *settings_of(self).items())
         if key not in steppers:
             with tf.init_scope():
                 adapted = _Keras3Optimizer(self.stock, _config_without_clips(self))
-            steppers[key] = RowStepper(adapted, row_shape, "float32", decays)
+            kind = _SessionStepper if in_session_graph() else RowStepper
+            steppers[key] = kind(adapted, row_shape, "float32", decays)
         if steppers[key].refusal:
             raise refusal(steppers[key].refusal)
         return steppers[key]
@@ -243,7 +282,9 @@ class _TrainsTables:
         with whole_step():
             if _is_legacy(self):  # Its count and its settings are variables only after this.
                 with tf.init_scope():
-                    self._create_all_weights([variable for _, variable in dense_pairs])
+                    self._create_hypers()
+                    if dense_pairs:
+                        self._create_all_weights([variable for _, variable in dense_pairs])
             turn = tables.Turn(owner, self.iterations)
             updates = self._table_updates(table_pairs, turn, ops)
             tables.apply([(turn, updates)], ops, self._training.write_back)

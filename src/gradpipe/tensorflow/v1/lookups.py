@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from gradpipe.layers.fields import check_combiner
 from gradpipe.tensorflow.embeddings.ops import limit_norm
-from gradpipe.tensorflow.graph import Tensor, in_session_graph, plain_python
+from gradpipe.tensorflow.graph import Tensor, plain_python
 
+from .frozen import mark_lookup
+from .policies import noting_use
 from .variable import Variable
 
 
@@ -64,6 +66,7 @@ def enable_inference_mode() -> None:
 def _single_table(params: Variable | Sequence[Variable]) -> Variable:
     """Return the table that ``params`` names. As in TFRA, it may be a list of one."""
     table = params[0] if isinstance(params, list | tuple) and len(params) == 1 else params
+    table = getattr(table, "params", table) if isinstance(table, tf.Variable) else table
     if not isinstance(table, Variable):
         raise TypeError(f"params is a {type(table).__name__}. Pass one result of get_variable.")
     return table
@@ -71,10 +74,7 @@ def _single_table(params: Variable | Sequence[Variable]) -> Variable:
 
 def _result(rows: Tensor, table: Variable, return_trainable: bool) -> Tensor:
     """Return the rows, and if it is asked for, the variable that stands for their table."""
-    if not return_trainable:
-        return rows
-    placeholder = table.layer.embeddings
-    return rows, (placeholder.value if in_session_graph() else placeholder)
+    return (rows, table.saveable) if return_trainable else rows
 
 
 @plain_python
@@ -106,10 +106,12 @@ def embedding_lookup(
     table = _single_table(params)
     ids = tf.convert_to_tensor(ids, table.key_dtype)
     with tf.compat.v1.name_scope(name, "embedding_lookup"):
-        if get_model_mode() == ModelMode.INFERENCE:
+        if get_model_mode() == ModelMode.INFERENCE or table.value_dtype.is_integer:
             rows = tf.stop_gradient(table.lookup(ids))
         else:
-            rows = table.layer.call(ids, training=True)
+            rows = mark_lookup(table, ids, table.layer.call(ids, training=True))
+            rows = noting_use(table.restrict_policy, ids, rows)
+            table.trainable_store[name or "embedding_lookup"] = table.saveable
         return _result(limit_norm(rows, max_norm), table, return_trainable)
 
 
@@ -120,6 +122,7 @@ def _pooled(
     rows: Tensor, weights: Tensor, bag_numbers: Tensor, bag_count: Tensor, combiner: str
 ) -> Tensor:
     """Combine the weighted rows that have the same bag number. An empty bag gives zeros."""
+    combiner = combiner or "mean"
     check_combiner(combiner)
     if weights is None:
         weights = tf.ones_like(rows[:, :1])
@@ -134,11 +137,24 @@ def _pooled(
     return sums / (totals if combiner == "mean" else tf.sqrt(totals))
 
 
-def _flat_weights(ids: tf.SparseTensor, weights: tf.SparseTensor | None) -> Tensor:
-    """Return one weight for each id, or None, after checking that both arguments are sparse."""
-    if not isinstance(ids, tf.SparseTensor) or not isinstance(weights, tf.SparseTensor | None):
-        raise TypeError("The ids and any weights must be sparse. Pass them as tf.SparseTensor.")
-    return None if weights is None else weights.values
+def _sparse(given: Tensor) -> tf.SparseTensor:
+    if isinstance(given, tf.RaggedTensor):
+        return given.to_sparse()
+    if not isinstance(given, tf.SparseTensor):
+        raise TypeError(
+            f"Got a {type(given).__name__}. Pass ids and weights as tf.SparseTensor or "
+            "tf.RaggedTensor."
+        )
+    return given
+
+
+def _flat_weights(ids: tf.SparseTensor, weights: Tensor) -> Tensor:
+    """Return one weight for each id, or None."""
+    if weights is None:
+        return None
+    values = _sparse(weights).values
+    values.shape.assert_is_compatible_with(ids.values.shape)
+    return values
 
 
 @plain_python
@@ -157,7 +173,7 @@ def embedding_lookup_sparse(
     The other arguments are those of `embedding_lookup`.
 
     Args:
-        sp_ids: A sparse matrix, with a bag of ids in each row.
+        sp_ids: A sparse or ragged matrix, with a bag of ids in each row.
         sp_weights: A weight ``w`` for each id, or None for ones.
         combiner: ``"sum"`` gives ``sum(w * row)``. ``"mean"`` divides that by ``sum(w)``, and
             ``"sqrtn"`` by ``sqrt(sum(w * w))``.
@@ -168,6 +184,7 @@ def embedding_lookup_sparse(
         >>> rows.numpy().tolist()
         [[2.0], [1.0]]
     """
+    sp_ids = _sparse(sp_ids)
     weights = _flat_weights(sp_ids, sp_weights)
     table = _single_table(params)
     rows = embedding_lookup(table, sp_ids.values, name=name, max_norm=max_norm)
@@ -195,7 +212,7 @@ def safe_embedding_lookup_sparse(
 
     Args:
         embedding_weights: The table.
-        sparse_ids: A sparse tensor of two or more axes.
+        sparse_ids: A sparse or ragged tensor of two or more axes.
         sparse_weights: Their weights. Unless bags are summed, ids whose weight is not positive are
             left out.
         default_id: The id whose row an empty bag gives. Without one, it gives zeros.
@@ -206,6 +223,7 @@ def safe_embedding_lookup_sparse(
         [[1.0], [0.0]]
     """
     table = _single_table(embedding_weights)
+    sparse_ids = _sparse(sparse_ids)
     weights = _flat_weights(sparse_ids, sparse_weights)
     ids = sparse_ids.values
 
@@ -233,4 +251,5 @@ def safe_embedding_lookup_sparse(
     rows = embedding_lookup(table, ids, name=name, max_norm=max_norm)
     pooled = _pooled(rows, weights, bag_numbers, bag_count, combiner)
     pooled = tf.reshape(pooled, tf.concat([bags_shape, [table.dim]], 0))
+    pooled.set_shape(sparse_ids.shape[:-1].concatenate([table.dim]))
     return _result(pooled, table, return_trainable)

@@ -38,10 +38,8 @@ def _build_optimizer(optimizer: Callable[..., Any], args: Any, kwargs: Any) -> A
     return optimizer(*args, **kwargs)
 
 
-def _under_scopes(variables: list[Variable], scopes: str | Sequence[str]) -> list[Variable]:
+def _under_scopes(variables: list[Variable], scopes: Sequence[Any]) -> list[Variable]:
     """Keep the variables whose names start with a scope, and refuse a scope that starts none."""
-    if isinstance(scopes, str):
-        scopes = [scopes]
     identities: set[int] = set()
     for scope in scopes:
         found = tf.compat.v1.trainable_variables(scope)
@@ -84,7 +82,8 @@ class ClipOptimizer(Proxy):
     ) -> None:
         super().__init__(_build_optimizer(optimizer_class, args, kwargs))
         self.clip = clip
-        self.trainable_names = trainable_names
+        is_one = isinstance(trainable_names, str)
+        self.trainable_names = [trainable_names] if is_one else trainable_names
         self.var_list: list[Variable] | None = None
 
     def compute_gradients(
@@ -112,7 +111,7 @@ class MinibatchOptimizer(Proxy):
 
     Attributes:
         var_list: The variables of the last ``compute_gradients``.
-        mini_flag: A tensor of shape ``[1]``, which is 1 while minibatches are held, and else 0.
+        mini_flag: The operation that `accumulate_gradients` last returned.
         grads_and_vars: The held minibatches' share of the mean, once they are accumulated.
 
     Example:
@@ -164,7 +163,8 @@ class MinibatchOptimizer(Proxy):
         pairs = [(grad, variable) for grad, variable in minibatch_grads if grad is not None]
         if num_minibatches == 1:
             self._clear = None
-            return tf.no_op(), pairs
+            self.mini_flag = tf.zeros(1)
+            return self.mini_flag, pairs
         if not in_session_graph():
             raise RuntimeError(
                 "accumulate_gradients makes two operations for a session to choose between, but "
@@ -178,7 +178,8 @@ class MinibatchOptimizer(Proxy):
         # The operation that adds a minibatch to the held sums.
         window.add(grads.entries(), 1.0)
         memory.write(_COUNT_KEY, memory.read(_COUNT_KEY, np.float64(0)) + 1)
-        accumulate = tf.group(ops.effects.pending)
+        with tf.control_dependencies(ops.effects.pending):
+            self.mini_flag = tf.identity(tf.ones(1))
         ops.effects.pending = []  # What follows runs in its place, so it must not wait for it.
 
         # The mean of the held minibatches and the present one.
@@ -186,7 +187,6 @@ class MinibatchOptimizer(Proxy):
         sums = window.sums(parameters, grads.entries())
         means = combine_towers([sums, grads.entries()], 1 / count, ops)
         shares = combine_towers([sums], 1 / num_minibatches, ops)
-        self.mini_flag = tf.cast(count > 1, tf.float32)[None]
         self.grads_and_vars = [(native(share), share.parameter.native) for share in shares]
 
         def clear() -> Any:
@@ -196,7 +196,14 @@ class MinibatchOptimizer(Proxy):
             return tf.group(ops.effects.pending)
 
         self._clear = clear
-        return accumulate, [(native(mean), mean.parameter.native) for mean in means]
+        return self.mini_flag, [(native(mean), mean.parameter.native) for mean in means]
+
+    def accu_and_apply_grads(
+        self, minibatch_grads: Iterable[Pair], num_minibatch: int, global_step: Variable
+    ) -> tuple[Any, Any]:
+        """Return the operation for every minibatch but the last, and the one for the last."""
+        accumulate, pairs = self.accumulate_gradients(minibatch_grads, num_minibatch)
+        return accumulate, self.apply_gradients(pairs, global_step)
 
     def apply_gradients(
         self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None

@@ -20,6 +20,7 @@ from gradpipe.pipeline.stages import check_processors
 from gradpipe.processors.accumulate import Accumulate
 from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, Variable, in_session_graph
 from gradpipe.tensorflow.saving.keras_files import Saved
+from gradpipe.tensorflow.saving.saveables import OlderKey
 from gradpipe.tensorflow.training.backend import TensorFlowBackend
 from gradpipe.tensorflow.training.memory import VariableMemory
 from gradpipe.tensorflow.training.pairs import Pair, describe, to_gradients, to_pairs
@@ -93,6 +94,11 @@ class Proxy(tf.compat.v1.train.Optimizer):
             kwargs["var_list"] = var_list
         return self.apply_gradients(self.compute_gradients(loss, **kwargs), global_step, name)
 
+    @property
+    def _optimizer(self) -> GraphOptimizer:
+        """The wrapped optimizer, under tfutils' name for it."""
+        return self._inner
+
     def get_slot(self, var: Variable, name: str) -> Any:
         return self._inner.get_slot(var, name) if hasattr(self._inner, "get_slot") else None
 
@@ -135,12 +141,18 @@ class _Processed(Proxy):
         self._stages = tuple(check_processors(stages))
         self._pipeline: Pipeline | None = None
 
+    def _older_keys(self, variables: Sequence[Variable]) -> dict[str, OlderKey]:
+        return {}
+
     def apply_gradients(
         self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None
     ) -> Any:
         ops = TensorFlowBackend()
         pairs = list(grads_and_vars)
-        pipeline = Pipeline(self._stages, self._memory_for(pairs, ops))
+        memory = self._memory_for(pairs, ops)
+        if in_session_graph():
+            memory.older_keys = self._older_keys([raw(variable) for _, variable in pairs])
+        pipeline = Pipeline(self._stages, memory)
         reduces = any(processor.role == "reduce" for processor in self._stages)
         if reduces and tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise ValueError(
@@ -228,6 +240,17 @@ class AccumGradOptimizer(_Processed):
 
     def __init__(self, opt: GraphOptimizer, niter: int) -> None:
         super().__init__(opt, [Accumulate(niter, "sum")])
+        self._niter = niter
+
+    def _older_keys(self, variables: Sequence[Variable]) -> dict[str, OlderKey]:
+        """Name the window that tensorpack saves. Its counter runs on, over all windows."""
+        held = OlderKey("AccumGrad/counter", tf.int32, lambda calls: calls % self._niter)
+        keys = {"count": held, "weight": held}
+        for number, variable in enumerate(variables):
+            slot = f"{variable.op.name}/AccumGrad"
+            keys[f"seen/{number}"] = held
+            keys[f"sum/{number}"] = OlderKey(slot, variable.dtype.base_dtype, tf.identity)
+        return {f"Accumulate#1/{part}": older for part, older in keys.items()}
 
     def apply_gradients(
         self, grads_and_vars: Iterable[Pair], global_step: Variable = None, name: str | None = None

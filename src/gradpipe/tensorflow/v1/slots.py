@@ -10,7 +10,7 @@ from gradpipe.tables.table import Table
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.graph import Tensor, Variable
 
-from .variable import SlotReader
+from .readers import SlotReader
 from .variable import Variable as TableVariable
 
 _FRAMEWORK_NAMES = {"velocity": "momentum", "v_max": "vhat"}  # Where the kernels' names differ.

@@ -2,93 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy import ndarray
 
 from gradpipe.common import checks
-from gradpipe.tables.table import Table
+from gradpipe.keras_base.anchor import link_of
+from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.embeddings.layers import DynamicEmbedding
 from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, callback, in_session_graph
+
+from . import tfra_checkpoints
+from .absent import IN_VARIABLE, no_such
+from .creators import CuckooHashTableCreator
+from .frozen import mark_lookup
+from .policies import BUILT_IN, RestrictPolicy
+from .readers import Readable, SlotReader
 
 _COLLECTION = ("gradpipe_variables",)  # A tuple, so that a MetaGraph leaves it out.
 _FIXED_ATTRIBUTES = "dim", "key_dtype", "value_dtype", "initializer", "trainable", "bp_v2"
 _ID_KINDS = {tf.int64: "int64", tf.int32: "int64", tf.string: "string"}
-
-
-class TimestampRestrictPolicy:
-    """With this ``restrict_policy``, `Variable.restrict` keeps the rows that were updated last.
-
-    Example:
-        >>> table = v1.Variable(restrict_policy=v1.TimestampRestrictPolicy)
-        >>> table.upsert([1, 2, 3], np.ones((3, 1)))
-        >>> table.restrict(2)
-        >>> int(table.size())
-        2
-    """
-
-
-class FrequencyRestrictPolicy:
-    """With this ``restrict_policy``, `Variable.restrict` keeps the rows with the most updates.
-
-    Example:
-        >>> table = v1.Variable(restrict_policy=v1.FrequencyRestrictPolicy)
-        >>> table.upsert([1, 2, 3], np.ones((3, 1)))
-        >>> table.restrict(2, trigger=5)  # Only once there are more than 5.
-        >>> int(table.size())
-        3
-    """
-
-
-class CuckooHashTableConfig:
-    """The ``config`` of a `CuckooHashTableCreator`, which has no settings.
-
-    Example:
-        >>> creator = v1.CuckooHashTableCreator(config=v1.CuckooHashTableConfig())
-        >>> v1.Variable(dim=4, kv_creator=creator).table
-        Table(dim=4, rows=0)
-    """
-
-
-class FileSystemSaver:
-    """The ``saver`` of a `CuckooHashTableCreator`.
-
-    Its arguments are ignored, since a table is saved inside the checkpoint.
-
-    Example:
-        >>> creator = v1.CuckooHashTableCreator(saver=v1.FileSystemSaver(proc_size=1))
-        >>> v1.Variable(dim=4, kv_creator=creator).table
-        Table(dim=4, rows=0)
-    """
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
-
-@dataclass
-class CuckooHashTableCreator:
-    """The default ``kv_creator``: a table in this process's memory.
-
-    Args:
-        config: It is ignored.
-        saver: It is ignored.
-
-    Example:
-        >>> v1.Variable(dim=4, kv_creator=v1.CuckooHashTableCreator()).table
-        Table(dim=4, rows=0)
-    """
-
-    config: CuckooHashTableConfig | None = None
-    saver: FileSystemSaver | None = None
-
-
-def _with_strings_as_bytes(keys: ndarray) -> ndarray:
-    if keys.dtype != object:
-        return keys
-    return np.array([key.encode() if isinstance(key, str) else key for key in keys], object)
+_INTEGERS = tf.int8, tf.int32, tf.int64
+_PIECES = 4  # A row holds an integer as so many floats, each with 16 of its bits.
 
 
 def _initializer(given: Tensor, dim: int) -> object:
@@ -117,77 +55,53 @@ def _check_one_task(devices: Sequence[str]) -> None:
         )
 
 
-class _Readable:
-    """TFRA's operations that read a table. A subclass says whether they give rows or a slot."""
-
-    table: Table
-    key_dtype: tf.DType
-    dim: int
-
-    def _read(self, keys: ndarray) -> ndarray:
-        """Return a float32 row of values for each key."""
-        raise NotImplementedError
-
-    def _key_tensor(self, keys: Tensor) -> Tensor:
-        return tf.convert_to_tensor(keys, self.key_dtype)
-
-    def lookup(self, keys: Tensor, return_exists: bool = False, name: str | None = None) -> Tensor:
-        """Read the keys' values, with no gradient. An absent key reads as its first value."""
-
-        def read(flat_keys: ndarray) -> list[ndarray]:
-            values = self._read(flat_keys)
-            exists = self.table.usage(flat_keys)["last_update"] >= 0
-            return [values, exists]
-
-        keys = self._key_tensor(keys)
-        values, exists = callback(read, [tf.reshape(keys, [-1])], [tf.float32, tf.bool])
-        values = tf.reshape(values, tf.concat([tf.shape(keys), [self.dim]], 0), name)
-        values.set_shape(keys.shape.concatenate([self.dim]))
-        return (values, tf.reshape(exists, tf.shape(keys))) if return_exists else values
-
-    def export(self, name: str | None = None) -> tuple[Tensor, Tensor]:
-        """Read all keys, in rising order, and their values."""
-
-        def read() -> list[ndarray]:
-            with self.table.store.lock:
-                keys = self.table.keys()
-                values = self._read(keys)
-            return [_with_strings_as_bytes(keys).astype(self.key_dtype.as_numpy_dtype), values]
-
-        keys, values = callback(read, [], [self.key_dtype, tf.float32])
-        return tf.reshape(keys, [-1], name), tf.reshape(values, [-1, self.dim])
-
-    def size(self, index: int | None = None, name: str | None = None) -> Tensor:
-        """Count the rows. There is one shard, whatever the ``devices``."""
-        checks.choice("index, of the one shard,", index, (None, 0))
-        (count,) = callback(lambda: [np.int64(len(self.table))], [], [tf.int64])
-        return tf.reshape(count, [], name)
+def _integer_row(given: Any, dim: int) -> ndarray:
+    """Give the row that an absent key of a table of integers reads as."""
+    with tf.init_scope():
+        given = given() if isinstance(given, type) else given
+        given = given([dim]) if callable(given) else given
+        row = tf.get_static_value(0 if given is None else given)
+    if row is None:
+        raise ValueError("A table of integers needs a constant initializer. Pass a number.")
+    return np.broadcast_to(np.reshape(row, -1), (dim,))
 
 
-class SlotReader(_Readable):
-    """Reads one of an optimizer's slots from a table. ``get_slot`` returns one of these."""
+class Shard:
+    """What a `Variable` lists as its ``tables``. It is the one shard, so it has all rows."""
 
-    def __init__(self, table: Table, name: str, first_value: Tensor) -> None:
-        self.table = table
-        self.name = name
-        self.dim = table.dim
-        self._first_value = first_value
-        self.key_dtype = tf.string if table.store.space.has_strings else tf.int64
-        self.params = self  # TFRA's programs read a slot through this attribute.
+    def __init__(self, variable: Variable) -> None:
+        self._variable = variable
+        self.name = f"{variable.name.replace('/', '_')}_mht_1of1"
+        self.insert = variable.upsert
 
-    def _read(self, keys: ndarray) -> ndarray:
-        state = self.table.state(keys)
-        if self.name not in state:  # The table has had no update yet.
-            return np.zeros((len(keys), self.dim), np.float32)
-        return state[self.name]
+    def __getattr__(self, name: str) -> Any:
+        if name in ("key_dtype", "value_dtype", "saveable", "remove", "clear", "export"):
+            return getattr(self._variable, name)
+        raise no_such("A table's shard", name, IN_VARIABLE)
 
-    def lookup(self, keys: Tensor, return_exists: bool = False, name: str | None = None) -> Tensor:
-        values, exists = super().lookup(keys, return_exists=True, name=name)
-        values = tf.where(exists[..., None], values, self._first_value)
+    def size(self, name: str | None = None) -> Tensor:
+        return self._variable.size(name=name)
+
+    def lookup(
+        self,
+        keys: Tensor,
+        dynamic_default_values: Tensor = None,
+        return_exists: bool = False,
+        name: str | None = None,
+    ) -> Tensor:
+        values, exists = self._variable.lookup(keys, True, name)
+        if dynamic_default_values is not None:
+            values = tf.where(exists[..., None], values, dynamic_default_values)
         return (values, exists) if return_exists else values
 
+    def accum(
+        self, keys: Tensor, values_or_deltas: Tensor, exists: Tensor, name: str | None = None
+    ) -> Tensor:
+        values = tf.convert_to_tensor(values_or_deltas, self.value_dtype)
+        return self._variable.accum(keys, tf.zeros_like(values), values, exists, name)
 
-class Variable(_Readable):
+
+class Variable(Readable, tf.__internal__.tracking.Trackable):
     """A table whose methods are TensorFlow operations.
 
     Its arguments are those of `get_variable`, which also finds a table again by its name.
@@ -195,7 +109,10 @@ class Variable(_Readable):
     Attributes:
         table: The `gradpipe.Table` behind it.
         layer: Its `DynamicEmbedding`.
-        saveable: In graph mode, what stands for it in a ``Saver``'s ``var_list``.
+        saveable: Its placeholder. In a ``Saver``'s ``var_list``, either saves the table.
+        restrict_policy: The policy that was made for it, or None.
+        tables: A list of its one shard, with ``insert`` and the methods that read.
+        trainable_store: Its placeholder, under the name of each lookup so far.
 
     Example:
         >>> table = v1.Variable(tf.string, dim=2)
@@ -225,9 +142,15 @@ class Variable(_Readable):
         self.key_dtype = tf.as_dtype(key_dtype)
         self.value_dtype = tf.as_dtype(value_dtype)
         checks.choice("key_dtype", self.key_dtype, list(_ID_KINDS))
-        checks.choice("value_dtype (see a Table's row_dtype)", self.value_dtype, [tf.float32])
-        policies = None, TimestampRestrictPolicy, FrequencyRestrictPolicy
-        checks.choice("restrict_policy", restrict_policy, policies)
+        label = "value_dtype (see a Table's row_dtype)"
+        checks.choice(label, self.value_dtype, [tf.float32, *_INTEGERS])
+        is_policy = isinstance(restrict_policy, type) and issubclass(
+            restrict_policy, RestrictPolicy
+        )
+        if restrict_policy is not None and not is_policy:
+            raise TypeError(
+                f"restrict_policy is {restrict_policy!r}. Pass a subclass of RestrictPolicy."
+            )
         if not isinstance(kv_creator, CuckooHashTableCreator | None):
             raise ValueError(
                 "kv_creator is not supported. Use DynamicEmbedding(dim, table=gp.RedisTable(...)), "
@@ -236,16 +159,38 @@ class Variable(_Readable):
         _check_one_task(devices or ())
         self.name = name
         self.dim = dim
-        self.trainable = trainable
+        self.trainable = trainable and self.value_dtype.is_floating
         self.bp_v2 = bp_v2
         self.initializer = initializer
-        self.restrict_policy = restrict_policy
+        self.devices = list(devices or ["/CPU:0"])[:1]
+        self.shard_num = 1
+        self.partition_fn = partitioner or _to_the_one_shard
+        self.shared_name = shared_name or f"shared_name.{name}"
+        self.checkpoint = checkpoint
+        self.init_size = init_size
+        self.kv_creator = kv_creator or CuckooHashTableCreator()
+        self.short_file_name = short_file_name
+        self.trainable_store: dict[str, Any] = {}
+        self.adam_beta2: float | None = None  # That of graph mode's Adam, if that trains it.
+        self._make_table(restrict_policy)
+        self.tables = [Shard(self)]
+        self.restrict_policy: Any = restrict_policy  # By its class, a policy knows that it is ours.
+        if restrict_policy is not None:
+            self.restrict_policy = restrict_policy(self)
+            self._track_status()
+
+    def _make_table(self, restrict_policy: Any) -> None:
+        width = self.dim
+        first_values = self.initializer
+        if self.value_dtype.is_integer:
+            first_values = self.stored(_integer_row(first_values, self.dim)[None])
+            width *= _PIECES
         self.layer = DynamicEmbedding(
-            dim,
-            name=name.rpartition("/")[2],
-            trainable=trainable,
-            initializer=_initializer(initializer, dim),  # type: ignore[arg-type]
-            eviction="lfu" if restrict_policy is FrequencyRestrictPolicy else "lru",
+            width,
+            name=self.name.rpartition("/")[2],
+            trainable=self.trainable,
+            initializer=_initializer(first_values, width),  # type: ignore[arg-type]
+            eviction=restrict_policy.eviction if restrict_policy in BUILT_IN else "lru",
         )
         # In TFRA an absent id has one value, its first, whether or not the table is trained.
         self.layer.live_tables.zeros_if_frozen = False
@@ -253,12 +198,33 @@ class Variable(_Readable):
         anchor = self.layer.embeddings
         anchor.store.space.kind = _ID_KINDS[self.key_dtype]
         anchor.value.params = self  # TFRA's programs get from a trainable to its table by this.
-        self.saveable = anchor.saveable
-        if self.saveable is not None:
-            self.saveable.probe = None  # A checkpoint has no placeholder for a TFRA table.
-            if not checkpoint:
-                saved = tf.compat.v1.get_collection_ref(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
-                saved.remove(self.saveable)
+        self.saveable = anchor.value
+        if anchor.saved_table is not None:
+            owners = anchor.link.owners
+            anchor.saved_table.load_tfras = lambda at: tfra_checkpoints.load(self, at, bool(owners))
+            if not self.checkpoint:
+                anchor.saved_table.leave_rows_out()
+        if self.checkpoint:
+            self._track_trackable(anchor.link.state, "table_state")
+
+    def _track_status(self) -> None:
+        """Let ``tf.train.Checkpoint`` find the tables in which a policy keeps its notes."""
+        for name, value in vars(self.restrict_policy).items():
+            if isinstance(value, Variable) and value is not self:
+                self._track_trackable(value, f"policy{name}")
+
+    def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
+        return {"table": lambda *_: self.saveable} if quirks.saver_is_listing() else {}
+
+    def _lookup_dependency(self, name: str, *args: object, **kwargs: object) -> Any:
+        """Load TFRA's own checkpoint, in which the variable has a child named after it."""
+        path = quirks.checkpoint_being_matched()
+        if path is not None and name.startswith("tables_of_"):
+            tfra_checkpoints.load(self, path, True, name.removeprefix("tables_of_"))
+        return super()._lookup_dependency(name, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        raise no_such("Variable", name, IN_VARIABLE)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED_ATTRIBUTES and name in vars(self):
@@ -268,8 +234,45 @@ class Variable(_Readable):
             )
         super().__setattr__(name, value)
 
+    def stored(self, values: ndarray) -> ndarray:
+        """Turn a matrix of values into the table's rows.
+
+        :meta private:
+        """
+        if self.value_dtype.is_floating:
+            return values
+        return np.ascontiguousarray(values, "<i8").view("<u2").astype(np.float32)
+
+    def lookup(self, keys: Tensor, return_exists: bool = False, name: str | None = None) -> Tensor:
+        """Read the keys' values, with no gradient. An absent key reads as its first value."""
+        keys = self._key_tensor(keys)
+        values, exists = super().lookup(keys, True, name)
+        values = mark_lookup(self, keys, values)
+        return (values, exists) if return_exists else values
+
+    def embedding_lookup(
+        self, ids: Tensor, name: str | None = None, max_norm: float | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As the function `embedding_lookup`, with ``return_trainable=True``."""
+        from .lookups import embedding_lookup  # That module needs this one.
+
+        return embedding_lookup(self, ids, name=name, max_norm=max_norm, return_trainable=True)
+
     def _read(self, keys: ndarray) -> ndarray:
-        return self.table.lookup(keys, training=True)
+        rows = self.table.lookup(keys, training=True)
+        if self.value_dtype.is_floating:
+            return rows
+        return rows.astype("<u2").view("<i8").astype(self.value_dtype.as_numpy_dtype)
+
+    def _as_matrix(self, keys: ndarray, values: ndarray) -> ndarray:
+        if values.shape != (*keys.shape, self.dim):
+            raise tf.errors.InvalidArgumentError(
+                None,
+                None,
+                f"Expected shape {[*keys.shape, self.dim]} for the values of {self.name}, got "
+                f"{list(values.shape)}. Pass one row for each key.",
+            )
+        return values.reshape(-1, self.dim)
 
     def _operation(
         self, change: Callable[..., object], name: str | None, *inputs: Tensor
@@ -284,9 +287,43 @@ class Variable(_Readable):
 
     def upsert(self, keys: Tensor, values: Tensor, name: str | None = None) -> Tensor:
         """Set the keys' rows, adding those that are absent."""
-        rows = tf.reshape(tf.convert_to_tensor(values, tf.float32), [-1, self.dim])
-        keys = tf.reshape(self._key_tensor(keys), [-1])
-        return self._operation(self.table.upsert, name, keys, rows)
+
+        def upsert(keys: ndarray, values: ndarray) -> None:
+            keys = np.asarray(keys, self.key_dtype.as_numpy_dtype)
+            self.table.upsert(keys.reshape(-1), self.stored(self._as_matrix(keys, values)))
+
+        values = tf.convert_to_tensor(values, self.value_dtype)
+        return self._operation(upsert, name, self._key_tensor(keys), values)
+
+    def accum(
+        self,
+        keys: Tensor,
+        old_values: Tensor,
+        new_values: Tensor,
+        exists: Tensor,
+        name: str | None = None,
+    ) -> Tensor:
+        """Add the change to rows that existed, and insert the others.
+
+        A key is passed over if it has gained or lost its row since ``exists`` was read.
+        """
+
+        def accumulate(keys: ndarray, old: ndarray, new: ndarray, existed: ndarray) -> None:
+            keys = np.asarray(keys, self.key_dtype.as_numpy_dtype)
+            old = self._as_matrix(keys, old)
+            new = self._as_matrix(keys, new)
+            keys = keys.reshape(-1)
+            existed = existed.reshape(keys.shape)
+            as_read = existed == (self.table.usage(keys)["last_update"] >= 0)
+            distinct, first, places = np.unique(keys[as_read], True, True)
+            existed, old, new = existed[as_read], old[as_read], new[as_read]
+            rows = np.where(existed[first, None], self._read(distinct), new[first])
+            np.add.at(rows, places[existed], (new - old)[existed])
+            self.table.upsert(distinct, self.stored(rows))
+
+        values = [tf.convert_to_tensor(x, self.value_dtype) for x in (old_values, new_values)]
+        flags = tf.convert_to_tensor(exists, tf.bool)
+        return self._operation(accumulate, name, self._key_tensor(keys), *values, flags)
 
     def remove(self, keys: Tensor, name: str | None = None) -> Tensor:
         """Remove rows, with their optimizer state."""
@@ -296,30 +333,54 @@ class Variable(_Readable):
         """Remove all rows."""
         return self._operation(lambda: self.table.remove(self.table.keys()), name)
 
-    def restrict(self, num_reserved: int, *, trigger: int | None = None) -> Tensor:
+    def restrict(self, num_reserved: int, **kwargs: Any) -> Tensor:
         """Keep ``num_reserved`` rows by the ``restrict_policy``, if there are over ``trigger``."""
-        checks.integer("num_reserved", num_reserved, 0)
-        trigger = num_reserved if trigger is None else trigger
-        checks.integer("trigger", trigger, 0)
         if self.restrict_policy is None:
             raise ValueError(
                 f"{self.name} has no restrict_policy, so nothing says which rows to keep. Create "
                 "it with restrict_policy=TimestampRestrictPolicy or FrequencyRestrictPolicy."
             )
-        measure = "score" if self.restrict_policy is FrequencyRestrictPolicy else "last_update"
+        return self.restrict_policy.apply_restriction(num_reserved, **kwargs)
 
-        def evict() -> None:  # Not by the table's own eviction, under which counts would age.
-            if len(self.table) > max(trigger, num_reserved):
-                keys = self.table.keys()
-                order = np.argsort(self.table.usage(keys)[measure], kind="stable")
-                self.table.remove(keys[order[: len(keys) - num_reserved]])
-
-        return self._operation(evict, None)
+    def get_trainable_by_name(self, name: str) -> Tensor:
+        """The placeholder, if a lookup has had this name, or else None."""
+        if not isinstance(name, str):
+            raise TypeError(f"name is {name!r}. Pass the name that a lookup was given.")
+        return self.trainable_store.get(name)
 
     def get_slot_variables(self, optimizer: GraphOptimizer) -> list[SlotReader]:
         """List the slots that an optimizer keeps for this table."""
         slots = [optimizer.get_slot(self, name) for name in optimizer.get_slot_names()]
         return [slot for slot in slots if slot is not None]
+
+
+def _to_the_one_shard(keys: Tensor, shard_num: int) -> Tensor:
+    return tf.zeros(tf.shape(keys), tf.int32)
+
+
+def trainable_wrapper_filter(
+    iterable_object_in: Iterable[Any], test_unaggregated_function: Callable[..., bool] | None = None
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Divide variables into the ordinary ones and the tables' placeholders.
+
+    Args:
+        iterable_object_in: The variables.
+        test_unaggregated_function: Says of each item whether it goes second, in place of that test.
+
+    Example:
+        >>> variables = [tf.Variable(0.0), v1.Variable().saveable]
+        >>> [len(part) for part in v1.trainable_wrapper_filter(variables)]
+        [1, 1]
+    """
+    is_table = test_unaggregated_function or (lambda item: link_of(item) is not None)
+    dense = []
+    tables = []
+    for item in iterable_object_in:
+        if is_table(item):
+            tables.append(item)
+        else:
+            dense.append(item)
+    return tuple(dense), tuple(tables)
 
 
 def _tables_by_name() -> dict[str, Variable]:
@@ -355,13 +416,13 @@ def get_variable(
     Args:
         name: Its name within the scope.
         key_dtype: ``tf.int64``, ``tf.int32`` or ``tf.string``.
-        value_dtype: Only ``tf.float32`` is taken.
+        value_dtype: ``tf.float32``, or a type of integer for a table that is not trained.
         dim: The width of a row.
         initializer: A number, one row, or an initializer as for `Table`. By default, zeros.
         trainable: Whether optimizers train it.
         checkpoint: Whether a ``Saver`` saves it.
         kv_creator: None, or a `CuckooHashTableCreator`.
-        restrict_policy: `TimestampRestrictPolicy` or `FrequencyRestrictPolicy`, for ``restrict``.
+        restrict_policy: A subclass of `RestrictPolicy`, for ``restrict``.
         short_file_name: Whether the scope is left out of the name.
 
     Example:
@@ -380,13 +441,17 @@ def get_variable(
                 value_dtype,
                 dim,
                 devices,
+                partitioner,
+                shared_name,
                 name=name,
                 initializer=initializer,
                 trainable=trainable,
                 checkpoint=checkpoint,
+                init_size=init_size,
                 kv_creator=kv_creator,
                 restrict_policy=restrict_policy,
                 bp_v2=bp_v2,
+                short_file_name=short_file_name,
             )
         elif scope.reuse is False and in_session_graph():
             raise ValueError(

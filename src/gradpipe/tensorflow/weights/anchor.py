@@ -47,7 +47,7 @@ class Anchor(BaseAnchor):
         self.value.gradpipe_link = self.link
         placeholder.guard(self.value)
         self.graph = tf.compat.v1.get_default_graph() if in_session_graph() else None
-        self.saveable = None if self.graph is None else SavedTable(self.value, self.link)
+        self.saved_table = None if self.graph is None else SavedTable(self.value, self.link)
         _anchors[id(table)] = self
 
     @classmethod

@@ -11,17 +11,21 @@ import tensorflow as tf
 from gradpipe.common import checks
 from gradpipe.common.saved import Json
 from gradpipe.keras_base import quirks as keras_quirks
+from gradpipe.tensorflow import quirks
+from gradpipe.tensorflow.embeddings.ops import limit_norm
+from gradpipe.tensorflow.export.copying import Copier
+from gradpipe.tensorflow.export.static import Freeze, HoldsVariable
 from gradpipe.tensorflow.graph import Tensor, plain_python
+from gradpipe.tensorflow.v1 import tfra_checkpoints
+from gradpipe.tensorflow.v1.absent import IN_LAYERS, no_such
+from gradpipe.tensorflow.v1.frozen import FrozenVariable
 from gradpipe.tensorflow.v1.lookups import embedding_lookup
-from gradpipe.tensorflow.v1.variable import (
-    FrequencyRestrictPolicy,
-    TimestampRestrictPolicy,
-    Variable,
-)
+from gradpipe.tensorflow.v1.policies import BUILT_IN
+from gradpipe.tensorflow.v1.variable import Variable
 
 __all__ = ["BasicEmbedding", "Embedding", "SquashedEmbedding"]
 
-_POLICIES = {kind.__name__: kind for kind in (TimestampRestrictPolicy, FrequencyRestrictPolicy)}
+_POLICIES = {kind.__name__: kind for kind in BUILT_IN}
 _FOR_THE_TABLE = "partitioner", "checkpoint", "kv_creator", "restrict_policy", "bp_v2"
 _IGNORED = "init_capacity", "keep_distribution", "distribute_strategy", "dtype"
 _COMBINERS = "sum", "mean", "max", "min", "prod", "std"
@@ -59,10 +63,10 @@ class _Keras2Layer(tf.keras.layers.Layer):
         self.params.layer.embeddings.link.load(store)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: object) -> object:
-        if save_type == "savedmodel":
+        if save_type == "savedmodel" and isinstance(self.params, Variable):
             raise ValueError(
                 f"{self.name} reads its table through Python, so a SavedModel could not run. Use "
-                "save_weights, or export gradpipe.tensorflow.to_static of a Keras 3 model."
+                "save_weights, or for serving, gradpipe.tensorflow.to_static(model).save(path)."
             )
         return super()._trackable_children(save_type, **kwargs)
 
@@ -71,7 +75,7 @@ _Layer: Any = _Keras3Layer if tf.keras.layers.Layer is keras.layers.Layer else _
 
 
 @tf.keras.utils.register_keras_serializable("gradpipe.v1")
-class Embedding(_Layer):
+class Embedding(_Layer, HoldsVariable):
     """Maps ids of any shape to ``[..., embedding_size]``. An absent id reads as its first value.
 
     It also takes ``trainable`` and ``max_norm``. The other arguments are those of `get_variable`.
@@ -112,7 +116,8 @@ class Embedding(_Layer):
         self.embedding_size = int(embedding_size)
         self.combiner = combiner
         self.max_norm = max_norm
-        self.params = Variable(
+        self.with_unique = with_unique
+        params = Variable(
             key_dtype,
             value_dtype,
             self.embedding_size,
@@ -121,14 +126,42 @@ class Embedding(_Layer):
             initializer="random_normal" if initializer is None else initializer,
             **table_options,
         )
-        self._track(self.params)
+        object.__setattr__(self, "params", params)  # Checkpoints reach its table another way.
+        self._track(params)
         self.trainable = kwargs.get("trainable", True)  # Now that it has a weight.
+
+    @property
+    def shadow(self) -> Tensor:
+        """The table's placeholder."""
+        return self.params.saveable
+
+    def replace_variable(self, copier: Copier, freeze: Freeze) -> None:
+        """:meta private:"""
+        if isinstance(self.params, Variable):
+            frozen = FrozenVariable(self.params, freeze(self.params.table.store))
+            copier.replace(self.params, frozen)
+            if _Layer is _Keras2Layer:
+                copier.replace(self.placeholder, tf.Variable(tf.zeros(0), trainable=False))
+                copier.replace(self.table_state, None)
+
+    def _lookup_dependency(self, name: str, *args: object, **kwargs: object) -> Any:
+        """Load TFRA's own checkpoint, in which the layer has a child ``params``."""
+        path = quirks.checkpoint_being_matched()
+        is_tfras = path is not None and name == "params" and isinstance(self.params, Variable)
+        if is_tfras and not tfra_checkpoints.load(self.params, str(path), True):
+            raise ValueError(
+                f"{path} has no rows for the table {self.params.name}. Give the layer the name "
+                "that it had when it was saved."
+            )
+        return super()._lookup_dependency(name, *args, **kwargs)
 
     @plain_python
     def call(self, ids: Tensor, training: bool | None = None) -> Tensor:
         ids = tf.convert_to_tensor(ids)
         if ids.dtype.is_integer:
             ids = tf.cast(ids, self.params.key_dtype)
+        if isinstance(self.params, FrozenVariable):
+            return limit_norm(self.params.lookup(ids), self.max_norm)
         rows = embedding_lookup(self.params, ids, max_norm=self.max_norm)
         if _Layer is _Keras2Layer and not self.trainable:  # Keras 3 freezes the sublayer itself.
             return tf.stop_gradient(rows)
@@ -138,7 +171,14 @@ class Embedding(_Layer):
         return (*shape, self.embedding_size)
 
     def get_config(self) -> Json:
+        if isinstance(self.params, FrozenVariable):  # Or else Keras 2 would load an empty table.
+            raise NotImplementedError(f"{self.name} is frozen. Export it, or save the live model.")
         policy = self.params.restrict_policy
+        if policy is not None and type(policy) not in BUILT_IN:
+            raise NotImplementedError(
+                f"{self.name}'s restrict_policy is yours, so no config can name it. Use "
+                "tf.train.Checkpoint, and give it the layer's params too."
+            )
         initializer = self.params.initializer
         if hasattr(initializer, "get_config"):
             initializer = tf.keras.initializers.serialize(initializer)
@@ -150,7 +190,7 @@ class Embedding(_Layer):
             "combiner": self.combiner,
             "initializer": initializer,
             "max_norm": self.max_norm,
-            "restrict_policy": None if policy is None else policy.__name__,
+            "restrict_policy": None if policy is None else type(policy).__name__,
         }
 
     @classmethod
@@ -192,3 +232,7 @@ class SquashedEmbedding(Embedding):
         if len(shape) > 1:
             return shape[0], self.embedding_size
         return (self.embedding_size,)
+
+
+def __getattr__(name: str) -> object:
+    raise no_such(__name__, name, IN_LAYERS)
