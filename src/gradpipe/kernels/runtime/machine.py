@@ -45,13 +45,24 @@ def call_llvm(builder: Builder, name: str, result: Value, *arguments: Value) -> 
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def pointer_to(builder: Builder, address: Value, kind: Value) -> Value:
+    """Turn an address into a pointer, and tell LLVM that it may be an offset from null.
+
+    Numba inlines a helper after LLVM has split its addresses into a pointer and an offset. On Arm,
+    it takes ``4 * j`` for the pointer in ``record + 4 * j``. Where ``j`` is then known to be 0, the
+    access would count as one through null, and the code around it would be dropped.
+    """
+    set.add(builder.function.attributes, "null_pointer_is_valid")  # llvmlite does not list it.
+    return builder.inttoptr(address, kind)
+
+
 def record_view(layout: list[tuple[str, type]]) -> Instruction:
     """Make a function that turns an address into a record, whose fields a kernel can set."""
 
     @intrinsic
     def view(context: object, address: object) -> object:
         def emit(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+            return pointer_to(builder, values[0], context.get_value_type(signature.return_type))
 
         return numba.from_dtype(np.dtype(layout, align=True))(types.int64), emit
 
@@ -64,7 +75,7 @@ def _array_view(element: object, *width: int) -> Instruction:
         def emit(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
             array = make_array(signature.return_type)(context, builder)
             size = context.get_abi_sizeof(context.get_data_type(element))
-            data = builder.inttoptr(values[0], array.data.type)
+            data = pointer_to(builder, values[0], array.data.type)
             strides = [I64(size * count) for count in (*width, 1)]
             populate_array(array, data, [values[1], *map(I64, width)], strides, I64(size), None)
             return array._getvalue()
@@ -84,7 +95,7 @@ pairs = _array_view(types.int64, 2)
 def _loader(bits: int) -> Instruction:
     @instruction(types.int64(types.int64))
     def emit(builder: Builder, address: Value) -> Value:
-        pointer = builder.inttoptr(address, ir.IntType(bits).as_pointer())
+        pointer = pointer_to(builder, address, ir.IntType(bits).as_pointer())
         return builder.zext(builder.load(pointer, align=1), I64)
 
     return emit
@@ -96,7 +107,7 @@ load8, load32, load64 = map(_loader, (8, 32, 64))
 
 @instruction(types.void(types.int64, types.int64))
 def store64(builder: Builder, address: Value, value: Value) -> None:
-    builder.store(value, builder.inttoptr(address, I64.as_pointer()), align=1)
+    builder.store(value, pointer_to(builder, address, I64.as_pointer()), align=1)
 
 
 def stack_words(count: int) -> Instruction:
@@ -123,7 +134,7 @@ def address_of(array: ndarray) -> int:
 def _prefetcher(locality: int) -> Instruction:
     @instruction(types.void(types.int64))
     def emit(builder: Builder, address: Value) -> None:
-        pointer = builder.inttoptr(address, cgutils.voidptr_t)
+        pointer = pointer_to(builder, address, cgutils.voidptr_t)
         call_llvm(
             builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1)
         )
@@ -139,14 +150,16 @@ prefetch_once = _prefetcher(0)
 @instruction(types.int64(types.int64, types.int64))
 def atomic_add(builder: Builder, address: Value, amount: Value) -> Value:
     """Add to the int64 at an address, and return what it held."""
-    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "seq_cst")
+    return builder.atomic_rmw(
+        "add", pointer_to(builder, address, I64.as_pointer()), amount, "seq_cst"
+    )
 
 
 @instruction(types.int64(types.int64, types.int64))
 def matches(builder: Builder, address: Value, key: Value) -> Value:
     """Return a bit for each of the eight int64 at an aligned address that equals ``key``."""
     eight = ir.VectorType(I64, 8)
-    held = builder.load(builder.inttoptr(address, eight.as_pointer()), align=64)
+    held = builder.load(pointer_to(builder, address, eight.as_pointer()), align=64)
     first = builder.insert_element(ir.Constant(eight, None), key, I32(0))
     keys = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, 8), None))
     return builder.zext(builder.bitcast(builder.icmp_signed("==", held, keys), ir.IntType(8)), I64)
@@ -165,6 +178,6 @@ def call(context: object, function: object, arguments: Any) -> object:
         given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
         integers = [context.cast(builder, value, kind, types.int64) for value, kind in given]
         pointer = ir.FunctionType(I32, [I64] * len(integers)).as_pointer()
-        return builder.call(builder.inttoptr(values[0], pointer), integers)
+        return builder.call(pointer_to(builder, values[0], pointer), integers)
 
     return types.int32(types.int64, arguments), emit

@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from .machine import I32, Builder, Value, call_llvm, instruction
+from .machine import I32, Builder, Value, call_llvm, instruction, pointer_to
 
 LANES = 16
 GOLDEN = 0x61C88647  # Its multiples spread evenly over 32 bits.
@@ -84,7 +84,7 @@ def _resized(builder: Builder, value: Value, size: int) -> Value:
 
 
 def _pointer(builder: Builder, address: Value, kind: Value, size: int = LANES) -> Value:
-    return builder.inttoptr(address, ir.VectorType(kind.element, size).as_pointer())
+    return pointer_to(builder, address, ir.VectorType(kind.element, size).as_pointer())
 
 
 def _load(builder: Builder, address: Value, count: Value, kind: Value) -> Value:
