@@ -6,7 +6,7 @@ WITHOUT_FRAMEWORKS := $(patsubst %,tests/%.py,engine/test_admission engine/test_
 	ids/test_strings saving/test_folders saving/test_table_files tables/test_stores tables/test_table)
 WITH_FRAMEWORK := torch or eager or traced or device or failing_disk or home_folder
 
-.PHONY: install demo test quick test-oldest test-core lint docs bench tfra minio
+.PHONY: install demo test test-long quick test-oldest test-core lint docs bench tfra minio
 
 install: .venv/.installed
 
@@ -14,7 +14,10 @@ demo: .venv/.demo
 	$(BIN)/python examples/movielens.py
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not long' $(ARGS)
+
+test-long: install
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m long $(ARGS)
 
 quick: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile --quiet -m 'not slow' $(CORE_FOLDERS:%=tests/%) $(ARGS)

@@ -11,6 +11,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 from hypothesis import settings
+from longest import mark_the_longest
 from older import skip_what_is_lacking
 
 if os.environ.get("DISABLE_V2_BEHAVIOR"):
@@ -28,7 +29,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before tests are chosen by their marks.
 def pytest_collection_modifyitems(items):
+    mark_the_longest(items)
     skip_what_is_lacking(items)
     if BACKEND != "tensorflow":
         items[:] = [item for item in items if {"keras_front", "every_front"} & {*item.fixturenames}]

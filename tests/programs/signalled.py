@@ -212,7 +212,8 @@ def versions(folder, front):
         run_with_signal(functools.partial(look_up, victim), signal.SIGTERM, moment, is_locked)
         checkpoints.wait(), second.wait()
         reader.checkpoints(folder).restore(saved[-1])
-        assert under_lock[-1] and equal(state_of(reader), state_of(calm))
+        assert under_lock[-1] == (front == "torch")  # Keras's lookup holds the signal back.
+        assert equal(state_of(reader), state_of(calm))
 
 
 def lookups_on_disk(folder):

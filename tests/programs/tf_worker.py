@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 import time
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -32,7 +34,10 @@ def start(folder):
 
 
 def finish():
-    """The last check ends all collectives."""
+    """The last check ends all collectives. A worker that leaves takes the others with it."""
+    folder, last_check = Path(sys.argv[3]), sys.argv[-1]
+    for _ in range(300):
+        time.sleep(0 if len(list(folder.glob(f"{last_check}-*.passed"))) == SIZE else 0.1)
     os._exit(0)
 
 
