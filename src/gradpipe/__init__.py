@@ -6,6 +6,7 @@ in `gradpipe.torch` and `gradpipe.tensorflow`.
 
 from . import init, rules
 from .common.config import register
+from .common.thread_count import set_num_threads
 from .engine.options import OnDisk
 from .engine.snapshots.chunks import ChangedIds
 from .layers.fields import Field
@@ -68,4 +69,5 @@ __all__ = [
     "process",
     "register",
     "rules",
+    "set_num_threads",
 ]

@@ -181,6 +181,16 @@ def shards_and_copies_in_every_storage(folder):
     close(rows, [expected] * 5, 2**-7)
 
 
+def an_idle_rank_rounds_as_the_others(folder):
+    rig.start_lazy()
+    parts = {"t": gp.Table(16, seed=1, storage="device")}
+    job = rig.make("lazy", [gp.AllReduce(), gp.GlobalNormClip(1)], parts)
+    if RANK == 0:
+        job.backward({"t": (range(50), np.random.default_rng(0).normal(size=(50, 16)))})
+    job.optimizer.step(weight=int(RANK == 0))
+    assert len(set(everyones(job.optimizer.last_step.global_norm))) == 1
+
+
 def shards_catch_up(folder):
     """With one id a step, most steps leave a shard untouched."""
     options = {"seed": 1, "catch_up": True}

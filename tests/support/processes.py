@@ -56,13 +56,13 @@ def free_port():
 
 
 @contextlib.contextmanager
-def redis_server(folder, port=None):
+def redis_server(folder, port=None, more=()):
     """Yields the URL and the process."""
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     require(program, "redis-server")
     port = port or free_port()
     options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", str(folder)]
-    with subprocess.Popen([program, *options], stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen([program, *options, *more], stdout=subprocess.DEVNULL) as server:
         try:
             for _ in range(200):
                 with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):

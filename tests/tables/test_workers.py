@@ -32,6 +32,7 @@ TORCH = (
     "only_distinct_rows_are_sent_once_a_window",
     "beside_ddp",
     "stock_clipping_under_ddp",
+    "an_idle_rank_rounds_as_the_others",
     "shards_catch_up",
     "shards_and_copies_in_every_storage",
     "sharded_fields_travel_together",

@@ -96,10 +96,12 @@ def has_readers(file: Path) -> Iterator[bool]:
     except (FileNotFoundError, PermissionError):
         yield False
         return
-    try:
-        yield try_lock(descriptor) is False
-    finally:
-        unlock(descriptor)
+    with contextlib.ExitStack() as while_open:
+        while_open.callback(unlock, descriptor)
+        taken = try_lock(descriptor)
+        if taken is None:  # Windows neither deletes nor renames a file that is open.
+            while_open.close()
+        yield taken is False
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 from gradpipe.common.saved import Json
+from gradpipe.common.signals import held
 from gradpipe.engine.members.admission import Sightings
 from gradpipe.engine.members.eviction import Eviction
 from gradpipe.engine.members.index import Index, Members
@@ -22,7 +23,7 @@ from gradpipe.engine.snapshots.changes import Changes
 from gradpipe.engine.storage import rounding
 from gradpipe.engine.storage.devices import Device
 from gradpipe.engine.storage.disk import DiskRows
-from gradpipe.engine.storage.rows import HostRows, RowStorage, state_columns
+from gradpipe.engine.storage.rows import HostRows, RowStorage, blocks, state_columns
 from gradpipe.ids.keys import NO_IDS
 from gradpipe.ids.space import IdSpace
 from gradpipe.kernels import catch_up
@@ -434,19 +435,27 @@ class Contents:
         self.before_changing_all()
         self.catch_up(np.arange(self.head.extent, dtype=np.int32))
 
-    def sweep(self) -> None:
-        """Once in an era, catch up the rows whose stamps the history is about to forget."""
+    def sweep(self, *, as_change: bool) -> None:
+        """Before an era's first step, catch up the rows whose stamps the history will forget.
+
+        ``as_change`` makes the next save take them.
+        """
         if not self.history or self.history.now % ERA:
             return
         head = self.head
         positions = self.history.expiring(self.rows.stamps[: head.extent])
-        if self in WATCHED:
-            members = self.index.members()
-            self.preserve(members.handles[np.isin(members.positions, positions)])
-        self.catch_up(positions)
-        self.rows.changed[positions] = head.revision % 2**32
-        if head.log and len(positions):  # Their ids are not at hand, so the log is overrun.
-            head.logged = max(head.logged, head.log_size + 1)
+        if not len(positions):
+            return
+        with held:
+            if self in WATCHED:
+                members = self.index.members()
+                self.preserve(members.handles[np.isin(members.positions, positions)])
+            head.revision += as_change
+            self.rows.changed[positions] = head.revision % 2**32
+            if head.log:  # Their ids are not at hand, so the log is overrun.
+                head.logged = max(head.logged, head.log_size + 1)
+            for block in blocks(len(positions), self.rows.block):  # A device may fail after any.
+                self.catch_up(positions[block])
 
     def stamp(self, positions: ndarray) -> None:
         """Mark these records as up to date."""

@@ -80,6 +80,7 @@ class DeviceUpdate(LocalUpdate):
             with held:
                 self._tables[field].get_ready_for(self._method.slots_of(0), storage)
             storages[field] = storage or storages[field]
+        self._preserve()  # Reading rows takes memory on the device, and so must not wait.
         self._prepared_at = self._revisions()
         records = self._new_records(storages[0].slots)
         targets = _selections(storages, self._by_field(self._gradients.positions))

@@ -149,6 +149,8 @@ class LocalUpdate:
             raise RuntimeError(
                 "A table was moved to another device during a step. Move it between steps."
             )
+        for field in self._fields.catching_up:
+            self._tables[field].sweep(as_change=True)
         any_absent, all_ready = kernels.prepare(*self._kernel_arguments, self._notes)
         self._scratch = NO_IDS
         if any_absent:
@@ -232,11 +234,14 @@ class LocalUpdate:
         while self._new_storages and not self._has_moved():
             field, storage = self._new_storages.popitem()
             self._tables[field].use_slots(self._method.slots_of(field), storage)
+        self._preserve()
+        if self._fields.on_disk:
+            self._bring_from_disk()
+
+    def _preserve(self) -> None:
         if WATCHED:
             for field, table in enumerate(self._tables):
                 table.preserve(self._gradients.ids[self._gradients.span(field)])
-        if self._fields.on_disk:
-            self._bring_from_disk()
 
     def _make_change(self) -> bool:
         """Admit, step and evict. Returns False, with nothing changed, if it must prepare again."""
@@ -286,8 +291,6 @@ class LocalUpdate:
                 table.scalars = computed.scalars or table.scalars
                 if could_pass_for_fused:
                     table.recheck_state()
-        for field in self._fields.catching_up:
-            tables[field].sweep()
         for field in self._string_fields:
             tables[field].note_departures()
             tables[field].space.tick()

@@ -13,17 +13,16 @@ import tensorflow as tf
 
 from gradpipe.common import tracing
 from gradpipe.common.signals import held
+from gradpipe.common.thread_count import thread_count
 from gradpipe.keras_base.common import outside
-from gradpipe.kernels.runtime.threads import Threads, available_cores
+from gradpipe.kernels.runtime.threads import Threads
 
 T = TypeVar("T")
 Tensor: TypeAlias = Any  # Wherever TensorFlow takes one, it takes a number or a variable too.
 Variable: TypeAlias = keras.Variable | tf.Variable
 GraphOptimizer: TypeAlias = tf.compat.v1.train.Optimizer  # Or anything with its two methods.
 
-THREADS = Threads(
-    lambda: tf.config.threading.get_intra_op_parallelism_threads() or available_cores()
-)
+THREADS = Threads(lambda: thread_count(tf.config.threading.get_intra_op_parallelism_threads()))
 
 tracing.checks.append(tf.inside_function)
 

@@ -77,7 +77,7 @@ def stage(table: Contents, saved: SavedParts, since: str) -> StagedChanges | Non
     changed = _joined_keys([piece for piece in pieces if piece.rows is not None])
     gone = _joined_keys([piece for piece in pieces if piece.rows is None])
     with table.lock:
-        table.sweep()
+        table.sweep(as_change=False)
         table.reserve(len(changed), queues=False)
         backward = _way_back(table, _joined_keys(pieces))
         removed = gone[table.positions_of(gone) >= 0]

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from numpy import ndarray
 
 from gradpipe.common.signals import held
+from gradpipe.common.thread_count import thread_count
 
 from .jit import native
 from .machine import call, int64s
@@ -104,12 +105,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process.after_fork)
 
 
-def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 class Threads:
     """``count()`` threads. ``openmp`` is a loaded library whose OpenMP team may be borrowed."""
 
@@ -137,4 +132,4 @@ class Threads:
         return new_team(count, crew.launch, self._worthwhile, ctypes.addressof(crew.state))
 
 
-DEFAULT_THREADS = Threads(available_cores)
+DEFAULT_THREADS = Threads(thread_count)

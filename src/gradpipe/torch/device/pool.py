@@ -7,10 +7,12 @@ its slab's number times 2**32, plus its row there. An address of -1 is *absent*.
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import threading
 import weakref
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,8 +54,16 @@ class Slab:
         with torch.inference_mode(False):
             self.rows = torch.empty((count, layout.dim), dtype=row_type, device=layout.device)
             self.state = self.rows.new_empty((count, layout.state_floats), dtype=torch.float32)
+        self._streams = {transfer.current_stream(layout.device)}
         self.pages = pages
         self.free = [(number << 32) + (page << shift) for page in reversed(range(pages))]
+
+    def use_on(self, stream: Any) -> None:
+        """Keep its memory from being lent out again while that stream may still be using it."""
+        if stream not in self._streams:
+            self._streams.add(stream)
+            self.rows.record_stream(stream)
+            self.state.record_stream(stream)
 
     def tensor(self, columns: Columns) -> Tensor:
         whole = self.rows if columns.name == "rows" else self.state
@@ -79,6 +89,19 @@ class Pool:
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._recent: collections.deque[Access] = collections.deque(maxlen=4)
+        self._last_stream = transfer.current_stream(self.device)
+
+    @contextlib.contextmanager
+    def in_order(self) -> Iterator[None]:
+        """Queue work on the slabs behind all such work so far, whatever streams that was on."""
+        with self._lock:
+            stream = transfer.current_stream(self.device)
+            if stream != self._last_stream:
+                stream.wait_stream(self._last_stream)
+                self._last_stream = stream
+            for slab in list(self.slabs.values()):
+                slab.use_on(stream)
+            yield
 
     def take(self, count: int) -> list[Page]:
         """Lend out so many pages, or raise MemoryError and lend none."""
@@ -110,8 +133,9 @@ class Pool:
 
     def access(self, addresses: ndarray) -> Access:
         """Make an access, or use a recent one: an update mostly has its lookup's addresses."""
+        stream = transfer.current_stream(self.device)
         for access in list(self._recent):
-            if np.array_equal(access.addresses, addresses):
+            if access.stream == stream and np.array_equal(access.addresses, addresses):
                 return access
         access = Access(self, addresses)
         self._recent.append(access)
@@ -133,10 +157,13 @@ class Access:
 
     Attributes:
         present: How many of them are not absent.
+        stream: That on which they were sent.
     """
 
     def __init__(self, pool: Pool, addresses: ndarray, room: Tensor | None = None) -> None:
         self.addresses = addresses
+        self.stream = transfer.current_stream(pool.device)
+        self._pool = weakref.proxy(pool)  # The pool keeps recent accesses.
         self._slabs = pool.slabs
         numbers = np.where(addresses < 0, _NO_SLAB, addresses >> 32)
         rows = addresses & (2**31 - 1)
@@ -154,7 +181,7 @@ class Access:
         else:
             staged = transfer.staged(tuple(room.shape), room.dtype, pool.device)
             staged.numpy()[: len(arrays)] = arrays
-            room.copy_(staged, non_blocking=True)
+            room.copy_(staged, non_blocking=transfer.pins(pool.device))
             sent = [room[0], room[1]]
         self._rows = sent[0][: self.present]
         self._order = sent[1] if len(arrays) > 1 else None
@@ -168,7 +195,8 @@ class Access:
 
     def read(self, columns: Columns, absent: Tensor) -> Tensor:
         """Return float32 in the addresses' order, with ``absent`` for those that are."""
-        parts = [tensor.index_select(0, rows).float() for tensor, rows in self._by_slab(columns)]
+        with self._pool.in_order():
+            parts = [slab.index_select(0, rows).float() for slab, rows in self._by_slab(columns)]
         if len(absent) or not parts:
             parts.append(absent)
         joined = parts[0] if len(parts) == 1 and self.present else torch.cat(parts)
@@ -186,5 +214,6 @@ class Access:
         """Store values that have the slabs' type already. This allocates nothing."""
         if self.present and arranged.shape[1]:
             parts = transfer.split(arranged[: self.present], self._counts)
-            for (tensor, rows), part in zip(self._by_slab(columns), parts, strict=True):
-                tensor.index_copy_(0, rows, part)
+            with self._pool.in_order():
+                for (tensor, rows), part in zip(self._by_slab(columns), parts, strict=True):
+                    tensor.index_copy_(0, rows, part)

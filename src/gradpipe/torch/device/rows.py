@@ -80,8 +80,11 @@ class PagedRows(DeviceRows):
         access.write(columns, access.arranged(values))
 
     def read(self, positions: ndarray, out: ndarray, slot: str | None = None) -> ndarray:
-        for numbers, access in self._in_blocks(positions):
-            out[numbers] = transfer.receive(self._get(access, self._columns(slot))).numpy()
+        try:
+            for numbers, access in self._in_blocks(positions):
+                out[numbers] = transfer.receive(self._get(access, self._columns(slot))).numpy()
+        except torch.OutOfMemoryError as error:  # A save under way gives up on a MemoryError.
+            raise MemoryError(f"{self.device} is out of memory") from error
         return out
 
     def write(self, positions: ndarray, values: ndarray, slot: str | None = None) -> None:

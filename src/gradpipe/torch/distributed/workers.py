@@ -30,6 +30,7 @@ from gradpipe.torch.weights.anchor import TableParameter
 from . import meeting
 
 _BLOCK_BYTES = 16 << 20
+_CPU = torch.device("cpu")
 
 
 def _as_bytes(tensor: Tensor, device: torch.device) -> Tensor:
@@ -55,7 +56,6 @@ class TorchWorkers(Workers):
 
     Attributes:
         members: Their ranks among all processes.
-        device: Where data from the host travels: the CPU, if the group has a backend for it.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
@@ -66,13 +66,21 @@ class TorchWorkers(Workers):
             cast(dist.ProcessGroup, group or dist.group.WORLD)
         )
         self._types = _device_types(group)
-        kind = "cpu" if "cpu" in self._types else self._types[0]
-        self.device = torch.device(kind)
-        if kind != "cpu":
-            self.device = torch.device(kind, torch.get_device_module(kind).current_device())
         self.bytes_sent = 0  # The payload handed to the collectives.
         self._buckets: dict[int, Tensor] = {}
         self._rounds: Counter[str] = Counter()
+
+    @property
+    def device(self) -> torch.device:
+        """Where data from the host travels: the CPU if the group takes it, or this rank's GPU."""
+        if "cpu" in self._types:
+            return _CPU
+        kind = self._types[0]
+        groups: list[Any] = [self.group, dist.group.WORLD]  # A subgroup need not have been bound.
+        bound = [group.bound_device_id for group in groups if group and group.bound_device_id]
+        if bound:
+            return bound[0]
+        return torch.device(kind, torch.get_device_module(kind).current_device())
 
     def _wait(self, transfer: dist.Work | None, device: torch.device | None = None) -> None:
         """Wait for a transfer in slices, since Python runs no signal's handler in ``wait``.

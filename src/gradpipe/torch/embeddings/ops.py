@@ -103,8 +103,12 @@ class TorchOps:
         index = bags.row_numbers
         if index is None:
             index = torch.arange(rows.shape[0], dtype=starts.dtype, device=rows.device)
+        weights = bags.weights
+        if isinstance(weights, Tensor) and weights.requires_grad and rows.dtype == torch.bfloat16:
+            rows = rows.float()  # Before mid-2026, CUDA has no such weights' gradient in bfloat16.
+            weights = weights.float()
         return functional.embedding_bag(  # TorchScript refuses the default norm_type, an integer.
-            index, rows, starts, norm_type=2.0, mode="sum", per_sample_weights=bags.weights
+            index, rows, starts, norm_type=2.0, mode="sum", per_sample_weights=weights
         )
 
     def unflatten(self, rows: Tensor, offsets: Tensor | None) -> Tensor:

@@ -43,12 +43,17 @@ def leave_unscaling_to_the_scaler(optimizer: optim.Optimizer) -> None:
     vars(optimizer).pop("_step_supports_amp_scaling", None)
 
 
+def _takes_grad_scale(weight: torch.Tensor) -> bool:
+    """Elsewhere fused Adam may ignore it without a word, as on MPS before mid-2026."""
+    return weight.dtype == torch.float32 and weight.device.type in ("cpu", "cuda")
+
+
 def foldable_factor(optimizer: optim.Optimizer, entries: Sequence[Entry]) -> float | None:
     """Find a factor that all gradients wait for, if a fused optimizer can apply it in its pass."""
     factor = entries[0].factor if entries else None
     if factor is None or type(optimizer) not in (optim.Adam, optim.AdamW):
         return None
-    alike = all(e.factor == factor and e.parameter.native.dtype == torch.float32 for e in entries)
+    alike = all(e.factor == factor and _takes_grad_scale(e.parameter.native) for e in entries)
     fused = all(group["fused"] for group in optimizer.param_groups)
     return float(factor) if alike and fused and 1e-30 < factor < 1e30 else None
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from numpy import ndarray
 from torch import Tensor
 
+from gradpipe.common.thread_count import thread_count
 from gradpipe.kernels.runtime.threads import Threads
 from gradpipe.optim import gradients as row_gradients
 from gradpipe.optim.gradients import Floats, RowGradients
@@ -32,7 +33,7 @@ def _openmp() -> ctypes.CDLL | None:
     return None
 
 
-THREADS = Threads(torch.get_num_threads, _openmp())
+THREADS = Threads(lambda: thread_count(torch.get_num_threads()), _openmp())
 _DISTRIBUTED = dist.is_available()
 
 
@@ -283,6 +284,8 @@ class TorchBackend(NumpyBackend):
         shape = (0, *parameter.shape[1:])
         dtype = getattr(torch, sum_type(parameter.dtype))
         ids = torch.zeros(0, dtype=torch.int64, device=device)
+        if parameter.store and parameter.store.options.storage == "device":
+            device = parameter.native.device  # Sums and norms there round as on the other ranks.
         return ids, torch.zeros(shape, dtype=dtype, device=device)
 
     def weights(self, parameter: Parameter, ids: Native, owned: bool) -> Tensor:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 PASSWORD = "GRADPIPE_REDIS_PASSWORD"
 _TRIES = 3
+_FAILOVER = re.compile(r"read only replica|Link with MASTER is down")  # Also inside a script.
 _SECRETS = re.compile(r"(?<=[?&])(ssl_)?password=[^&]*(&|$)")
 _whole_urls: dict[str, str] = {}  # Those that this process has used, by `without_password`.
 
@@ -55,6 +56,13 @@ class Server:
         if url != without_password(url):
             _whole_urls[without_password(url)] = url
 
+    def _may_pass(self, error: Exception) -> bool:
+        """Say whether the server is away, is loading its data, or is in a failover."""
+        errors = self._errors
+        if isinstance(error, errors.ConnectionError | errors.TimeoutError):
+            return not isinstance(error, errors.AuthenticationError)
+        return bool(_FAILOVER.search(str(error)))
+
     def retried(self, request: Callable[[], T]) -> T:
         """Make a request that is safe to repeat, until ``timeout`` has passed since it failed."""
         errors = self._errors
@@ -62,11 +70,12 @@ class Server:
         for tries in itertools.count(1):
             try:
                 return request()
-            except (errors.ConnectionError, errors.TimeoutError) as error:  # Or it is loading.
+            except errors.RedisError as error:
                 end = end or time.monotonic() + self._timeout
-                hopeless = isinstance(error, errors.AuthenticationError)
-                if hopeless or (tries >= _TRIES and time.monotonic() > end):
+                if not self._may_pass(error) or (tries >= _TRIES and time.monotonic() > end):
                     raise
+                # An old primary keeps its connections, while its address leads to the new one.
+                self.client.connection_pool.disconnect(inuse_connections=False)
             time.sleep(min(0.01 * 2 ** min(tries, 5), self._timeout / 4))
         raise AssertionError
 
@@ -104,6 +113,19 @@ class Server:
                     "from older data, or a replica that lagged took over. Restore its newer data, "
                     "and set appendonly to yes and appendfsync to always. To go on from the older "
                     "rows, create the RedisTable again in every worker."
+                ) from error
+            if _FAILOVER.search(str(error)):
+                raise ConnectionError(
+                    f"{name} cannot write to {self.address}, which is a replica (timeout="
+                    f"{self._timeout:g}). Use the primary's address, and a timeout that outlasts a "
+                    "failover. An update under way was applied to each row once or not at all."
+                ) from error
+            if isinstance(
+                error, errors.AskError | errors.ClusterError | errors.ClusterCrossSlotError
+            ):
+                raise RuntimeError(
+                    f"{name} needs one server, but {self.address} is a node of a cluster, which "
+                    f"answered: {error} Use a server with cluster mode off."
                 ) from error
             raise RuntimeError(
                 f"{name}: {self.address} refused a call: {error} "

@@ -323,7 +323,7 @@ class RedisStore(Store):
         scalars: str = "",
     ) -> None:
         """Send the records in batches, none of which blocks the server for long."""
-        size = max(_BATCH_BYTES // (4 * records.shape[1]), 1)
+        size = min(max(_BATCH_BYTES // (4 * records.shape[1]), 1), _BATCH_IDS)
 
         def write() -> None:
             with self._writing:
