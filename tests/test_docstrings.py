@@ -4,6 +4,7 @@ import doctest
 import importlib
 import inspect
 import re
+import tempfile
 
 import jax
 import keras
@@ -55,10 +56,10 @@ def test_the_examples_run(value, tmp_path, monkeypatch):
         examples = doctest.DocTestFinder().find(owner, globs=IMPORTS | more)
         runner, report = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), []
         for example in examples:
+            monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
             runner.run(example, out=report.append)
         assert not runner.failures, "".join(report)
 
-    monkeypatch.chdir(tmp_path)
     assert ">>> " in value.__doc__
     if value is gp.RedisTable:
         with redis_server(tmp_path) as (url, _):

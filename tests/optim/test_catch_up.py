@@ -238,8 +238,8 @@ def test_the_history_stays_bounded_and_right():
     size = own.stats().bytes
     at, sweep = (ctypes.addressof(head), settings.ctypes.data), own.store.local._contents.sweep
     for _ in range(steps):
+        sweep(as_change=False)
         pass_time(*at)
-        sweep()
     close(seen(own), before * (1 - 1e-6) ** steps)
     assert own.stats().bytes - size < 230_000
     assert contents(own)["history"].nbytes < 230_000
@@ -480,7 +480,7 @@ def test_a_follower_serves_the_trainers_values(rule, served_late, tmp_path):
 
 
 def test_a_background_save_holds_the_rows_that_an_era_rewrites(tmp_path):
-    own = train(adamw(), 2 * ERA - 1, size=1)
+    own = train(adamw(), 2 * ERA, size=1)
     before = contents(own)
     request = CaptureRequest(None, None, lambda *_: True, 1 << 24, False, True, False)
     capture = own.store.local.capture(request)

@@ -1,4 +1,4 @@
-"""TFRA's files, written by the real 0.8.1 (see programs/write_tfra.py)."""
+"""TFRA's files, written by the real 0.8.1 (see programs/tfra/write_tfra.py)."""
 
 import contextlib
 import json

@@ -10,6 +10,7 @@ from rig import make, same
 
 import gradpipe as gp
 from gradpipe.common import file_locks
+from gradpipe.saving import one_table
 from gradpipe.saving.catalog import Catalog
 from gradpipe.saving.places import Local
 
@@ -31,7 +32,8 @@ def windows(monkeypatch):
         monkeypatch.setattr(os, "unlink", unless_open(os.unlink))
 
 
-def test_a_table_is_saved_again_and_its_old_files_go(tmp_path):
+def test_a_table_is_saved_again_and_its_old_files_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(one_table, "_GRACE_SECONDS", 0)  # Without locks, readers get an hour.
     table, counts = gp.Table(2), []
     for value in range(24):
         table.upsert([1], np.full((1, 2), value))

@@ -394,17 +394,19 @@ class JaxRig(Rig):
         tables = {name: part for name, part in parts.items() if self.is_table(name)}
         self.features = {n: gj.DynamicFeatures({n: gp.Field(table=t)}) for n, t in tables.items()}
         self.params = {
-            n: floats(getattr(p, "matrix", p)) for n, p in parts.items() if n not in tables
+            self.name(n): floats(getattr(p, "matrix", p))
+            for n, p in parts.items()
+            if n not in tables
         }
         inner = getattr(optax, optimizer.lower().removeprefix("sparse"))(lr, **options)
         self.optimizer = gj.Optimizer(inner, processors, features=list(self.features.values()))
         self.state = self.optimizer.init(self.params)
 
     def name(self, part):
-        return part
+        return f"{part}/embedding" if isinstance(self.parts[part], Stock) else part
 
     def step(self, weight=1, **grads):
-        dense = dict.fromkeys(self.params)
+        dense = dict.fromkeys(part for part in self.parts if not self.is_table(part))
         of_tables = {}
         for name, given in grads.items():
             if self._dense(name):
@@ -418,6 +420,7 @@ class JaxRig(Rig):
                     np.zeros_like(self.value(name)) if dense[name] is None else dense[name]
                 )
                 np.add.at(dense[name], ids, rows)
+        dense = {self.name(part): grad for part, grad in dense.items()}
         step = self.optimizer.step(self.params, self.state, dense, of_tables, weight=weight)
         self.params, self.state = step
         return self.last
@@ -429,7 +432,7 @@ class JaxRig(Rig):
         return np.array(self.features[name].lookup({name: self._ids(ids)}, training=training)[0])
 
     def value(self, name):
-        return np.array(self.params[name])
+        return np.array(self.params[self.name(name)])
 
     def optimizer_state(self):
         return dict(enumerate(map(np.array, sys.modules["jax"].tree.leaves(self.state))))

@@ -206,7 +206,7 @@ def test_repeated_paths_keep_their_own_state_and_refuse_patterns():
 def test_what_would_be_silently_wrong_raises():
     adam = keras.optimizers.Adam
     with pytest.raises(
-        RuntimeError, match=r"stock optimizer cannot train.*gradpipe.tensorflow.Optimizer"
+        RuntimeError, match=r"stock optimizer cannot train.*gradpipe.keras.Optimizer"
     ):
         build().fit(IDS, TARGETS, **FIT)
     with pytest.raises(RuntimeError, match="use_ema"):

@@ -1,5 +1,6 @@
 """Other machines' rules, imposed on mocks: MPS, CUDA's streams and memory, and NCCL."""
 
+import contextlib
 import threading
 import types
 
@@ -76,11 +77,11 @@ def test_committing_allocates_nothing(on_a_device, during, monkeypatch, tmp_path
         inner = torch.optim.AdamW(layer.parameters(), 0.01)
         return layer, inner, gt.Optimizer(inner, model=layer)
 
-    def step(ids):
+    def step(ids, watched=True):
         for layer, _, optimizer in models:
             optimizer.zero_grad()
             layer({"a": ids, "b": ids}).sin().sum().backward()
-            with allocations if layer is models[0][0] else _disable_current_modes():
+            with allocations if watched and layer is models[0][0] else contextlib.nullcontext():
                 optimizer.step()
                 allocations.on = False
 
@@ -104,9 +105,9 @@ def test_committing_allocates_nothing(on_a_device, during, monkeypatch, tmp_path
         checkpoints.wait()
         same(gp.Table.load(tmp_path, "a").lookup([1, 2, 3]), before)
     else:
-        with _disable_current_modes():
-            for _ in range(2 * ERA):
-                step([1])
+        for _ in range(2 * ERA - 2):  # These are not watched, which would be slow.
+            step([1], watched=False)
+        step([1]), step([1])
         assert layer.tables["a"].store.local._contents.rows.stamps[1] > 1
     assert not allocations.names
     close(*(layer.tables["b"].lookup([1, 2, 3, 4]) for layer, *_ in models), 1e-3, 1e-4)
@@ -137,6 +138,7 @@ def test_learned_bag_weights_are_not_summed_in_bfloat16():
             return func(*args, **(kwargs or {}))
 
     bag = gt.DynamicEmbeddingBag(2, initializer=1.0, combiner="sum").bfloat16()
+    _optimizer = gt.Optimizer(torch.optim.SGD(bag.parameters()), model=bag)
     weights = torch.ones(1, 2, dtype=torch.bfloat16, requires_grad=True)
     with Cuda():
         pooled = bag(torch.tensor([[1, 2]]), per_sample_weights=weights)

@@ -207,7 +207,9 @@ def test_nano(front, form):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "legacy"), [("graph", "0"), ("keras", "1"), ("keras", "0")])
 def test_tfras_programs_give_what_it_gave(name, legacy, tmp_path):
-    out = python(PROGRAMS / f"tfra_{name}.py", tmp_path, env={"TF_USE_LEGACY_KERAS": legacy}).stdout
+    out = python(
+        PROGRAMS / "tfra" / f"tfra_{name}.py", tmp_path, env={"TF_USE_LEGACY_KERAS": legacy}
+    ).stdout
     ours = json.loads(out.splitlines()[-1])
     theirs = json.loads((ROOT / "tests" / "data" / f"tfra_{name}.json").read_text())
     assert ours.keys() == theirs.keys()

@@ -45,7 +45,8 @@ save_to_file_system saveable size value_dtype
 
 
 def printed(program, *arguments, env=LEGACY):
-    return json.loads(python(PROGRAMS / program, *arguments, env=env).stdout.splitlines()[-1])
+    out = python(PROGRAMS / "tfra" / program, *arguments, env=env).stdout
+    return json.loads(out.splitlines()[-1])
 
 
 def recorded(name):

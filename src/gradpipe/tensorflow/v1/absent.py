@@ -41,6 +41,7 @@ IN_VARIABLE = {
     **dict.fromkeys(("save_to_file_system", "load_from_file_system"), _FILES),
     "load_from_file_system_with_restore_function": _FILES,
     "export_keys_and_scores": "Use variable.table.usage(variable.table.keys()).",
+    "embedding_lookup": "Use embedding_lookup(variable, ids, return_trainable=True).",
     "size_ops": "Use size().",
     "resource_handle": "Use variable.table, which lives in Python.",
     **dict.fromkeys(

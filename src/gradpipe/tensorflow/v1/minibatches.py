@@ -121,7 +121,7 @@ class MinibatchOptimizer(Proxy):
         ...     hold, mean = optimizer.accumulate_gradients(optimizer.compute_gradients(x * w), 2)
         ...     apply = optimizer.apply_gradients(mean)
         ...     session.run(tf.compat.v1.global_variables_initializer())
-        ...     session.run(hold, {x: 1.0})
+        ...     _ = session.run(hold, {x: 1.0})
         ...     session.run(apply, {x: 5.0})
         ...     print(session.run(w))
         -3.0

@@ -250,14 +250,6 @@ class Variable(Readable, tf.__internal__.tracking.Trackable):
         values = mark_lookup(self, keys, values)
         return (values, exists) if return_exists else values
 
-    def embedding_lookup(
-        self, ids: Tensor, name: str | None = None, max_norm: float | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """As the function `embedding_lookup`, with ``return_trainable=True``."""
-        from .lookups import embedding_lookup  # That module needs this one.
-
-        return embedding_lookup(self, ids, name=name, max_norm=max_norm, return_trainable=True)
-
     def _read(self, keys: ndarray) -> ndarray:
         rows = self.table.lookup(keys, training=True)
         if self.value_dtype.is_floating:

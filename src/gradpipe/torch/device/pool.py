@@ -181,7 +181,7 @@ class Access:
         else:
             staged = transfer.staged(tuple(room.shape), room.dtype, pool.device)
             staged.numpy()[: len(arrays)] = arrays
-            room.copy_(staged, non_blocking=transfer.pins(pool.device))
+            room.copy_(staged, non_blocking=transfer.need_not_wait(pool.device))
             sent = [room[0], room[1]]
         self._rows = sent[0][: self.present]
         self._order = sent[1] if len(arrays) > 1 else None

@@ -13,22 +13,23 @@ from numpy import ndarray
 from torch import Tensor
 
 
-def pins(device: torch.device) -> bool:
-    """Say whether its transfers use pinned memory. Only those may be left running.
+def need_not_wait(device: torch.device) -> bool:
+    """MPS reads a ``non_blocking`` copy's source later, and does not keep it alive until then."""
+    return device.type != "mps"
 
-    MPS reads a ``non_blocking`` copy's source later, and does not keep it alive until then.
-    """
+
+def _pins(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu")
 
 
 def current_stream(device: torch.device) -> Any:
     """Give this thread's stream, or None for a device that has only one queue."""
-    return torch.get_device_module(device).current_stream(device) if pins(device) else None
+    return torch.get_device_module(device).current_stream(device) if _pins(device) else None
 
 
 def staged(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return host memory for one transfer. PyTorch uses it again only when that has ended."""
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pins(device))
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=_pins(device))
 
 
 def split(tensor: Tensor, sizes: Sequence[int], axis: int = 0) -> Sequence[Tensor]:
@@ -50,7 +51,7 @@ def send(device: torch.device, *arrays: ndarray) -> list[Tensor]:
     for array, kind in zip(arrays, kinds, strict=True):
         words[: array.size].view(kind).reshape(array.shape)[...] = array
         words = words[array.size :]
-    parts = split(buffer.to(device, non_blocking=pins(device)), sizes)
+    parts = split(buffer.to(device, non_blocking=need_not_wait(device)), sizes)
     return [
         (part.view(torch.float32) if kind is np.float32 else part).view(array.shape)
         for part, kind, array in zip(parts, kinds, arrays, strict=True)
@@ -59,7 +60,7 @@ def send(device: torch.device, *arrays: ndarray) -> list[Tensor]:
 
 def receive(tensor: Tensor) -> Tensor:
     """Copy to the host, which waits for the device."""
-    if not pins(tensor.device) or not math.prod(tensor.shape):
+    if not _pins(tensor.device) or not math.prod(tensor.shape):
         return tensor.cpu()
     return staged(tuple(tensor.shape), tensor.dtype, tensor.device).copy_(tensor)
 

@@ -49,7 +49,7 @@ class TorchSubject(Subject):
         adapted = {name: _stateful(name, other) for name, other in others.items()}
         super().__init__(_unwrapped(model), optimizer is not None, adapted)
 
-    def _modules(self) -> list[tuple[str, nn.Module]]:
+    def _named_parts(self) -> list[tuple[str, nn.Module]]:
         """List all modules, parents first, by the names that they have without wrappers."""
         plain = plain_prefixes(self._model)
         modules = self._model.named_modules(remove_duplicate=False)
@@ -57,14 +57,14 @@ class TorchSubject(Subject):
 
     def stores(self) -> dict[str, Store]:
         stores = {}
-        for name, module in self._modules():
+        for name, module in self._named_parts():
             if isinstance(module, TableLayer) and module.table.store.local is not None:
                 stores[name or "table"] = module.table.store
         return stores
 
     def schema(self) -> Schema:
         schema: Schema = {}
-        for name, module in self._modules():
+        for name, module in self._named_parts():
             if isinstance(module, IdLayer | StaticLayer):
                 for field, record in module.saved_schema().items():
                     path = ".".join(part for part in (name, field) if part) or "table"
@@ -123,7 +123,7 @@ class TorchSubject(Subject):
 
     def remote_snapshots(self, weights: Weights) -> dict[Store, Arrays]:
         snapshots: dict[Store, Arrays] = {}
-        for name, module in self._modules():
+        for name, module in self._named_parts():
             if isinstance(module, TableLayer) and module.table.store.local is None:
                 snapshot = _snapshot_in(weights, f"{name}.".lstrip("."))
                 if snapshot is not None:

@@ -1,6 +1,6 @@
 """Run these programs on the real TFRA, with only their import changed, and keep what they print.
 
-make tfra; .venv-tfra/bin/python tests/programs/record_tfra.py
+make tfra; .venv-tfra/bin/python tests/programs/tfra/record_tfra.py
 """
 
 import os
@@ -17,8 +17,8 @@ for name in ("tfra_graph", "tfra_keras", "tfra_training", "tfra_checkpoints"):
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "program.py")
         program.write_text((HERE / f"{name}.py").read_text().replace(OURS, THEIRS))
-        saved = HERE.parent / "data" / name if name == "tfra_checkpoints" else folder
+        saved = HERE.parents[1] / "data" / name if name == "tfra_checkpoints" else folder
         environment = {**os.environ, "TF_USE_LEGACY_KERAS": "1"}
         environment["SAVING"] = "1"
         out = subprocess.check_output([sys.executable, program, saved], env=environment, text=True)
-    (HERE.parent / "data" / f"{name}.json").write_text(out.splitlines()[-1] + "\n")
+    (HERE.parents[1] / "data" / f"{name}.json").write_text(out.splitlines()[-1] + "\n")

@@ -62,6 +62,6 @@ for case, short in itertools.product(CASES, (False, True)):
     with tempfile.TemporaryDirectory() as folder:
         results[case + " short" * short] = run(case, short, folder)
 lines = (f"{json.dumps(case)}: {json.dumps(result)}" for case, result in results.items())
-Path(__file__).parents[1].joinpath("data", "tfra_optimizers.json").write_text(
+Path(__file__).parents[2].joinpath("data", "tfra_optimizers.json").write_text(
     "{\n" + ",\n".join(lines) + "\n}\n"
 )
