@@ -87,7 +87,7 @@ def test_an_optimizers_scratch_is_not_saved(graph_mode):
 def test_an_imported_graph_restores_its_variables(tmp_path):
     with tf.Graph().as_default():
         graph = Graph()
-        rows = tf.identity(v1.embedding_lookup(v1.get_variable("users"), [7]), "read")
+        v1.get_variable("users")
         train = v1.AccumGradOptimizer(SGD(1.0), 2).minimize(graph.loss, name="train")
         graph.run(train)
         path = tf1.train.Saver().save(graph.session, str(tmp_path / "model"))
@@ -96,8 +96,6 @@ def test_an_imported_graph_restores_its_variables(tmp_path):
         session.run("train", {x.name: y for x, y in zip(graph.inputs, BATCHES[1], strict=True)})
         (weight,) = tf1.global_variables("head/w")
         close(session.run(weight), -(dense(BATCHES[0]) + dense(BATCHES[1]))[4])
-        with pytest.raises(tf.errors.OpError, match="export_frozen"):
-            session.run(rows.name)
 
 
 @pytest.mark.slow

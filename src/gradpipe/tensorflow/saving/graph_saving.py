@@ -29,6 +29,8 @@ class SavedTable:
 
     Attributes:
         load_tfras: Loads the table from a checkpoint of TFRA's, and says whether that had it.
+        restore_imported: Makes the stock operations by which an imported graph takes the table's
+            bytes. Their result is True.
     """
 
     def __init__(self, placeholder: Variable, link: TableLink) -> None:
@@ -38,6 +40,7 @@ class SavedTable:
         table_spec = saveables.Spec(self.name, tf.uint8, placeholder.device, self._tensor)
         self.specs = [saveables.own_spec(placeholder), table_spec]
         self.load_tfras: Callable[[str], bool] | None = None
+        self.restore_imported: Callable[[Tensor], Tensor] | None = None
         saveables.take_over(placeholder, self)
 
     def leave_rows_out(self) -> None:
@@ -93,7 +96,11 @@ class SavedTable:
         def load(prefix: str) -> bool:
             return self._load(prefix, owners, _restored_names(path))
 
-        return tf.group(self._placeholder.initializer, saveables.on_restore(load, path))
+        loaded = saveables.on_restore(load, path)
+        if self.restore_imported is not None:
+            packed = saveables.read_key(path, self.name, tf.uint8)
+            loaded = saveables.if_imported(self.restore_imported(packed), otherwise=loaded)
+        return tf.group(self._placeholder.initializer, loaded)
 
 
 def _restored_names(path: Tensor) -> set[str]:

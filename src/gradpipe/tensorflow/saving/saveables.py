@@ -15,9 +15,10 @@ from gradpipe.tensorflow.graph import CALLBACK, Tensor, callback
 # This class has no public name.
 _SaveableObject = tf.lookup.experimental.MutableHashTable._Saveable.__base__
 _ON_RESTORE = "gradpipe_restore"
+_REPLACEMENTS = ("gradpipe_replacements",)  # A collection that a MetaGraph leaves out: a tuple.
 _NOT_IMPORTED = (
-    b"<gradpipe: an imported graph has no tables, since they live in Python. Build the graph "
-    b"with your program and restore it, or serve what v1.export_frozen writes>"
+    b"<gradpipe: an imported graph can only look rows up, since all else that a table does needs "
+    b"Python. Build the graph with your program, and restore the checkpoint into that>"
 )
 
 
@@ -87,10 +88,21 @@ def on_restore(function: Callable[[str], bool], path: Tensor) -> Tensor:
     return tf.reshape(callback(run, [path], [tf.bool], name=_ON_RESTORE)[0], [])
 
 
+def if_imported(stock: Tensor, *, otherwise: Tensor) -> Tensor:
+    """Give ``otherwise`` in this graph, and ``stock`` in one from ``import_meta_graph``."""
+    result = tf.identity(otherwise)
+    result.graph.add_to_collection(_REPLACEMENTS, (result.op.name, stock.name))
+    return result
+
+
 def _make_importable(graph: tf.Graph, definition: Any) -> None:
-    """Let a graph restore its variables in any process, where a use of a table says what to do."""
+    """Let a graph be restored in any process. What still needs Python there says what to do."""
     listed = graph.get_collection_ref(tf.compat.v1.GraphKeys.TRAIN_OP)
     listed[:] = [update for update in listed if update.graph is graph]  # And not in a branch.
+    replacements = dict(graph.get_collection(_REPLACEMENTS))
+    for node in definition.node:
+        if node.name in replacements:
+            node.input[0] = replacements[node.name]
     functions = definition.library.function
     for node in [*definition.node, *(node for each in functions for node in each.node_def)]:
         if node.op == "PyFunc" and _ON_RESTORE in node.name:
@@ -130,19 +142,22 @@ class SavedState:
                 on_restore(
                     lambda prefix: tf.train.load_checkpoint(prefix).has_tensor(older.key), path
                 ),
-                lambda: tf.cast(older.convert(_read(path, older.key, older.dtype)), variable.dtype),
+                lambda: tf.cast(
+                    older.convert(read_key(path, older.key, older.dtype)), variable.dtype
+                ),
                 lambda: tf.identity(variable.initial_value),
             )
 
         value = tf.cond(
             _is_ours(path),
-            lambda: _read(path, variable.op.name, variable.dtype),
+            lambda: read_key(path, variable.op.name, variable.dtype),
             from_elsewhere,
         )
         return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
-def _read(path: Tensor, key: str, dtype: tf.DType) -> Tensor:
+def read_key(path: Tensor, key: str, dtype: tf.DType) -> Tensor:
+    """Make the operation that reads one key of the checkpoint at this path."""
     with tf.device("CPU:0"):
         names = {"tensor_names": [key], "shape_and_slices": [""]}
         return tf.raw_ops.RestoreV2(prefix=path, **names, dtypes=[dtype])[0]

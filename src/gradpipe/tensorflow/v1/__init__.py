@@ -10,7 +10,6 @@ from . import keras, shadow_ops
 from .absent import IN_PACKAGE, no_such
 from .creators import CuckooHashTableConfig, CuckooHashTableCreator, FileSystemSaver
 from .embedding import DynamicEmbeddingOptimizer
-from .frozen import export_frozen
 from .lookups import (
     ModelMode,
     embedding_lookup,
@@ -40,6 +39,7 @@ from .processors import (
     SummaryGradient,
 )
 from .replicas import ZooOptimizer, get_gradients_for_keras
+from .serving.frozen import export_frozen
 from .variable import Variable, get_variable, trainable_wrapper_filter
 
 __all__ = [

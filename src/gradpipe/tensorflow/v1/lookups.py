@@ -10,8 +10,8 @@ from gradpipe.layers.fields import check_combiner
 from gradpipe.tensorflow.embeddings.ops import limit_norm
 from gradpipe.tensorflow.graph import Tensor, plain_python
 
-from .frozen import mark_lookup
 from .policies import noting_use
+from .serving.frozen import mark_lookup
 from .variable import Variable
 
 

@@ -18,15 +18,15 @@ from gradpipe.tensorflow.graph import GraphOptimizer, Tensor, callback, in_sessi
 from . import tfra_checkpoints
 from .absent import IN_VARIABLE, no_such
 from .creators import CuckooHashTableCreator
-from .frozen import mark_lookup
 from .policies import BUILT_IN, RestrictPolicy
 from .readers import Readable, SlotReader
+from .serving.frozen import mark_lookup
+from .serving.imported import INTEGER_PIECES, ImportedTable
 
 _COLLECTION = ("gradpipe_variables",)  # A tuple, so that a MetaGraph leaves it out.
 _FIXED_ATTRIBUTES = "dim", "key_dtype", "value_dtype", "initializer", "trainable", "bp_v2"
 _ID_KINDS = {tf.int64: "int64", tf.int32: "int64", tf.string: "string"}
 _INTEGERS = tf.int8, tf.int32, tf.int64
-_PIECES = 4  # A row holds an integer as so many floats, each with 16 of its bits.
 
 
 def _initializer(given: Tensor, dim: int) -> object:
@@ -184,7 +184,7 @@ class Variable(Readable, tf.__internal__.tracking.Trackable):
         first_values = self.initializer
         if self.value_dtype.is_integer:
             first_values = self.stored(_integer_row(first_values, self.dim)[None])
-            width *= _PIECES
+            width *= INTEGER_PIECES
         self.layer = DynamicEmbedding(
             width,
             name=self.name.rpartition("/")[2],
@@ -199,7 +199,12 @@ class Variable(Readable, tf.__internal__.tracking.Trackable):
         anchor.store.space.kind = _ID_KINDS[self.key_dtype]
         anchor.value.params = self  # TFRA's programs get from a trainable to its table by this.
         self.saveable = anchor.value
+        self.imported: ImportedTable | None = None
         if anchor.saved_table is not None:
+            needs_python = callable(first_values) and self.table.options.initializer is first_values
+            if not needs_python:
+                self.imported = ImportedTable(self)
+                anchor.saved_table.restore_imported = self.imported.restore
             owners = anchor.link.owners
             anchor.saved_table.load_tfras = lambda at: tfra_checkpoints.load(self, at, bool(owners))
             if not self.checkpoint:

@@ -18,9 +18,9 @@ from gradpipe.tensorflow.export.static import Freeze, HoldsVariable
 from gradpipe.tensorflow.graph import Tensor, plain_python
 from gradpipe.tensorflow.v1 import tfra_checkpoints
 from gradpipe.tensorflow.v1.absent import IN_LAYERS, no_such
-from gradpipe.tensorflow.v1.frozen import FrozenVariable
 from gradpipe.tensorflow.v1.lookups import embedding_lookup
 from gradpipe.tensorflow.v1.policies import BUILT_IN
+from gradpipe.tensorflow.v1.serving.frozen import FrozenVariable
 from gradpipe.tensorflow.v1.variable import Variable
 
 __all__ = ["BasicEmbedding", "Embedding", "SquashedEmbedding"]

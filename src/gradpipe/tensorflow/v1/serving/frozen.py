@@ -6,15 +6,16 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from gradpipe.layers.frozen import RowDtype, check_row_dtype
-from gradpipe.tables.table import Table
 from gradpipe.tensorflow import quirks
 from gradpipe.tensorflow.embeddings.ops import TensorFlowOps
 from gradpipe.tensorflow.export.static import StaticRows
 from gradpipe.tensorflow.graph import CALLBACK, Tensor, in_session_graph
+from gradpipe.tensorflow.saving.saveables import if_imported
+
+from .imported import absent_row
 
 tf1 = tf.compat.v1
 _LOOKUPS = ("gradpipe_lookups",)  # A collection. It is a tuple, so that a MetaGraph leaves it out.
@@ -33,9 +34,7 @@ class FrozenVariable(tf.Module):
         self.rows = rows
         self.key_dtype = variable.key_dtype
         self.dim = variable.dim
-        empty = Table(self.dim, initializer=variable.table.options.initializer, seed=0)
-        first, second = empty.lookup([0, 1], training=True)
-        self._absent = first if np.array_equal(first, second) else np.zeros_like(first)
+        self._absent = absent_row(variable.table)
 
     def lookup(self, ids: Tensor) -> Tensor:
         ops = TensorFlowOps()
@@ -57,9 +56,11 @@ class _Lookup(NamedTuple):
 
 
 def mark_lookup(variable: Any, ids: Tensor, rows: Tensor) -> Tensor:
-    """Note a lookup of a session's graph for `export_frozen`, and pass its rows on."""
+    """Note a lookup of a session's graph for `export_frozen` and an import. Pass its rows on."""
     if not in_session_graph() or tf.inside_function():
         return rows
+    if variable.imported is not None:
+        rows = if_imported(variable.imported.lookup(ids), otherwise=rows)
     rows = tf.identity(rows, "rows")
     tf1.add_to_collection(_LOOKUPS, _Lookup(variable, ids, rows))
     return rows

@@ -1,0 +1,1 @@
+"""A `Variable` in stock operations, for graphs that run without gradpipe."""
