@@ -1,7 +1,6 @@
 """Embedding steps in PyTorch, against FBGEMM and torch.optim.SparseAdam."""
 
 import dataclasses
-import warnings
 
 import contestants as c
 import numpy as np
@@ -11,6 +10,7 @@ from workloads import WORKLOADS
 
 import gradpipe as gp
 from gradpipe.kernels.history import ERA
+from gradpipe.torch import Optimizer
 
 ROUNDS = 9
 
@@ -120,27 +120,35 @@ def catching_up():
     )
 
 
+def plain_and_checked(workload, batches):
+    """Two contestants on one table and optimizer, so that both use the same memory."""
+    layer = c.layer_for(workload)
+    optimizer = Optimizer(torch.optim.Adagrad(layer.parameters(), lr=0.01), model=layer)
+    step = c.cycle(c.stepper(layer, optimizer, workload), torch.from_numpy(c.keys_of(batches)))
+
+    def contestant(processors):
+        def run():
+            if optimizer.processors != processors:  # In a turn's first step, which is not timed.
+                optimizer.processors = processors
+            return step()
+
+        return run
+
+    checked = [gp.SkipNonFinite(), gp.GlobalNormClip(1)]
+    return {"plain": contestant([]), "checked": contestant(checked)}
+
+
 def overheads():
     """Eviction needs new ids: there, they come from twice as many as the table starts with."""
-
-    warnings.filterwarnings("ignore", "Two optimizers")  # So that both use the same memory.
 
     def rows():
         for name, workload in WORKLOADS.items():
             steps = steps_for(workload)
             known, mixed = workload.batches(), workload.batches(16 * (steps + 1), 2 * workload.rows)
-            layer = c.layer_for(workload)
-            ids = torch.from_numpy(c.keys_of(known))
-            checked = [gp.SkipNonFinite(), gp.GlobalNormClip(1)]
-            contestants = {
-                "plain": c.cycle(c.gradpipe_step(workload, layer), ids),
-                "checked": c.cycle(
-                    c.gradpipe_step(workload, layer, processors=checked), ids.flip(0)
-                ),
-                "full": c.gradpipe(workload, known, max_rows=workload.rows),
-            }
+            contestants = plain_and_checked(workload, known)
+            contestants["full"] = c.gradpipe(workload, known, max_rows=workload.rows)
             t = race(contestants, 15, steps)
-            del contestants, layer
+            del contestants
             limits = {"growing": None, "evicting": workload.rows}
             u = race(
                 {k: c.gradpipe(workload, mixed, max_rows=v) for k, v in limits.items()}, 15, steps
@@ -176,7 +184,7 @@ def dense():
     def wrapped(*processors):
         inner = torch.optim.AdamW(model.parameters(), fused=True)
         inner.state = stock.state  # The same memory, so that only the pipeline differs.
-        return contestant(c.Optimizer(inner, processors, model=model).step)
+        return contestant(Optimizer(inner, processors, model=model).step)
 
     t = race(
         {
