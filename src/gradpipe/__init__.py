@@ -1,7 +1,7 @@
-"""Everything between ``backward()`` and the weight update, for PyTorch and Keras.
+"""Everything between ``backward()`` and the weight update, for PyTorch, Keras and JAX.
 
-This module holds what both frameworks share, and imports neither. The optimizers and layers are
-in `gradpipe.torch` and `gradpipe.tensorflow`.
+This module holds what all frameworks share, and imports none. The optimizers and layers are
+in `gradpipe.torch`, `gradpipe.tensorflow`, `gradpipe.keras` and `gradpipe.jax`.
 """
 
 from . import init, rules

@@ -3,7 +3,7 @@
     DynamicEmbedding(64, rule=gp.rules.RowwiseAdagrad(0.05))
 
 ``lr`` is a number, or a function of how many updates the table has had (0 for the first).
-The formulas are the same in both frameworks; SGD, Adagrad and Adam follow PyTorch's.
+The formulas are the same in every framework; SGD, Adagrad and Adam follow PyTorch's.
 """
 
 from __future__ import annotations

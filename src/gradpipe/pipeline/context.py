@@ -128,7 +128,7 @@ class Context:
     The pipeline makes one for each processor in each step.
 
     Attributes:
-        ops: Tensor operations that work in both frameworks.
+        ops: Tensor operations that work in every framework.
         state: The values declared by ``initial_state``; assign to change them.
         weight: How many examples or tokens the gradients stand for. Later processors see a change.
 

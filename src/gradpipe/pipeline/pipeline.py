@@ -1,4 +1,4 @@
-"""What both frameworks' optimizers keep between steps."""
+"""What every framework's optimizer keeps between steps."""
 
 from __future__ import annotations
 

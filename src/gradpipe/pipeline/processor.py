@@ -12,7 +12,7 @@ from .gradients import Gradients
 
 
 class GradientProcessor:
-    """One stage between the backward pass and the update. A subclass runs on both frameworks.
+    """One stage between the backward pass and the update. A subclass runs on every framework.
 
     Keep settings in a frozen dataclass, and anything that changes in ``context.state``. Do not
     branch in Python on a tensor's value: use ``context.ops.where`` or ``context.skip_if``.

@@ -1,4 +1,4 @@
-"""TensorBoard event files, written without either framework."""
+"""TensorBoard event files, written without a framework."""
 
 from __future__ import annotations
 

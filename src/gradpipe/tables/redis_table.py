@@ -11,7 +11,7 @@ from .base_table import BaseTable
 
 
 class RedisTable(BaseTable):
-    """Rows on a Redis or Valkey server, shared by workers of either framework.
+    """Rows on a Redis or Valkey server, shared by workers of any framework.
 
     A model's saved state holds none of the rows, so they cannot be rolled back, copied or reset,
     and each of those raises. A pickled table refers to the same rows. A password is never saved:
