@@ -25,6 +25,7 @@ LACKING = [
     ("fsspec", r"after_a_kill\[s3", "hangs in a forked process"),
     ("keras", r"ScheduleFreeAdamW", "has no ScheduleFreeAdamW"),
     ("keras", r"test_a_multi_optimizer", "has no MultiOptimizer"),
+    ("keras", r"fine_tuning_in_inference_mode", "overrides an inner call's training=False"),
     ("keras", r"test_keras_resumes.*-\.keras", "cannot open the files of a later Keras"),
 ]
 

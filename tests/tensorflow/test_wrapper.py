@@ -112,15 +112,19 @@ def test_a_setting_that_is_assigned_later_reaches_the_table(kind, name, value):
 
 def test_a_setting_that_would_be_ignored_cannot_be_assigned():
     optimizer, layer = gk.Optimizer(optimizers.SGD()), gk.DynamicEmbedding(2, default_row=True)
-    several = gk.Optimizer(optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD())))
     for owner, name, value in [
         *((optimizer, name, True) for name in ("lazy", "loss_scaling", "initial_scale", "model")),
-        (several, "weight_decay", 0.1),
         (layer, "embeddings", gk.DynamicEmbedding(2).embeddings),
         *((layer, name, None) for name in ("default_row", "dim", "output_dim", "mask_zero")),
     ]:
         with pytest.raises(AttributeError, match=name):
             setattr(owner, name, value)
+
+
+def test_a_multi_optimizers_weight_decay_cannot_be_assigned():
+    several = gk.Optimizer(optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.SGD())))
+    with pytest.raises(AttributeError, match="weight_decay"):
+        several.weight_decay = 0.1
 
 
 def test_a_partial_window_waits_for_the_next_fit_as_keras_own_does():

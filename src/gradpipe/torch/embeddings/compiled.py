@@ -6,8 +6,7 @@ are among its inputs, so that autograd, hooks and DDP treat them as they do outs
 
 import itertools
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence  # noqa: UP035 (PyTorch 2.6 reads only this Sequence.)
 
 import numpy as np
 import torch
