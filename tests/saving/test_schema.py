@@ -108,10 +108,10 @@ def by_safetensors(front, saved, target, folder):
 
 
 def by_distributed_checkpoint(front, saved, target, folder):
-    dcp.save(saved.state_dict(), checkpoint_id=folder, no_dist=True)
+    dcp.save(saved.state_dict(), checkpoint_id=folder)
     state = target.state_dict()
     try:
-        dcp.load(state, checkpoint_id=folder, no_dist=True)
+        dcp.load(state, checkpoint_id=folder)
     except dcp.CheckpointException as error:
         raise RuntimeError from error
     target.load_state_dict(state)

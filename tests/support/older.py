@@ -22,11 +22,14 @@ LACKING = [
         r"compile_whole|default_compiler|a_compiled_lookup_serves",
         "breaks the graph",
     ),
+    ("torch", r"every_compiler\[(script|fx)", "cannot trace arange of a size"),
+    ("torch", r"every_compiler\[(fullgraph|strict)", "breaks the graph in a layer of fields"),
+    ("torch", r"stored_once_and_narrow\[torch-3000", "writes 250 kB of notes into the file"),
     ("fsspec", r"after_a_kill\[s3", "hangs in a forked process"),
     ("keras", r"ScheduleFreeAdamW", "has no ScheduleFreeAdamW"),
     ("keras", r"test_a_multi_optimizer", "has no MultiOptimizer"),
     ("keras", r"fine_tuning_in_inference_mode", "overrides an inner call's training=False"),
-    ("keras", r"test_keras_resumes.*-\.keras", "cannot open the files of a later Keras"),
+    ("keras", r"test_keras_resumes.*\.keras", "cannot open the files of a later Keras"),
 ]
 
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Container, Hashable, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
 from gradpipe.ids.frames import ColumnName
@@ -59,7 +58,7 @@ class LayerInput(NamedTuple):
     ids: Any
     weights: Mapping[int, Tensor]
     sequences: Mapping[int, Any]
-    masks: Mapping[int, Tensor] = MappingProxyType({})
+    masks: Mapping[int, Tensor] = {}
 
 
 class Route(enum.Enum):

@@ -60,7 +60,7 @@ class TorchOps:
         return template.new_zeros(size)
 
     def cast(self, tensor: Tensor, template: Tensor) -> Tensor:
-        return tensor.to(template.device, template.dtype)
+        return tensor.to(template)
 
     def split(self, tensor: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return transfer.split(tensor, widths, tensor.dim() - 1)
@@ -87,7 +87,8 @@ class TorchOps:
                 scores = scores.index_fill(1, columns, -torch.inf)
             else:
                 scores = scores.index_put((rows, columns), scores.new_full((), -torch.inf))
-        best = scores[:, :-1].topk(k)
+        # A slice would tie PyTorch 2.6's export to the number of queries.
+        best = scores.narrow(1, 0, scores.size(1) - 1).topk(k)
         return best.values, best.indices
 
     def limit_norm(self, rows: Tensor, max_norm: float) -> Tensor:

@@ -189,7 +189,7 @@ class StaticEmbedding(StaticLayer):
             columns = table.find(_checked(exclude), ops)
             if not isinstance(exclude, Proxy) and exclude.dim() < 2:
                 return Barred(columns.reshape(-1))
-            rows = torch.arange(queries, device=device)[:, None]
+            rows = torch.arange(queries, device=device).unsqueeze(1)
             return Barred(columns.reshape(queries, columns.shape[-1]), rows)
         column, query_numbers = exclusions_of(exclude, queries, self.kind)
         ids = self.as_tensors(column)
@@ -362,7 +362,8 @@ class StaticEmbeddingCollection(_StaticFields):
         return scriptable(self, "ids")
 
     def forward(self, ids: Tensor | Mapping[str, Tensor]) -> Tensor:
-        named = None if isinstance(ids, Tensor | Proxy) else inputs.named_columns(ids, self.fields)
+        is_matrix = isinstance(ids, (Tensor, Proxy))  # PyTorch 2.6 cannot compile a union.
+        named = None if is_matrix else inputs.named_columns(ids, self.fields)
         if named is not None and (served := self._served(named, "stack")):
             name = type(self).__name__
             return served.look_up(inputs.for_collection(ids, self.fields, served.layer.kinds, name))
