@@ -1,7 +1,7 @@
 """Everything between ``backward()`` and the weight update, for PyTorch, Keras and JAX.
 
 This module holds what all frameworks share, and imports none. The optimizers and layers are
-in `gradpipe.torch`, `gradpipe.tensorflow`, `gradpipe.keras` and `gradpipe.jax`.
+in `gradpipe.torch`, `gradpipe.tensorflow`, ``gradpipe.keras`` and `gradpipe.jax`.
 """
 
 from . import init, rules
